@@ -1,0 +1,1 @@
+"""The runtime compiler. Nothing here needs a GPU or starts a driver."""
