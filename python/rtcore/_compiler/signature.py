@@ -32,6 +32,7 @@ class KernelInfo:
     name: str  # as the user asks for it: "saxpy", "ns::axpy<float>"
     symbol: str  # as the binary exports it
     parameters: tuple[CType, ...] | None  # None: ask the device for their count and sizes
+    aliases: tuple[str, ...] = ()  # other spellings; overloads share their bare name
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,166 @@
+"""Asks the C++ compiler about types.
+
+`__rt_probe<...>` is a kernel template that is never compiled to code. NVRTC gives the mangled name of
+any instance, and so whatever the templates below computed as its arguments: for each level of a type,
+from the outside in, its category, size, alignment and constness, and then the innermost type itself.
+"""
+
+import re
+from dataclasses import replace
+
+from rtcore._compiler.names import demangle
+from rtcore._compiler.signature import CType
+
+_OPAQUE, _VOID, _BOOL, _SIGNED, _UNSIGNED, _FLOAT, _POINTER, _ARRAY = range(8)
+_FACTS_PER_LEVEL = 4
+
+# It goes in front of the user's source, where their macros cannot reach it.
+PROBE_HEADER = f"""
+template <unsigned long...> struct __rt_facts {{}};
+template <class, class> struct __rt_found {{}};
+template <class> __global__ void __rt_probe() {{}}
+
+template <class T, bool = __is_enum(T)> struct __rt_category {{ enum {{ value = {_OPAQUE} }}; }};
+template <class T> struct __rt_category<T, true> : __rt_category<__underlying_type(T)> {{}};
+#define __RT_CATEGORY(T, category) template <> struct __rt_category<T> {{ enum {{ value = category }}; }};
+#define __RT_INTEGER(T) __RT_CATEGORY(T, ((T)-1 < (T)1 ? {_SIGNED} : {_UNSIGNED}))
+__RT_CATEGORY(void, {_VOID}) __RT_CATEGORY(bool, {_BOOL})
+__RT_CATEGORY(float, {_FLOAT}) __RT_CATEGORY(double, {_FLOAT})
+__RT_INTEGER(char) __RT_INTEGER(signed char) __RT_INTEGER(unsigned char)
+__RT_INTEGER(short) __RT_INTEGER(unsigned short) __RT_INTEGER(int) __RT_INTEGER(unsigned)
+__RT_INTEGER(long) __RT_INTEGER(unsigned long) __RT_INTEGER(long long) __RT_INTEGER(unsigned long long)
+__RT_INTEGER(wchar_t) __RT_INTEGER(char16_t) __RT_INTEGER(char32_t)
+#ifdef __cpp_char8_t
+__RT_INTEGER(char8_t)
+#endif
+
+template <class T, class = char> struct __rt_layout {{
+    static const unsigned long size = 0, alignment = 1;
+}};
+template <class T> struct __rt_layout<T, decltype(char(sizeof(T)))> {{
+    static const unsigned long size = sizeof(T), alignment = alignof(T);
+}};
+template <> struct __rt_layout<void> {{ static const unsigned long size = 0, alignment = 1; }};
+
+template <class T> struct __rt_plain {{ typedef T type; enum {{ is_const = 0 }}; }};
+template <class T> struct __rt_plain<volatile T> {{ typedef T type; enum {{ is_const = 0 }}; }};
+template <class T> struct __rt_plain<const T> {{ typedef T type; enum {{ is_const = 1 }}; }};
+template <class T> struct __rt_plain<const volatile T> {{ typedef T type; enum {{ is_const = 1 }}; }};
+
+template <class T, bool C, unsigned long... F> struct __rt_level {{
+    typedef __rt_layout<T> L;
+    typedef __rt_found<__rt_facts<F..., __rt_category<T>::value, L::size, L::alignment, C>, T> type;
+}};
+template <class T, unsigned long... F>
+struct __rt_walk : __rt_level<typename __rt_plain<T>::type, __rt_plain<T>::is_const, F...> {{}};
+template <class T, bool C, unsigned long... F>
+struct __rt_level<T*, C, F...> : __rt_walk<T, F..., {_POINTER}, sizeof(T*), alignof(T*), C> {{}};
+template <class T, bool C, unsigned long... F>
+struct __rt_level<T* __restrict__, C, F...> : __rt_level<T*, C, F...> {{}};
+template <class T, bool C, unsigned long... F> struct __rt_level<T&, C, F...> : __rt_level<T*, C, F...> {{}};
+template <class T, unsigned long N, bool C, unsigned long... F>
+struct __rt_level<T[N], C, F...> : __rt_walk<T, F..., {_ARRAY}, N, 1, C> {{}};
+
+template <unsigned N, class F> struct __rt_parameter;
+template <class A, class... B> struct __rt_parameter<0, void (*)(A, B...)> : __rt_walk<A> {{}};
+template <unsigned N, class A, class... B>
+struct __rt_parameter<N, void (*)(A, B...)> : __rt_parameter<N - 1, void (*)(B...)> {{}};
+template <class P> struct __rt_variable;
+template <class T> struct __rt_variable<T*> : __rt_walk<T> {{}};
+
+// From an overload set, this chooses the one function that returns void.
+template <class... A> __device__ auto __rt_function(void (*)(A...)) -> void (*)(A...);
+template <class T> __device__ T* __rt_object(T*);
+"""
+
+_FACTS = re.compile(r"__rt_factsIJ((?:Lm\d+E)+)")
+_INNERMOST = re.compile(r"__rt_facts<[^>]*>, (.*?) ?> ?>\(\)")
+_VERSIONED_SCOPE = re.compile(r"\b(cuda::std|thrust)::(?:__\d+|_?_?version_bump\w*|THRUST_\w+|_V_\w+)::")
+_VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_16a|_32a)?")
+_LANE_BITS = {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64, "float": 32, "double": 64}
+_FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}
+
+# Classes that stand for numbers: the dtype, the lanes, and the size that the real class has.
+_NUMBER_CLASSES = {
+    "__half": ("float16", 1, 2),
+    "__half2": ("float16", 2, 4),
+    "__nv_bfloat16": ("bfloat16", 1, 2),
+    "__nv_bfloat162": ("bfloat16", 2, 4),
+    "dim3": ("uint32", 3, 12),
+    **{f"__nv_fp8_{name}": (dtype, 1, 1) for name, dtype in _FLOAT8.items()},
+    **{f"__nv_fp8x{n}_{name}": (dtype, n, n) for name, dtype in _FLOAT8.items() for n in (2, 4)},
+    **{f"{scope}::complex<float>": ("complex64", 1, 8) for scope in ("cuda::std", "thrust")},
+    **{f"{scope}::complex<double>": ("complex128", 1, 16) for scope in ("cuda::std", "thrust")},
+    "cuda::std::complex<__half>": ("float16", 2, 4),
+    "cuda::std::complex<__nv_bfloat16>": ("bfloat16", 2, 4),
+}
+
+
+def parameter_probe(function_pointer: str, index: int) -> str:
+    return f"&__rt_probe<__rt_parameter<{index}, {function_pointer}>::type>"
+
+
+def variable_probe(pointer: str) -> str:
+    return f"&__rt_probe<__rt_variable<{pointer}>::type>"
+
+
+def read_probe(symbol: str) -> tuple[CType, tuple[int, ...]]:
+    """Gives the type without its outer array extents, and those extents."""
+    facts = _FACTS.search(symbol)
+    assert facts, symbol
+    numbers = list(map(int, re.findall(r"\d+", facts[1])))
+    *outer, innermost = (numbers[i : i + _FACTS_PER_LEVEL] for i in range(0, len(numbers), _FACTS_PER_LEVEL))
+    category, size, alignment, _ = innermost
+    # An array's constness is its elements'.
+    const = bool(innermost[3])
+    for level in reversed(outer):
+        if level[0] != _ARRAY:
+            break
+        const = const or bool(level[3])
+    name = _INNERMOST.search(demangle(symbol))
+    ctype = _innermost(
+        _VERSIONED_SCOPE.sub(r"\1::", name[1]) if name else "struct", category, size, alignment
+    )
+    if const:
+        ctype = replace(ctype, name=f"const {ctype.name}", const=True)
+
+    shape: tuple[int, ...] = ()
+    for category, size, alignment, is_const in reversed(outer):
+        if category == _ARRAY:
+            shape = (size, *shape)
+            continue
+        extents = "".join(f"[{extent}]" for extent in shape)
+        spelling = f"{ctype.name} (*){extents}" if shape else f"{ctype.name}*{' const' * is_const}"
+        if ctype.size == 0 and ctype.name.endswith(")"):
+            spelling = ctype.name.replace(" (", " (*)(", 1)
+        pointee = _array_of(ctype, shape, extents) if shape else ctype
+        ctype, shape = CType(spelling, "pointer", size, alignment, const=bool(is_const), pointee=pointee), ()
+    return ctype, shape
+
+
+def _array_of(element: CType, shape: tuple[int, ...], extents: str) -> CType:
+    """The row that a `float (*)[4]` points to is checked like a vector."""
+    count = 1
+    for extent in shape:
+        count *= extent
+    name, size = element.name + extents, element.size * count
+    if element.dtype is None:
+        return CType(name, "struct", size, element.alignment, const=element.const)
+    return replace(element, name=name, kind="vector", size=size, lanes=element.lanes * count)
+
+
+def _innermost(name: str, category: int, size: int, alignment: int) -> CType:
+    if category == _VOID:
+        return CType(name, "void", 0, 1)
+    if category != _OPAQUE:
+        family = {_SIGNED: "int", _UNSIGNED: "uint", _FLOAT: "float"}.get(category)
+        return CType(name, "scalar", size, alignment, f"{family}{size * 8}" if family else "bool")
+    if vector := _VECTOR.fullmatch(name):
+        bits, lanes = _LANE_BITS[vector[2]], int(vector[3])
+        family = "float" if vector[2] in ("float", "double") else f"{vector[1]}int"
+        if size * 8 == bits * lanes:
+            return CType(name, "vector", size, alignment, f"{family}{bits}", lanes)
+    dtype, lanes, expected_size = _NUMBER_CLASSES.get(name, (None, 1, None))
+    if size == expected_size:
+        return CType(name, "scalar" if lanes == 1 else "vector", size, alignment, dtype, lanes)
+    return CType(name, "struct", size, alignment)

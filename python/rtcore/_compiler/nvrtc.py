@@ -1,0 +1,89 @@
+"""One run of NVRTC."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rtcore._compiler.text import encode
+from rtcore._errors import Error, OutOfMemoryError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Output:
+    status: int  # an nvrtcResult
+    status_name: str
+    log: str
+    ptx: str = ""
+    cubin: bytes = b""
+    symbols: Mapping[str, str] = field(default_factory=dict)  # by name expression
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == 0
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"Compiling needs NVRTC, which could not be loaded ({error}). "
+            'Install it with: pip install "cuda-toolkit[nvrtc,cudart,cccl,crt]>=13,<14"'
+        ) from error
+    return nvrtc
+
+
+def _call(function: str, *arguments: object) -> Any:
+    status, *values = getattr(_api(), function)(*arguments)
+    if status != 0:
+        kind = OutOfMemoryError if status.name == "NVRTC_ERROR_OUT_OF_MEMORY" else Error
+        raise kind(f"{function} failed with {status.name}", code=int(status), name=status.name, call=function)
+    return values[0] if len(values) == 1 else values
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+@functools.cache
+def supported_archs() -> tuple[int, ...]:
+    return tuple(_call("nvrtcGetSupportedArchs"))
+
+
+def run(
+    text: str, filename: str, headers: Mapping[str, str], options: Sequence[str], expressions: Sequence[str]
+) -> Output:
+    """Compiles with the GIL released. Source that does not compile is an outcome, not an exception."""
+    contents, header_names = list(map(encode, headers.values())), list(map(encode, headers))
+    program = _call(
+        "nvrtcCreateProgram", encode(text), encode(filename), len(headers), contents, header_names
+    )
+    try:
+        for expression in expressions:
+            _call("nvrtcAddNameExpression", program, encode(expression))
+        # NVRTC's own cache starts the driver, after which a forked child cannot use CUDA.
+        words = [b"--no-cache", *map(encode, options)]
+        (status,) = _api().nvrtcCompileProgram(program, len(words), words)
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status != 0:
+            return Output(int(status), status.name, log)
+        symbols = {
+            expression: _call("nvrtcGetLoweredName", program, encode(expression)).decode()
+            for expression in expressions
+        }
+        ptx = _fetch(program, "PTX").rstrip(b"\0").decode(errors="replace")
+        return Output(0, status.name, log, ptx, _fetch(program, "CUBIN"), symbols)
+    finally:
+        _api().nvrtcDestroyProgram(program)
+
+
+def _fetch(program: object, what: str) -> bytes:
+    data = bytearray(_call(f"nvrtcGet{what}Size", program))
+    if data:
+        _call(f"nvrtcGet{what}", program, data)
+    return bytes(data)

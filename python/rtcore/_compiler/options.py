@@ -1,0 +1,80 @@
+"""Brings compiler options to one spelling, so that the rest of the compiler can read them."""
+
+import os
+from collections.abc import Iterable
+
+# Options whose value may be the next word, with the prefix that joins it.
+_VALUED = {
+    "-I": "-I",
+    "--include-path": "-I",
+    "-D": "-D",
+    "--define-macro": "-D",
+    "-U": "-U",
+    "--undefine-macro": "-U",
+    "-include": "--pre-include=",
+    "--pre-include": "--pre-include=",
+    "-std": "--std=",
+    "--std": "--std=",
+    "-Xptxas": "--ptxas-options=",
+    "--ptxas-options": "--ptxas-options=",
+    "-maxrregcount": "--maxrregcount=",
+    "--maxrregcount": "--maxrregcount=",
+    "-diag-suppress": "--diag-suppress=",
+    "--diag-suppress": "--diag-suppress=",
+    "-Werror": "--warning-as-error=",
+    "--warning-as-error": "--warning-as-error=",
+    "-dopt": "--dopt=",
+    "--dopt": "--dopt=",
+}
+_ARCHITECTURE = {"arch", "gpu-architecture", "gencode", "generate-code", "code", "gpu-code"}
+_UNLOADABLE = {"dlto", "dlink-time-opt", "optix-ir", "fdevice-syntax-only"}
+# These read or write files that the cache cannot follow.
+_UNCACHEABLE = {"pch", "create-pch", "use-pch", "time", "fdevice-time-trace", "use-bundled-headers"}
+
+PRE_INCLUDE = "--pre-include="
+
+
+def normalize(options: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Gives the options, one word each, and apart from them the include folders that they name."""
+    kept: list[str] = []
+    folders: list[str] = []
+    words = (option.strip() for option in options)
+    for word in words:
+        if not word:
+            continue
+        option = _joined(word, words)
+        if _stem(option) in _ARCHITECTURE:
+            raise ValueError(f"The option {word!r} sets the architecture. Set the compiler's .arch instead.")
+        if _stem(option) in _UNLOADABLE:
+            raise ValueError(f"With the option {word!r} the compiler writes nothing that a device can load")
+        if option.startswith("-I"):
+            folders.append(option[2:])
+        elif option.startswith(PRE_INCLUDE) and os.path.isfile(option.removeprefix(PRE_INCLUDE)):
+            kept.append(PRE_INCLUDE + os.path.abspath(option.removeprefix(PRE_INCLUDE)))
+        else:
+            kept.append(option)
+    return tuple(kept), tuple(folders)
+
+
+def cacheable(options: Iterable[str]) -> bool:
+    return not any(_stem(option) in _UNCACHEABLE or "options-file" in option for option in options)
+
+
+def _stem(option: str) -> str:
+    return option.lstrip("-").replace(" ", "=").partition("=")[0]
+
+
+def _joined(word: str, following: Iterable[str]) -> str:
+    if not word.startswith("-"):
+        raise ValueError(f"{word!r} is not an option: options start with a dash")
+    for flag, prefix in _VALUED.items():
+        if word == flag:
+            value = next(iter(following), "")
+        elif word.startswith((flag + "=", flag + " ")):
+            value = word[len(flag) + 1 :].strip()
+        else:
+            continue
+        if not value:
+            raise ValueError(f"The option {flag} needs a value")
+        return prefix + value
+    return word
