@@ -70,6 +70,14 @@ def comparable(name: str) -> str:
     return _SPARE_SPACE.sub("", " ".join(name.split())).removeprefix("::")
 
 
+def variable_symbol(name: str) -> str | None:
+    """The symbol of a variable with external linkage that is not a template."""
+    parts = comparable(name).split("::")
+    if not all(part.isascii() and part.isidentifier() for part in parts):
+        return None
+    return parts[0] if len(parts) == 1 else f"_ZN{''.join(f'{len(part)}{part}' for part in parts)}E"
+
+
 def name_kernels(symbols: Iterable[str], asked: Mapping[str, str] | None = None) -> list[KernelInfo]:
     """Names each kernel, without parameters. `asked` maps the user's own spellings to their symbols."""
     parts = {symbol: split_function(symbol) for symbol in symbols}

@@ -15,6 +15,7 @@ from rtcore._errors import UnsupportedError
 _Info = TypeVar("_Info", KernelInfo, VariableInfo)
 _Value = TypeVar("_Value")
 
+UNLISTED = "unlisted"  # a key of `_target`: the names in the binary could not be read
 _LISTED_NAMES = 40
 
 
@@ -136,6 +137,8 @@ class Program:
         return self._find(name, self._kernel_infos, "kernel", hint if is_template else "")
 
     def _variable(self, name: str) -> VariableInfo:
+        if UNLISTED in self._target and isinstance(name, str) and (symbol := names.variable_symbol(name)):
+            return VariableInfo(name, symbol)  # only the driver can say whether it exists
         return self._find(name, self._variable_infos, "variable", "")
 
     def _with_symbols(self, symbols: Iterable[str]) -> "Program":

@@ -30,10 +30,10 @@ def read_source(path: str) -> str:
     return decode(read_bytes(path, MAX_SOURCE_BYTES), path)
 
 
-def decode(source: str | bytes, filename: str) -> str:
+def decode(source: str | bytes, filename: str, limit: int = MAX_SOURCE_BYTES) -> str:
     """Gives text with "\\n" line ends and no byte order mark."""
-    if len(source) > MAX_SOURCE_BYTES:
-        raise CompileError(f"{filename} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB for source")
+    if len(source) > limit:
+        raise CompileError(f"{filename} is larger than the limit of {limit >> 20} MiB for source")
     text = source if isinstance(source, str) else _decode_bytes(source, filename)
     # DOS tools end a file with Ctrl-Z, and files joined with `cat` keep each part's mark.
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
