@@ -2,7 +2,10 @@
 #ifndef RTCORE_CPU_KERNEL_H
 #define RTCORE_CPU_KERNEL_H
 
+/* Kernel source may define these names for itself, so its prelude declares them in a namespace. */
+#ifndef __CUDACC__
 #include <stdint.h>
+#endif
 
 /* Saved programs carry this layout, so it only grows at the end, with a new version. */
 #define RT_CPU_KERNEL_ABI 1
