@@ -1,31 +1,25 @@
 """Compiles a request with NVRTC, and learns from the compiler what is in the result."""
 
-import functools
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rtcore._compiler import cxxtypes, names, nvrtc, probing, ptx, toolkit
+from rtcore._compiler import cxxtypes, names, nvrtc, probing, ptx, standins, toolkit
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.includes import Includes, scan
+from rtcore._compiler.options import PRE_INCLUDE, split_macros
 from rtcore._compiler.request import Request
 from rtcore._compiler.signature import KernelInfo, VariableInfo
-from rtcore._compiler.standins import STAND_INS
 from rtcore._errors import CompileError
 
 # What __CUDA_ARCH__ stands for when the target is the CPU.
 _CPU_STAND_IN = GpuArch(80, virtual=True)
-_PROBE_HEADER_NAME = "__rt_probe.h"
+_PROBE_HEADER, _IMPLICIT_HEADER, _MACRO_HEADER = "__rt_probe.h", "__rt_implicit.h", "command-line"
 _NAME_EXPRESSION_PLACE = re.compile(r"__nv_name_map\(\d+\)")
-_NOT_FOR_PROBES = (
-    "--warning-as-error",
-    "--diag-error",
-    "-diag-error",
-    "--time",
-    "-time",
-    "--fdevice-time-trace",
-)
+_MISSING_NAME = re.compile(r'identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)"')
+_NOT_FOR_PROBES = re.compile(r"--?(?:warning-as-error|diag-error|time|fdevice-time-trace)\b")
 
 
 @dataclass(frozen=True)
@@ -38,43 +32,68 @@ class Analysis:
     log: str
 
 
+class _Unit:
+    """The source with its headers and options, as each run of NVRTC gets it."""
+
+    def __init__(self, request: Request, includes: Includes) -> None:
+        self._text = includes.text
+        self._filename = request.filename
+        self._target = GpuArch.parse(request.arch) or _CPU_STAND_IN
+        _check_supported(self._target)
+        options, macros = split_macros(includes.options)
+        self._headers = {
+            **standins.STAND_INS,
+            **includes.headers,
+            _PROBE_HEADER: cxxtypes.PROBE_HEADER,
+            _IMPLICIT_HEADER: standins.IMPLICIT_HEADER,
+            _MACRO_HEADER: macros,
+        }
+        folders = (*request.include_dirs, *toolkit.include_dirs())
+        self._options = [PRE_INCLUDE + _MACRO_HEADER, *options, *(f"-I{folder}" for folder in folders)]
+
+    def compile(self, expressions: Sequence[str]) -> nvrtc.Output:
+        output = self._run("\n", [f"--gpu-architecture={self._target}", *self._options], expressions)
+        missing = {first or second for first, second in _MISSING_NAME.findall(output.log)}
+        implicit = PRE_INCLUDE + _IMPLICIT_HEADER
+        if not output.succeeded and missing & standins.IMPLICIT_NAMES and implicit not in self._options:
+            self._options.insert(1, implicit)
+            return self.compile(expressions)
+        return output
+
+    def probe(self, appendix: str, expressions: Sequence[str]) -> nvrtc.Output:
+        kept = (option for option in self._options if not _NOT_FOR_PROBES.match(option))
+        options = [
+            f"--gpu-architecture={replace(self._target, virtual=True)}",
+            "--fdevice-syntax-only",
+            "--disable-warnings",
+            PRE_INCLUDE + _PROBE_HEADER,
+            *("--std=c++11" if option == "--std=c++03" else option for option in kept),
+        ]
+        return self._run(appendix, options, expressions)
+
+    def _run(self, appendix: str, options: Sequence[str], expressions: Sequence[str]) -> nvrtc.Output:
+        return nvrtc.run(self._text + appendix, self._filename, self._headers, options, expressions)
+
+
 def analyze(request: Request, includes: Includes | None = None) -> Analysis:
     includes = includes or scan(request)
-    target = GpuArch.parse(request.arch) or _CPU_STAND_IN
-    _check_supported(target)
-    folders = [f"-I{folder}" for folder in (*request.include_dirs, *toolkit.include_dirs())]
-    headers = {**STAND_INS, **includes.headers}
-
-    instances = [f"&{instance}" for instance in request.instances]
-    options = [f"--gpu-architecture={target}", *includes.options, *folders]
-    output = nvrtc.run(includes.text + "\n", request.filename, headers, options, instances)
-    log = _NAME_EXPRESSION_PLACE.sub("kernels=", output.log).replace("#pragma nv_mangled_name &", "")
+    unit = _Unit(request, includes)
+    output = unit.compile([f"&{instance}" for instance in request.instances])
+    log = _NAME_EXPRESSION_PLACE.sub("kernels=", output.log)
     if not output.succeeded:
         status = {"code": output.status, "name": output.status_name, "call": "nvrtcCompileProgram"}
         raise compile_error(request.filename, log or output.status_name, **status)
 
     module = ptx.parse(output.ptx)
     asked = {instance: output.symbols[f"&{instance}"] for instance in request.instances}
-    sources = [includes.text, *includes.headers.values()]
-    kernels = names.name_kernels(module.kernels, asked)
     variables = names.name_variables(module.variables)
-    subjects = {}
-    for symbol, sizes in module.kernels.items():
-        spellings = [spelling for spelling, lowered in asked.items() if lowered == symbol]
-        subjects[symbol] = probing.Subject(
-            symbol, probing.kernel_candidates(symbol, spellings, sources), len(sizes)
-        )
-    for variable in variables:
-        subjects[variable.symbol] = probing.Subject(
-            variable.symbol, probing.variable_candidates(variable.symbol, sources)
-        )
-    probe_options = [*_probe_options(target, includes.options), *folders]
-    probing.learn(
-        list(subjects.values()),
-        functools.partial(_run_probes, includes.text, request.filename, headers, probe_options),
-    )
+    subjects = _subjects(module, variables, asked, [includes.text, *includes.headers.values()])
+    probing.learn(list(subjects.values()), unit.probe)
 
-    kernels = [_typed_kernel(k, subjects[k.symbol], module.kernels[k.symbol]) for k in kernels]
+    kernels = [
+        _typed_kernel(kernel, subjects[kernel.symbol], module.kernels[kernel.symbol])
+        for kernel in names.name_kernels(module.kernels, asked)
+    ]
     for kernel in kernels:
         if kernel.parameters is None:
             log += (
@@ -101,27 +120,20 @@ def _check_supported(target: GpuArch) -> None:
         raise CompileError(f"NVRTC {major}.{minor} cannot compile for {target}. It knows {choices}.")
 
 
-def _probe_options(target: GpuArch, options: Sequence[str]) -> list[str]:
-    kept = [option for option in options if not option.startswith(_NOT_FOR_PROBES)]
-    return [
-        f"--gpu-architecture={replace(target, virtual=True)}",
-        "--fdevice-syntax-only",
-        "--disable-warnings",
-        f"--pre-include={_PROBE_HEADER_NAME}",
-        *("--std=c++11" if option == "--std=c++03" else option for option in kept),
-    ]
-
-
-def _run_probes(
-    text: str,
-    filename: str,
-    headers: dict[str, str],
-    options: Sequence[str],
-    appendix: str,
-    expressions: Sequence[str],
-) -> nvrtc.Output:
-    headers = {**headers, _PROBE_HEADER_NAME: cxxtypes.PROBE_HEADER}
-    return nvrtc.run(text + appendix, filename, headers, options, expressions)
+def _subjects(
+    module: ptx.Module, variables: Sequence[VariableInfo], asked: Mapping[str, str], sources: Sequence[str]
+) -> dict[str, probing.Subject]:
+    bare_names = {symbol: names.split_function(symbol)[0] for symbol in module.kernels}
+    counts = Counter(bare_names.values())
+    subjects = {}
+    for symbol, sizes in module.kernels.items():
+        spellings = [spelling for spelling, lowered in asked.items() if lowered == symbol]
+        candidates = probing.kernel_candidates(symbol, counts[bare_names[symbol]] > 1, spellings, sources)
+        subjects[symbol] = probing.Subject(symbol, candidates, len(sizes))
+    for variable in variables:
+        candidates = probing.variable_candidates(variable.symbol, sources)
+        subjects[variable.symbol] = probing.Subject(variable.symbol, candidates)
+    return subjects
 
 
 def _typed_kernel(kernel: KernelInfo, subject: probing.Subject, sizes: tuple[int, ...]) -> KernelInfo:

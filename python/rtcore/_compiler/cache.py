@@ -25,6 +25,7 @@ from rtcore._compiler.text import MAX_SOURCE_BYTES, read_bytes
 from rtcore._errors import Error
 
 DEFAULT_LIMIT = 512 << 20
+MAX_ENTRIES = 8192  # each store lists them all
 
 _SUBFOLDER = f"programs-v{container.VERSION}"
 _ENTRY = re.compile(r"[0-9a-f]{64}\.rtc")
@@ -189,8 +190,8 @@ def _evict(parent: int, most: int) -> None:
             elif _TEMPORARY.fullmatch(name) and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
                 os.unlink(name, dir_fd=parent)
     excess = sum(size for _, size, _ in entries) - most
-    for _, size, name in sorted(entries):
-        if excess <= 0:
+    for removed, (_, size, name) in enumerate(sorted(entries)):
+        if excess <= 0 and len(entries) - removed <= MAX_ENTRIES:
             break
         with contextlib.suppress(OSError):
             os.unlink(name, dir_fd=parent)

@@ -61,16 +61,11 @@ template <class T, bool C, unsigned long... F> struct __rt_level<T&, C, F...> : 
 template <class T, unsigned long N, bool C, unsigned long... F>
 struct __rt_level<T[N], C, F...> : __rt_walk<T, F..., {_ARRAY}, N, 1, C> {{}};
 
-template <unsigned N, class F> struct __rt_parameter;
-template <class A, class... B> struct __rt_parameter<0, void (*)(A, B...)> : __rt_walk<A> {{}};
-template <unsigned N, class A, class... B>
-struct __rt_parameter<N, void (*)(A, B...)> : __rt_parameter<N - 1, void (*)(B...)> {{}};
-template <class P> struct __rt_variable;
-template <class T> struct __rt_variable<T*> : __rt_walk<T> {{}};
-
 // From an overload set, this chooses the one function that returns void.
 template <class... A> __device__ auto __rt_function(void (*)(A...)) -> void (*)(A...);
-template <class T> __device__ T* __rt_object(T*);
+template <class T> __device__ T& __rt_object(T*);
+template <class T> struct __rt_variable;
+template <class T> struct __rt_variable<T&> : __rt_walk<T> {{}};
 """
 
 _FACTS = re.compile(r"__rt_factsIJ((?:Lm\d+E)+)")
@@ -96,12 +91,24 @@ _NUMBER_CLASSES = {
 }
 
 
-def parameter_probe(function_pointer: str, index: int) -> str:
-    return f"&__rt_probe<__rt_parameter<{index}, {function_pointer}>::type>"
+def kernel_probes(address: str, parameter_count: int, number: int) -> tuple[str, list[str]]:
+    """Gives one line of declarations, and name expressions: the kernel's own, then one per parameter."""
+    pointer, split = f"__rt_pointer{number}", f"__rt_split{number}"
+    types = [f"__rt_type{index}" for index in range(parameter_count)]
+    members = "".join(f"typedef {name} {name}_is; " for name in types)
+    declarations = (
+        f"typedef decltype(__rt_function({address})) {pointer}; template <class> struct {split}; "
+        f"template <{', '.join(f'class {name}' for name in types)}> "
+        f"struct {split}<void (*)({', '.join(types)})> {{ {members}}}; "
+        f'static_assert(sizeof({split}<{pointer}>) > 0, "");'
+    )
+    probes = (f"&__rt_probe<__rt_walk<{split}<{pointer}>::{name}_is>::type>" for name in types)
+    return declarations, [f"static_cast<{pointer}>({address})", *probes]
 
 
-def variable_probe(pointer: str) -> str:
-    return f"&__rt_probe<__rt_variable<{pointer}>::type>"
+def variable_probes(address: str, number: int) -> tuple[str, list[str]]:
+    declaration = f"typedef __rt_variable<decltype(__rt_object({address}))>::type __rt_variable{number};"
+    return declaration, [f"&__rt_probe<__rt_variable{number}>"]
 
 
 def read_probe(symbol: str) -> tuple[CType, tuple[int, ...]]:

@@ -9,6 +9,7 @@ Conditions are not evaluated: a file that is included only under a false #if cou
 
 import functools
 import hashlib
+import itertools
 import os
 import re
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from dataclasses import dataclass
 from rtcore._compiler import options, toolkit
 from rtcore._compiler.cache import Dependencies
 from rtcore._compiler.request import Request
-from rtcore._compiler.standins import STAND_INS
+from rtcore._compiler.standins import ALWAYS_STOOD_IN, STAND_INS
 from rtcore._compiler.text import MAX_SOURCE_BYTES, decode, read_bytes
 from rtcore._errors import CompileError
 
 MAX_HEADERS = 20_000
+MAX_NESTING = 10_000
 
 _GAP = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*+\*/)*+"
 _TARGET = r'(?P<target>"[^"\n]+"|<[^>\n]+>)'
@@ -36,6 +38,7 @@ _TOKEN = re.compile(
     re.M | re.S,
 )
 _TOOLKIT_INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(["<])([^">\n]+)')
+_BRACKET = re.compile(r"[(\[{}\])]")
 _CLOCK_MACRO = re.compile(r"\b__(?:DATE|TIME|TIMESTAMP)__\b")
 
 
@@ -101,6 +104,7 @@ class _Scanner:
         """`folder` and `memory_folder` are where the text's quoted includes are sought first."""
         if _CLOCK_MACRO.search(text):
             self._knowable = False
+        self._check_nesting(text)
         if "include" not in text:
             return text
 
@@ -119,14 +123,24 @@ class _Scanner:
 
         return _TOKEN.sub(replace, text)
 
+    def _check_nesting(self, text: str) -> None:
+        if sum(map(text.count, "([{")) <= MAX_NESTING:
+            return
+        steps = (1 if bracket[0] in "([{" else -1 for bracket in _BRACKET.finditer(_TOKEN.sub("", text)))
+        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
+            raise CompileError(
+                f"{self._request.filename} nests brackets deeper than the limit of {MAX_NESTING} levels"
+            )
+
     def _resolve(self, name: str, folder: str | None, memory_folder: str | None) -> str | None:
         """Gives the name under which NVRTC gets a header of the user's, or None for any other."""
         for virtual in (os.path.join(memory_folder or "", name), name):
             if os.path.normpath(virtual) in self._request.headers:
                 return os.path.normpath(virtual)
         folders = [*([folder] if folder else []), *self._request.include_dirs]
-        path = self._search(name, ["/"] if os.path.isabs(name) else folders)
-        if path:
+        if os.path.isabs(name):
+            folders = ["/"]
+        if name not in ALWAYS_STOOD_IN and (path := self._search(name, folders)):
             return self._add_user_file(path)
         if name not in STAND_INS:
             self._add_toolkit_file(self._search(name, toolkit.include_dirs()))

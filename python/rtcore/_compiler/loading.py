@@ -184,7 +184,7 @@ def explain_refusal(program: Program, status_name: str, driver_version: int, jit
             "Compile it for this device's architecture.",
             "INVALID_PTX": "its PTX does not compile.",
             "JIT_COMPILER_NOT_FOUND": "the driver's PTX compiler is not installed. Load a cubin instead.",
-            "JIT_COMPILATION_DISABLED": "compiling PTX is turned off (CUDA_DISABLE_PTX_JIT). Load a cubin instead.",
+            "JIT_COMPILATION_DISABLED": "CUDA_DISABLE_PTX_JIT forbids compiling PTX. Load a cubin instead.",
             "INVALID_IMAGE": f"it is damaged, or comes from a toolkit too new for a {driver} driver.",
             "INVALID_SOURCE": f"it is damaged, or comes from a toolkit too new for a {driver} driver.",
             "NOT_FOUND": "it uses a symbol that it does not define. Link it, or compile without -rdc.",

@@ -1,12 +1,24 @@
 """One run of NVRTC."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rtcore._compiler.text import encode
 from rtcore._errors import Error, OutOfMemoryError, UnsupportedError
+
+# NVRTC recurses as deep as the source nests, and a thread's usual 8 MiB overflow on generated code.
+# Only the pages that it touches take memory.
+_STACK_BYTES = 1 << 30
+_stack_size_lock = threading.Lock()
+os.register_at_fork(
+    before=_stack_size_lock.acquire,
+    after_in_parent=_stack_size_lock.release,
+    after_in_child=_stack_size_lock.release,
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,48 @@ def run(
     text: str, filename: str, headers: Mapping[str, str], options: Sequence[str], expressions: Sequence[str]
 ) -> Output:
     """Compiles with the GIL released. Source that does not compile is an outcome, not an exception."""
+    _api()
+    return _on_large_stack(lambda: _compile(text, filename, headers, options, expressions))
+
+
+def _on_large_stack(work: Callable[[], Output]) -> Output:
+    """Ctrl-C ends the wait; the thread then finishes by itself."""
+    outcome: list[Output | BaseException] = []
+    finished = threading.Event()
+
+    def target() -> None:
+        try:
+            outcome.append(work())
+        except BaseException as error:
+            outcome.append(error)
+        finally:
+            finished.set()
+
+    # Not a daemon, since NVRTC crashes if the process exits under it.
+    thread = threading.Thread(target=target, name="rtcore-nvrtc", daemon=False)
+    with _stack_size_lock:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            thread.start()
+            started = True
+        except RuntimeError:  # address space is limited, or the interpreter is exiting
+            started = False
+        finally:
+            threading.stack_size(usual)
+    if not started:
+        return work()
+    # An interrupted join() can leave a running thread marked as ended.
+    finished.wait()
+    thread.join()
+    result = outcome.pop()
+    if isinstance(result, BaseException):
+        raise result
+    return result
+
+
+def _compile(
+    text: str, filename: str, headers: Mapping[str, str], options: Sequence[str], expressions: Sequence[str]
+) -> Output:
     contents, header_names = list(map(encode, headers.values())), list(map(encode, headers))
     program = _call(
         "nvrtcCreateProgram", encode(text), encode(filename), len(headers), contents, header_names
@@ -67,7 +121,8 @@ def run(
         for expression in expressions:
             _call("nvrtcAddNameExpression", program, encode(expression))
         # NVRTC's own cache starts the driver, after which a forked child cannot use CUDA.
-        words = [b"--no-cache", *map(encode, options)]
+        # Its stack limit is the whole process's.
+        words = [b"--no-cache", b"--modify-stack-limit=false", *map(encode, options)]
         (status,) = _api().nvrtcCompileProgram(program, len(words), words)
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status != 0:

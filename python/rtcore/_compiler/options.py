@@ -27,6 +27,8 @@ _VALUED = {
     "--dopt": "--dopt=",
 }
 _ARCHITECTURE = {"arch", "gpu-architecture", "gencode", "generate-code", "code", "gpu-code"}
+# nvcc's, for things that NVRTC always does. nvcc's -O is for host code only.
+_NEEDLESS = {"O2", "O3", "expt-relaxed-constexpr", "expt-extended-lambda", "extended-lambda"}
 _UNLOADABLE = {"dlto", "dlink-time-opt", "optix-ir", "fdevice-syntax-only"}
 # These read or write files that the cache cannot follow.
 _UNCACHEABLE = {"pch", "create-pch", "use-pch", "time", "fdevice-time-trace", "use-bundled-headers"}
@@ -51,13 +53,32 @@ def normalize(options: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]
             folders.append(option[2:])
         elif option.startswith(PRE_INCLUDE) and os.path.isfile(option.removeprefix(PRE_INCLUDE)):
             kept.append(PRE_INCLUDE + os.path.abspath(option.removeprefix(PRE_INCLUDE)))
-        else:
+        elif _stem(option) not in _NEEDLESS:
             kept.append(option)
     return tuple(kept), tuple(folders)
 
 
 def cacheable(options: Iterable[str]) -> bool:
     return not any(_stem(option) in _UNCACHEABLE or "options-file" in option for option in options)
+
+
+def split_macros(options: Iterable[str]) -> tuple[list[str], str]:
+    """Gives the other options, and -D and -U as directives.
+
+    NVRTC applies these options to its built-in header too, which -DT=float breaks. The macros that are
+    meant for that header stay options.
+    """
+    others, directives = [], []
+    for option in options:
+        name, equals, value = option[2:].partition("=")
+        if not option.startswith(("-D", "-U")) or name.startswith(("__", "CUDA_", "NDEBUG")):
+            others.append(option)
+        elif option.startswith("-U"):
+            directives.append(f"#undef {name}")
+        else:
+            directives.append(f"#define {name} {value if equals else 1}")
+    # The blank line keeps a value that ends in a backslash from swallowing the next directive.
+    return others, "".join(f"{directive}\n\n" for directive in directives)
 
 
 def _stem(option: str) -> str:

@@ -37,14 +37,17 @@ class Subject:
         return self.expression is not None
 
 
-def kernel_candidates(symbol: str, asked: Sequence[str], sources: Sequence[str]) -> Iterator[str]:
+def kernel_candidates(
+    symbol: str, overloaded: bool, asked: Sequence[str], sources: Sequence[str]
+) -> Iterator[str]:
     yield from (f"&{spelling}" for spelling in asked)
     name, parameters = names.split_function(symbol)
     if parameters is None:
         yield from _c_name_candidates(name, sources)
-    else:
-        yield f"static_cast<void (*){_RESTRICT.sub('__restrict__', parameters)}>(&{name})"
+        return
+    if not overloaded:
         yield f"&{name}"
+    yield f"static_cast<void (*){_RESTRICT.sub('__restrict__', parameters)}>(&{name})"
 
 
 def variable_candidates(symbol: str, sources: Sequence[str]) -> Iterator[str]:
@@ -82,10 +85,9 @@ def learn(subjects: Sequence[Subject], run: Runner) -> None:
         batch = batches.pop()
         if not batch:
             continue
-        questions = [_questions(subject, number) for number, subject in enumerate(batch, 1)]
-        declarations = "".join(_declaration(subject, number) for number, subject in enumerate(batch, 1))
+        lines, questions = zip(*(_probes(s, number) for number, s in enumerate(batch, 1)), strict=True)
         expressions = list(dict.fromkeys(question for group in questions for question in group))
-        output = run(f'\n\n#line 1 "{_FILE}"\n{declarations}', expressions)
+        output = run("\n".join(["\n", f'#line 1 "{_FILE}"', *lines, ""]), expressions)
         if output.succeeded:
             wrong = [
                 s for s, group in zip(batch, questions, strict=True) if not _accept(s, group, output.symbols)
@@ -100,18 +102,10 @@ def learn(subjects: Sequence[Subject], run: Runner) -> None:
             batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
 
 
-def _declaration(subject: Subject, number: int) -> str:
-    chooser = "__rt_object" if subject.parameter_count is None else "__rt_function"
-    return f"typedef decltype({chooser}({subject.expression})) __rt_type{number};\n"
-
-
-def _questions(subject: Subject, number: int) -> list[str]:
-    pointer = f"__rt_type{number}"
+def _probes(subject: Subject, number: int) -> tuple[str, list[str]]:
     if subject.parameter_count is None:
-        return [cxxtypes.variable_probe(pointer)]
-    probes = (cxxtypes.parameter_probe(pointer, index) for index in range(subject.parameter_count))
-    # Kernels can be overloaded, so the first question asks which one the expression names.
-    return [f"static_cast<{pointer}>({subject.expression})", *probes]
+        return cxxtypes.variable_probes(f"{subject.expression}", number)
+    return cxxtypes.kernel_probes(f"{subject.expression}", subject.parameter_count, number)
 
 
 def _accept(subject: Subject, questions: Sequence[str], answers: Mapping[str, str]) -> bool:

@@ -66,7 +66,7 @@ def make_request(
         headers=_headers(headers),
         include_dirs=tuple(dict.fromkeys(map(_absolute, folders))),
         options=words,
-        instances=tuple(dict.fromkeys(instances)),
+        instances=tuple(dict.fromkeys(filter(None, instances))),
     )
 
 

@@ -14,29 +14,36 @@ _STDDEF = """
 #endif
 """
 
+# These must be the types that the toolkit's headers choose under NVRTC, which are not glibc's.
 _STDINT = """
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long int64_t;
+typedef long long int64_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
-typedef unsigned long uint64_t;
-typedef long intptr_t;
-typedef unsigned long uintptr_t;
-typedef long intmax_t;
-typedef unsigned long uintmax_t;
-typedef int8_t int_fast8_t;
-typedef uint8_t uint_fast8_t;
+typedef unsigned long long uint64_t;
+typedef int64_t intptr_t;
+typedef uint64_t uintptr_t;
+typedef int64_t intmax_t;
+typedef uint64_t uintmax_t;
 """
 _WIDTHS = (8, 16, 32, 64)
-_STDINT += "".join(f"typedef {u}int{n}_t {u}int_least{n}_t;\n" for u in ("", "u") for n in _WIDTHS)
-_STDINT += "".join(f"typedef {u}int64_t {u}int_fast{n}_t;\n" for u in ("", "u") for n in _WIDTHS[1:])
+_STDINT += "".join(
+    f"typedef {u}int{n}_t {u}int_least{n}_t, {u}int_fast{n}_t;\n" for u in ("", "u") for n in _WIDTHS
+)
 _STDINT_TYPES = [
     *(f"{u}int{kind}{n}_t" for u in ("", "u") for kind in ("", "_least", "_fast") for n in _WIDTHS),
     *("intptr_t", "uintptr_t", "intmax_t", "uintmax_t"),
 ]
+
+_SYS_TYPES = """
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long ulong;
+typedef long ssize_t;
+"""
 
 _STDINT_MACROS = {
     "INT8_MIN": "(-128)",
@@ -48,20 +55,23 @@ _STDINT_MACROS = {
     "INT32_MIN": "(-2147483647 - 1)",
     "INT32_MAX": "2147483647",
     "UINT32_MAX": "4294967295U",
-    "INT64_MIN": "(-9223372036854775807L - 1)",
-    "INT64_MAX": "9223372036854775807L",
-    "UINT64_MAX": "18446744073709551615UL",
-    **dict.fromkeys(("INTPTR_MIN", "INTMAX_MIN", "PTRDIFF_MIN"), "INT64_MIN"),
-    **dict.fromkeys(("INTPTR_MAX", "INTMAX_MAX", "PTRDIFF_MAX"), "INT64_MAX"),
-    **dict.fromkeys(("UINTPTR_MAX", "UINTMAX_MAX", "SIZE_MAX"), "UINT64_MAX"),
+    "INT64_MIN": "(-9223372036854775807LL - 1)",
+    "INT64_MAX": "9223372036854775807LL",
+    "UINT64_MAX": "18446744073709551615ULL",
+    **dict.fromkeys(("INTPTR_MIN", "INTMAX_MIN"), "INT64_MIN"),
+    **dict.fromkeys(("INTPTR_MAX", "INTMAX_MAX"), "INT64_MAX"),
+    **dict.fromkeys(("UINTPTR_MAX", "UINTMAX_MAX"), "UINT64_MAX"),
+    "PTRDIFF_MIN": "(-9223372036854775807L - 1)",
+    "PTRDIFF_MAX": "9223372036854775807L",
+    "SIZE_MAX": "18446744073709551615UL",
     **dict.fromkeys(("INT8_C(x)", "INT16_C(x)", "INT32_C(x)", "UINT8_C(x)", "UINT16_C(x)"), "x"),
     "UINT32_C(x)": "x##U",
-    **dict.fromkeys(("INT64_C(x)", "INTMAX_C(x)"), "x##L"),
-    **dict.fromkeys(("UINT64_C(x)", "UINTMAX_C(x)"), "x##UL"),
+    **dict.fromkeys(("INT64_C(x)", "INTMAX_C(x)"), "x##LL"),
+    **dict.fromkeys(("UINT64_C(x)", "UINTMAX_C(x)"), "x##ULL"),
 }
 
 _PRINT_MACROS = {
-    f"PRI{letter}{n}": f'"{"l" if n == 64 else ""}{letter}"' for letter in "diouxX" for n in _WIDTHS
+    f"PRI{letter}{n}": f'"{"ll" if n == 64 else ""}{letter}"' for letter in "diouxX" for n in _WIDTHS
 }
 
 _LIMITS_MACROS = {
@@ -110,10 +120,10 @@ _FLOAT_MACROS = {
 }
 
 _MATH_MACROS = {
-    "INFINITY": "(__builtin_huge_valf())",
-    "HUGE_VALF": "(__builtin_huge_valf())",
-    "HUGE_VAL": "(__builtin_huge_val())",
-    "NAN": '(__builtin_nanf(""))',
+    "INFINITY": "(__builtin_bit_cast(float, 0x7f800000))",
+    "HUGE_VALF": "(__builtin_bit_cast(float, 0x7f800000))",
+    "HUGE_VAL": "(__builtin_bit_cast(double, 0x7ff0000000000000LL))",
+    "NAN": "(__builtin_bit_cast(float, 0x7fc00000))",
     "M_E": "2.718281828459045",
     "M_LOG2E": "1.4426950408889634",
     "M_LOG10E": "0.4342944819032518",
@@ -154,7 +164,8 @@ _FROM_CCCL = (
 
 
 def _macros(macros: dict[str, str]) -> str:
-    return "".join(
+    # CCCL defines many of these again, with equal values in other words, which would draw warning 47.
+    return "#pragma nv_diag_suppress 47\n" + "".join(
         f"#ifndef {name.partition('(')[0]}\n#define {name} {value}\n#endif\n"
         for name, value in macros.items()
     )
@@ -169,7 +180,7 @@ def _from_cccl(header: str) -> str:
 
 
 _BODIES = {
-    "assert.h": "",
+    "assert.h": "#ifdef NDEBUG\n#undef assert\n#define assert(condition) ((void)0)\n#endif\n",
     "float.h": _macros(_FLOAT_MACROS),
     "inttypes.h": "#include <stdint.h>\n" + _macros(_PRINT_MACROS),
     "limits.h": _macros(_LIMITS_MACROS),
@@ -178,10 +189,11 @@ _BODIES = {
     "stddef.h": _STDDEF,
     "stdint.h": _STDINT + _macros(_STDINT_MACROS),
     "stdio.h": "#include <stddef.h>\n",
-    "stdlib.h": "#include <stddef.h>\n",
+    "stdlib.h": "#include <stddef.h>\n#include <sys/types.h>\n",
+    "sys/types.h": _SYS_TYPES,
     "string.h": "#include <stddef.h>\n",
     "time.h": "#include <stddef.h>\n",
-    "cassert": "",
+    "cassert": "#include <assert.h>\n",
     "cfloat": "#include <float.h>\n",
     "cinttypes": "#include <cstdint>\n#include <inttypes.h>\n",
     "climits": "#include <limits.h>\n",
@@ -194,9 +206,25 @@ _BODIES = {
     "ctime": _in_std("time.h", ["size_t", "clock", "clock_t"]),
     "initializer_list": "",
     # nvcc's versions bring the C headers with them, and code relies on that.
-    "cuda_runtime.h": "#include <limits.h>\n#include <math.h>\n#include <stddef.h>\n",
+    "cuda_runtime.h": "#include <limits.h>\n#include <math.h>\n#include <stdlib.h>\n",
+    "cuda.h": "#include <stdint.h>\n#include <stdlib.h>\n"
+    + _macros({"CUDA_VERSION": "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)"}),
     "device_launch_parameters.h": "",
     **{header: _from_cccl(header) for header in _FROM_CCCL},
 }
 
 STAND_INS = {name: f"#pragma once\n{body}" for name, body in _BODIES.items()}
+# The real ones are for host code, so these win even where the user lists a toolkit's include folder.
+ALWAYS_STOOD_IN = ("cuda.h", "cuda_runtime.h")
+
+# What nvcc gives every source unasked. Code written for NVRTC often defines these names itself, so the
+# header is added only for a source that turns out to need one of them.
+IMPLICIT_HEADER = "#include <cuda_runtime.h>\n#include <cmath>\n#include <cstdint>\n#include <cstdlib>\n"
+IMPLICIT_NAMES = frozenset(
+    [
+        *(name.partition("(")[0] for name in (*_LIMITS_MACROS, *_MATH_MACROS, *_STDINT_MACROS)),
+        *_MATH_NAMES,
+        *_STDINT_TYPES,
+        *("NULL", "offsetof", "size_t", "ssize_t", "uint", "ulong", "ushort"),
+    ]
+)
