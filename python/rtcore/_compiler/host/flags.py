@@ -44,6 +44,7 @@ _GCC_LOCKSTEP = ("--param=tsan-distinguish-volatile=1", "--param=tsan-instrument
 _CLANG_LOCKSTEP = (
     *("-mllvm", "-tsan-distinguish-volatile=1"),
     *("-mllvm", "-tsan-instrument-func-entry-exit=0"),
+    *("-mllvm", "-tsan-instrument-atomics=0"),
     *("-mllvm", "-tsan-instrument-memintrinsics=0"),
 )
 

@@ -73,7 +73,7 @@ struct Block {
         if (__builtin_expect(!ready.head, 0)) refill();
         current = ready.head;
         ready.head = current->next;
-        threadIdx = current->index;
+        set_thread(current->index);
         return current->stack_pointer;
     }
 
@@ -100,7 +100,7 @@ struct Block {
         u32 warp = 0;
         while (!warps[warp].waiting) ++warp;
         const Fiber& stuck = fibers[warp * 32 + __builtin_ctz(warps[warp].waiting)];
-        threadIdx = stuck.index;
+        set_thread(stuck.index);
         fail(launch_failed,
              "deadlock: a warp operation with mask 0x%08x waits for lanes that are at __syncthreads() or in "
              "another warp operation",

@@ -77,16 +77,17 @@ RTCORE_INLINE void step(uint3& index, dim3 extent) {
 }
 
 RTCORE_INTERNAL inline void run_fibers(Block& block, void (*entry)(), u64 first, u64 count) {
-    block.threads = blockDim.x * blockDim.y * blockDim.z;
+    const dim3 grid = grid_extent(), extent = block_extent();
+    block.threads = extent.x * extent.y * extent.z;
     uint3 thread{0, 0, 0};
-    for (u32 rank = 0; rank < block.threads; ++rank, step(thread, blockDim)) {
+    for (u32 rank = 0; rank < block.threads; ++rank, step(thread, extent)) {
         Fiber& fiber = block.fibers[rank];
         fiber.stack_pointer = prepare_stack(Stacks::top(&block, rank), entry);
         fiber.index = thread;
         fiber.rank = rank;
     }
-    for (uint3 index = block_at(first, gridDim); count; --count, step(index, gridDim)) {
-        blockIdx = index;
+    for (uint3 index = block_at(first, grid); count; --count, step(index, grid)) {
+        set_block(index);
         rtcore_switch_stack(&block.host.stack_pointer, block.begin());
     }
 }
@@ -99,8 +100,8 @@ RTCORE_INTERNAL inline int guard(void (*blocks)(const char*, u64, u64), const ch
     run.message_capacity = capacity;
     run.status = 0;
     current_run = &run;
-    gridDim = {launch.grid[0], launch.grid[1], launch.grid[2]};
-    blockDim = {launch.block[0], launch.block[1], launch.block[2]};
+    gridDim.x = launch.grid[0], gridDim.y = launch.grid[1], gridDim.z = launch.grid[2];
+    blockDim.x = launch.block[0], blockDim.y = launch.block[1], blockDim.z = launch.block[2];
     if (!libc::set_jump(run.on_fault)) blocks(arguments, first, count);
     return current_run->status;
 }
@@ -130,31 +131,31 @@ struct Launcher {
     }
 
     RTCORE_INTERNAL __attribute__((flatten)) static void serially(const char* arguments, u64 first, u64 count) {
-        const dim3 grid = gridDim, block = blockDim;
+        const dim3 grid = grid_extent(), block = block_extent();
         for (uint3 index = block_at(first, grid); count; --count, step(index, grid)) {
-            blockIdx = index;
+            set_block(index);
             for (uint3 thread{0, 0, 0}; thread.z < block.z; step(thread, block)) {
-                threadIdx = thread;
+                set_thread(thread);
                 run_thread(arguments);
             }
         }
     }
 
     // Below this, blockIdx.x * blockDim.x + threadIdx.x fits an int.
-    static constexpr u32 vector_grid_limit = 1u << 21;
+    static constexpr u32 vector_grid_limit = 2000000;
 
-    // The masks change no value. They prove that an index cannot wrap, without which nothing is vectorised.
+    // The clamps change no value. They prove that an index cannot wrap, without which nothing is vectorised.
     template <class... Types>
     RTCORE_INTERNAL __attribute__((flatten)) static void vector_loop(u64 first, u64 count, Types... values) {
-        const dim3 grid = gridDim;
+        const dim3 grid = grid_extent();
         const dim3 block((blockDim.x - 1) % max_block_threads + 1, blockDim.y, blockDim.z);
         for (uint3 index = block_at(first, grid); count; --count, step(index, grid))
             for (u32 z = 0; z < block.z; ++z)
                 for (u32 y = 0; y < block.y; ++y) {
+                    // g++ would forget that proof if it could hoist the product out of the outer loops.
+                    asm volatile("" : "+r"(index.x));
                     blockDim.x = block.x;
-                    blockIdx.x = index.x % vector_grid_limit;
-                    blockIdx.y = index.y;
-                    blockIdx.z = index.z;
+                    set_block({min(index.x, vector_grid_limit), index.y, index.z});
                     threadIdx.y = y;
                     threadIdx.z = z;
 #ifndef __clang__

@@ -2,12 +2,17 @@
 #pragma once
 
 // Dynamic TLS, because the static kind runs out after a few dozen modules. Their addresses never escape,
-// so in a loop over threads the compiler keeps them in registers.
-static __thread uint3 threadIdx, blockIdx;
-static __thread dim3 blockDim(0, 0, 0), gridDim(0, 0, 0);
+// so in a loop over threads the compiler keeps them in registers. dim3's constructor would count as an escape.
+static __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
 constexpr int warpSize = 32;
 
 namespace rtcore_cpu {
+
+// Field by field, because a compiler takes a reference or a copy of the whole for an escape.
+RTCORE_INLINE void set_thread(uint3 index) { threadIdx.x = index.x, threadIdx.y = index.y, threadIdx.z = index.z; }
+RTCORE_INLINE void set_block(uint3 index) { blockIdx.x = index.x, blockIdx.y = index.y, blockIdx.z = index.z; }
+RTCORE_INLINE uint3 block_extent() { return {blockDim.x, blockDim.y, blockDim.z}; }
+RTCORE_INLINE uint3 grid_extent() { return {gridDim.x, gridDim.y, gridDim.z}; }
 
 constexpr int assertion_failed = 710;
 constexpr int launch_failed = 719;
