@@ -28,7 +28,7 @@ _GAP = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*+\*/)*+"
 _TARGET = r'(?P<target>"[^"\n]+"|<[^>\n]+>)'
 # Comments and literals are matched too, so that what looks like a directive inside one is passed over.
 _TOKEN = re.compile(
-    rf"(?:^{_GAP}(?:\#|%:){_GAP}include|\b(?P<test>__has_include))(?P<next>_next)?\b"
+    rf"(?:^{_GAP}(?P<directive>\#|%:){_GAP}include|\b(?P<test>__has_include))(?P<next>_next)?\b"
     rf"(?(test){_GAP}\(){_GAP}{_TARGET}?"
     r"|//(?:\\\n|[^\n])*+"
     r"|/\*.*?(?:\*/|\Z)"
@@ -110,7 +110,7 @@ class _Scanner:
 
         def replace(match: re.Match[str]) -> str:
             token, target = match[0], match["target"]
-            is_directive = match["test"] or token.lstrip().startswith(("#", "%:"))
+            is_directive = match["directive"] or match["test"]
             if match["next"] or (is_directive and not target):
                 self._knowable = False  # only the preprocessor knows which file this is
                 return token
