@@ -275,7 +275,7 @@ def test_a_kernel_does_not_take_the_types_of_its_namesake():
 
 
 @pytest.mark.parametrize(
-    "option", ["-std=c++03", "-std=c++20", "-G", "-rdc=true", "-Werror all-warnings", "-DA="]
+    "option", ["-std=c++03", "-std=c++20", "-G", "-rdc=true", "--diag-error=177", "-DA="]
 )
 def test_options_do_not_disturb_signatures(option):
     program = rt.Compiler().compile("__global__ void k(float* x) { *x = 1; }", options=[option])

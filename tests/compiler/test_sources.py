@@ -210,9 +210,8 @@ def test_standard_headers_agree_with_the_toolkits():
         __global__ void k(float* x) {
             x[cooperative_groups::this_thread_block().thread_rank()] = std::numeric_limits<float>::max();
         }""",
-        options=["-Werror=all-warnings"],
     )
-    assert program.kernels == ("k",)
+    assert (program.kernels, program.log) == (("k",), "")
 
 
 def test_what_nvcc_gives_unasked_is_there_but_can_be_the_users_own():

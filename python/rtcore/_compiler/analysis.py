@@ -30,12 +30,14 @@ class Analysis:
     ptx: str
     cubin: bytes  # empty unless the target is a real GPU
     log: str
+    implicit_header: bool  # whether the source needed standins.IMPLICIT_HEADER
 
 
 class _Unit:
     """The source with its headers and options, as each run of NVRTC gets it."""
 
     def __init__(self, request: Request, includes: Includes) -> None:
+        self.implicit_header = False
         self._text = includes.text
         self._filename = request.filename
         self._target = GpuArch.parse(request.arch) or _CPU_STAND_IN
@@ -54,9 +56,9 @@ class _Unit:
     def compile(self, expressions: Sequence[str]) -> nvrtc.Output:
         output = self._run("\n", [f"--gpu-architecture={self._target}", *self._options], expressions)
         missing = {first or second for first, second in _MISSING_NAME.findall(output.log)}
-        implicit = PRE_INCLUDE + _IMPLICIT_HEADER
-        if not output.succeeded and missing & standins.IMPLICIT_NAMES and implicit not in self._options:
-            self._options.insert(1, implicit)
+        if not output.succeeded and missing & standins.IMPLICIT_NAMES and not self.implicit_header:
+            self.implicit_header = True
+            self._options.insert(1, PRE_INCLUDE + _IMPLICIT_HEADER)
             return self.compile(expressions)
         return output
 
@@ -109,6 +111,7 @@ def analyze(request: Request, includes: Includes | None = None) -> Analysis:
         ptx=output.ptx,
         cubin=output.cubin,
         log=log,
+        implicit_header=unit.implicit_header,
     )
 
 
