@@ -35,12 +35,14 @@ def describe(analysis: Analysis, traits: Mapping[str, Traits], filename: str) ->
         kernels.append(exported)
         layout = ", ".join(f"{parameter.size}, {parameter.alignment}" for parameter in kernel.parameters)
         mismatch = f"the parameters of {kernel.name} have another size or alignment on the CPU than on a GPU"
+        # The cast picks the kernel from among device functions of the same name.
+        pointer = f"decltype(rtcore_cpu::rtcore_kernel_pointer({expression}))"
         trait = traits[kernel.symbol]
         lines += [
-            f"static_assert(rtcore_cpu::has_layout<decltype({expression})>({{{layout}}}), {quote(mismatch)});",
+            f"static_assert(rtcore_cpu::has_layout<{pointer}>({{{layout}}}), {quote(mismatch)});",
             f"RTCORE_EXPORT const rtcore_cpu::rt_cpu_kernel {exported.symbol} = {{"
             f"RT_CPU_KERNEL_ABI, {trait.max_threads_per_block}, {trait.static_shared_bytes}, "
-            f"rtcore_cpu::rtcore_run_{trait.schedule}<{expression}>}};",
+            f"rtcore_cpu::rtcore_run_{trait.schedule}<static_cast<{pointer}>({expression})>}};",
         ]
 
     variables: list[VariableInfo] = []

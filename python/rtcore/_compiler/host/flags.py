@@ -62,7 +62,7 @@ def preprocess(options: Sequence[str]) -> list[str]:
 
 
 def compile_to_assembly(options: Sequence[str], *, clang: bool, lockstep: bool) -> list[str]:
-    flags = [*_language(options), "-S", *_CODE_GENERATION, *(_CLANG if clang else _GCC)]
+    flags = [*_language(options), "-S", *_processor(), *_CODE_GENERATION, *(_CLANG if clang else _GCC)]
     flags.append("-ffp-contract=off" if _value(options, "fmad") == "false" else "-ffp-contract=fast")
     if machine.architecture() == "x86_64":
         flags.append("-fcf-protection=none")  # a shadow stack cannot follow a switch of fibers
@@ -71,7 +71,7 @@ def compile_to_assembly(options: Sequence[str], *, clang: bool, lockstep: bool) 
     return flags
 
 
-def processor() -> list[str]:
+def _processor() -> list[str]:
     if not machine.features():
         return []
     return ["-march=native" if machine.architecture() == "x86_64" else "-mcpu=native"]
@@ -80,7 +80,7 @@ def processor() -> list[str]:
 def _language(options: Sequence[str]) -> list[str]:
     # The prelude needs C++17.
     standard = {"c++20": "c++20", "c++23": "c++2b"}.get(_value(options, "std"), "c++17")
-    return [f"-std={standard}", "-O3", "-fPIC", "-w", "-fno-exceptions", "-fno-rtti", *processor()]
+    return [f"-std={standard}", "-O3", "-fPIC", "-w", "-fno-exceptions", "-fno-rtti"]
 
 
 def _value(options: Sequence[str], name: str) -> str:

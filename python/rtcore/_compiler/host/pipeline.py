@@ -3,46 +3,36 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping
 from dataclasses import replace
 
 from rtcore._compiler.analysis import analyze
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.host import (
     assembly,
+    casts,
     exports,
     flags,
     kernel_traits,
     machine,
-    subset,
     toolchain,
     workspace,
 )
-from rtcore._compiler.host.kernel_traits import Traits
 from rtcore._compiler.host.rewrite import PTX_SYMBOL, Place, Source, rewrite
+from rtcore._compiler.host.subset import Refusals
 from rtcore._compiler.includes import scan
 from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request
 from rtcore._errors import CompileError
 
-_UNDEFINED_PTX = re.compile(rf"undefined[^\n]*{PTX_SYMBOL}(\d+)")
 _OWN_INCLUDE_CHAIN = re.compile(rf"^(?:In file included| +) from {workspace.MAIN}:.*\n", re.M)
 
 
 def build_program(request: Request) -> Program:
     toolchain.command()  # a missing compiler is reported before any work is done
-    request = replace(request, options=("-D__RTCORE_CPU__=1", *request.options))
-    includes = scan(request)
-    analysis = analyze(request, includes)
-    traits = kernel_traits.read(analysis.ptx)
-    table = exports.describe(analysis, traits, request.filename)
+    build = _Build(replace(request, options=("-D__RTCORE_CPU__=1", *request.options)))
     try:
         with tempfile.TemporaryDirectory(prefix="rtcore-") as folder:
-            build = _Build(request, traits, folder)
-            prologue = "#include <rtcore_cpu/lockstep.h>" if build.lockstep else ""
-            binary = build.run(
-                workspace.lay_out(folder, request, includes, analysis.ptx, prologue, table.text)
-            )
+            binary = build.run(os.path.abspath(folder))
     except OSError as error:
         raise CompileError(
             f"Cannot compile {request.filename}: its temporary files cannot be written ({error}). "
@@ -52,62 +42,71 @@ def build_program(request: Request) -> Program:
         binary=binary,
         arch=request.arch,
         name=request.name,
-        kernels=table.kernels,
-        variables=table.variables,
-        log=analysis.log,
+        kernels=build.exports.kernels,
+        variables=build.exports.variables,
+        log=build.analysis.log,
         target=machine.target(),
     )
 
 
 class _Build:
-    def __init__(self, request: Request, traits: Mapping[str, Traits], folder: str) -> None:
+    def __init__(self, request: Request) -> None:
         self._request = request
-        self._traits = traits
-        self._folder = folder
-        self.lockstep = any(trait.uses_volatile for trait in traits.values())
+        self._includes = scan(request)
+        self.analysis = analyze(request, self._includes)
+        traits = kernel_traits.read(self.analysis.ptx)
+        self.exports = exports.describe(self.analysis, traits, request.filename)
+        self._kernel_code = [trait.code for trait in traits.values()]
+        self._lockstep = any(trait.uses_volatile for trait in traits.values())
+        self._refusals = Refusals({request.filename: self._includes.text, **self._includes.headers})
 
-    def run(self, search_path: list[str]) -> bytes:
-        self._call(
-            [*flags.preprocess(self._request.options), *search_path, workspace.MAIN, "-o", "module.ii"]
-        )
-        prelude, _, rest = self._read("module.ii").partition(workspace.USER_START)
+    def run(self, folder: str) -> bytes:
+        prelude, _, rest = self._preprocess(folder).partition(workspace.USER_START)
         user_text, _, table = rest.rpartition(workspace.USER_END)
-        source = Source(user_text)
-        code = (trait.code for trait in self._traits.values())
-        refusals = subset.check_instructions(code, source, self._request.filename)
-        if refusals:
+        source = Source(user_text, workspace.library_folders())
+        if refusals := self._refusals.of_instructions(self._kernel_code, source):
             raise compile_error(self._request.filename, refusals)
+        if casts.needed(self._kernel_code):
+            casts.saturate(source)
         inline_ptx = rewrite(source)
         declarations = "".join(f'extern "C" void {PTX_SYMBOL}{n}();' for n in range(len(inline_ptx)))
-        self._write("module.ii", prelude + declarations + source.text() + table)
-        self._compile(clang="CompiledByClang" in prelude)
-        return self._link(inline_ptx)
+        self._compile(folder, prelude + declarations + source.text() + table, "CompiledByClang" in prelude)
+        return self._link(folder, source, inline_ptx)
 
-    def _compile(self, *, clang: bool) -> None:
-        arguments = flags.compile_to_assembly(self._request.options, clang=clang, lockstep=self.lockstep)
-        self._call([*arguments, "module.ii", "-o", "module.s"])
+    def _preprocess(self, folder: str) -> str:
+        prologue = "#include <rtcore_cpu/lockstep.h>" if self._lockstep else ""
+        search_path = workspace.lay_out(
+            folder, self._request, self._includes, self.analysis, prologue, self.exports.text
+        )
+        self._call(
+            folder,
+            [*flags.preprocess(self._request.options), *search_path, workspace.MAIN, "-o", "module.ii"],
+        )
+        return workspace.read(os.path.join(folder, "module.ii"))
+
+    def _compile(self, folder: str, text: str, clang: bool) -> None:
+        stem = os.path.join(folder, "module")
+        workspace.write(f"{stem}.ii", text)
+        arguments = flags.compile_to_assembly(self._request.options, clang=clang, lockstep=self._lockstep)
+        self._call(folder, [*arguments, "module.ii", "-o", "module.s"])
         # Clang writes no report for a module without functions.
-        has_report = os.path.exists(os.path.join(self._folder, "module.su"))
-        frame_bytes = assembly.frame_bytes(self._read("module.su") if has_report else "")
-        self._write("module.s", assembly.finish(self._read("module.s"), machine.architecture(), frame_bytes))
+        frame_bytes = assembly.frame_bytes(
+            workspace.read(f"{stem}.su") if os.path.exists(f"{stem}.su") else ""
+        )
+        workspace.write(
+            f"{stem}.s", assembly.finish(workspace.read(f"{stem}.s"), machine.architecture(), frame_bytes)
+        )
 
-    def _link(self, inline_ptx: list[Place]) -> bytes:
-        arguments = [*flags.LINK, "module.s", "-o", "module.so", *flags.LIBRARIES]
-        succeeded, log = toolchain.run(arguments, self._folder)
+    def _link(self, folder: str, source: Source, inline_ptx: list[Place]) -> bytes:
+        succeeded, log = toolchain.run([*flags.LINK, "module.s", "-o", "module.so", *flags.LIBRARIES], folder)
         if not succeeded:
-            reached = sorted(set(map(int, _UNDEFINED_PTX.findall(log))))
-            refusals = "".join(subset.refusal(inline_ptx[number], "inline PTX") for number in reached)
-            raise compile_error(self._request.filename, refusals or log)
-        with open(os.path.join(self._folder, "module.so"), "rb") as file:
+            raise compile_error(self._request.filename, self._refusals.of_linker(log, source, inline_ptx))
+        with open(os.path.join(folder, "module.so"), "rb") as file:
             return file.read()
 
-    def _call(self, arguments: list[str]) -> None:
-        succeeded, log = toolchain.run(arguments, self._folder)
+    def _call(self, folder: str, arguments: list[str]) -> None:
+        succeeded, log = toolchain.run(arguments, folder)
         if not succeeded:
-            raise compile_error(self._request.filename, subset.explain(_OWN_INCLUDE_CHAIN.sub("", log)))
-
-    def _read(self, name: str) -> str:
-        return workspace.read(os.path.join(self._folder, name))
-
-    def _write(self, name: str, text: str) -> None:
-        workspace.write(os.path.join(self._folder, name), text)
+            raise compile_error(
+                self._request.filename, self._refusals.of_compiler(_OWN_INCLUDE_CHAIN.sub("", log))
+            )

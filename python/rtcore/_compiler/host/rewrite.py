@@ -3,6 +3,7 @@
 Macros are expanded and comments gone by then. No line moves, so diagnostics keep their places.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -36,14 +37,15 @@ class Place:
 class Source:
     """Preprocessed text as tokens that can be replaced."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, library_folders: tuple[str, ...]) -> None:
         self._text = text
+        self._library_folders = library_folders
         self._matches: list[re.Match[str]] = []
         self._markers: list[re.Match[str] | None] = []  # the line marker before each token
         self._replacements: dict[int, str] = {}
         marker = None
         for match in _TOKEN.finditer(text):
-            if not match[0].lstrip().startswith("#"):
+            if match[0][0] not in "# \t":
                 self._matches.append(match)
                 self._markers.append(marker)
             else:
@@ -59,6 +61,9 @@ class Source:
     def append(self, index: int, text: str) -> None:
         self._replacements[index] = self._replacements.get(index, self.tokens[index]) + text
 
+    def prepend(self, index: int, text: str) -> None:
+        self._replacements[index] = text + self._replacements.get(index, self.tokens[index])
+
     def closer(self, opener: int) -> int:
         depth = 0
         for index in range(opener, len(self.tokens)):
@@ -67,13 +72,27 @@ class Source:
                 return index
         return len(self.tokens) - 1
 
+    def filename(self, index: int) -> str:
+        marker = self._markers[index]
+        return _unescape(marker[2]) if marker else ""
+
+    def is_users(self, index: int) -> bool:
+        return not self.filename(index).startswith(self._library_folders)
+
+    def find(self, pattern: str) -> Place | None:
+        """Where the user's own code first has such a token."""
+        spelling = re.compile(pattern)
+        for index, token in enumerate(self.tokens):
+            if spelling.fullmatch(token) and self.is_users(index):
+                return self.place(index)
+        return None
+
     def place(self, index: int) -> Place:
         marker = self._markers[index]
         if marker is None:
             return Place("", 0)
         lines_below = self._text.count("\n", marker.end(), self._matches[index].start()) - 1
-        name = _ESCAPE.sub(_unescape, marker[2].encode(errors="surrogateescape"))
-        return Place(name.decode(errors="replace"), int(marker[1]) + lines_below)
+        return Place(self.filename(index), int(marker[1]) + lines_below)
 
     def text(self) -> str:
         parts, position = [], 0
@@ -142,5 +161,9 @@ def _remove_ptx(source: Source, keyword: int, call: str) -> bool:
     return not is_empty
 
 
-def _unescape(match: re.Match[bytes]) -> bytes:
-    return bytes([int(match[1], 8)]) if len(match[1]) == 3 else match[1]
+@functools.lru_cache(maxsize=64)
+def _unescape(literal: str) -> str:
+    def character(match: re.Match[bytes]) -> bytes:
+        return bytes([int(match[1], 8)]) if len(match[1]) == 3 else match[1]
+
+    return _ESCAPE.sub(character, literal.encode(errors="surrogateescape")).decode(errors="replace")

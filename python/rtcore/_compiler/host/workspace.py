@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable
 
 from rtcore._compiler import nvrtc, toolkit
+from rtcore._compiler.analysis import Analysis
 from rtcore._compiler.includes import Includes
-from rtcore._compiler.options import PRE_INCLUDE
+from rtcore._compiler.options import PRE_INCLUDE, split_macros
 from rtcore._compiler.request import Request
-from rtcore._compiler.standins import STAND_INS
+from rtcore._compiler.standins import IMPLICIT_HEADER, STAND_INS
 from rtcore._compiler.text import encode
 
 MAIN = "main.cpp"
@@ -18,11 +19,9 @@ USER_START, USER_END = "struct rtcore_user_start;", "struct rtcore_user_end;"
 _INCLUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "include")
 _QUOTED_INCLUDE = re.compile(r'(include\b(?:[\s(]|\\\n|/\*.*?\*/)*)"([^"\n]+)"')
 _TARGET_ARCH = re.compile(r"^\.target sm_(\d+)", re.M)
-_FAST_MATH = ("--use_fast_math", "-use_fast_math")
 # The prelude has what these declare.
 _BUILT_IN_HEADERS = (
     "builtin_types.h",
-    "cuda.h",
     "cuda_runtime_api.h",
     "device_atomic_functions.h",
     "device_functions.h",
@@ -31,62 +30,62 @@ _BUILT_IN_HEADERS = (
     "vector_functions.h",
     "vector_types.h",
 )
-_PLAIN_TOOLKIT_HEADERS = ("math_constants.h",)
+_PLAIN_TOOLKIT_HEADERS = ("cuComplex.h", "math_constants.h")
 
 
 def lay_out(
-    folder: str, request: Request, includes: Includes, ptx: str, prologue: str, epilogue: str
+    folder: str, request: Request, includes: Includes, analysis: Analysis, prologue: str, epilogue: str
 ) -> list[str]:
     """Writes MAIN and what it includes. Returns the preprocessor's arguments for finding them."""
     # Headers are numbered, since their names may be absolute or lead out of the folder.
-    files = {name: os.path.join(folder, f"header{number}.h") for number, name in enumerate(includes.headers)}
+    files = {name: f"header{number}.h" for number, name in enumerate(includes.headers)}
 
     def relocate(text: str) -> str:
-        return _QUOTED_INCLUDE.sub(
-            lambda match: (
-                f'{match[1]}"{os.path.basename(files[match[2]])}"' if match[2] in files else match[0]
-            ),
-            text,
-        )
+        return _QUOTED_INCLUDE.sub(lambda match: f'{match[1]}"{files.get(match[2], match[2])}"', text)
 
+    def write_source(file: str, name: str, text: str) -> None:
+        write(os.path.join(folder, file), f"#line 1 {quote(name)}\n{relocate(text)}\n\n")
+
+    write_source("source.cu", request.filename, includes.text)
     for name, text in includes.headers.items():
-        write(files[name], f"#line 1 {quote(name)}\n{relocate(text)}\n")
-    write(
-        os.path.join(folder, "source.cu"), f"#line 1 {quote(request.filename)}\n{relocate(includes.text)}\n\n"
-    )
+        write_source(files[name], name, text)
 
-    # An #include whose name comes from a macro could not be relocated, so it looks here.
     by_name = {
         **dict.fromkeys(_BUILT_IN_HEADERS, ""),
         **dict(_toolkit_headers()),
         **STAND_INS,
-        **{name: f"#include <../{os.path.basename(files[name])}>\n" for name in request.headers},
+        # An #include whose name comes from a macro could not be relocated.
+        **{name: f"#include <../{files[name]}>\n" for name in request.headers},
     }
     for name, text in by_name.items():
         if not os.path.isabs(name) and ".." not in name.split("/"):
             write(os.path.join(folder, "named", name), text)
 
-    pre_included = [o.removeprefix(PRE_INCLUDE) for o in includes.options if o.startswith(PRE_INCLUDE)]
+    options, user_macros = split_macros(includes.options)
+    reserved_macros = "".join(_directive(option) for option in options if option.startswith(("-D", "-U")))
+    pre_included = [option.removeprefix(PRE_INCLUDE) for option in options if option.startswith(PRE_INCLUDE)]
     lines = [
-        *(f"#define {name} {value}" for name, value in _predefined(ptx, includes.options).items()),
+        *(f"#define {name} {value}" for name, value in _predefined(analysis.ptx).items()),
         "#include <rtcore_cpu/prelude.h>",
         prologue,
         # After the prelude, so that -DN=4 cannot touch it.
-        *_user_macros(includes.options),
-        "#include <rtcore_cpu/assertion.h>",
+        reserved_macros + user_macros,
+        "#include <rtcore_cpu/environment.h>",
         USER_START,
+        IMPLICIT_HEADER if getattr(analysis, "implicit_header", False) else "",
         *(relocate(f'#include "{name}"') for name in pre_included),
         '#include "source.cu"',
         USER_END,
         epilogue,
     ]
     write(os.path.join(folder, MAIN), "\n".join(lines) + "\n")
-    user_folders = [*filter(None, [request.directory]), *request.include_dirs]
-    return [
-        "-Inamed",
-        f"-I{_INCLUDE}",
-        *(f"-idirafter{path}" for path in user_folders if not _is_toolkit(path)),
-    ]
+    folders = [*filter(None, [request.directory]), *request.include_dirs, *toolkit.include_dirs()]
+    return ["-Inamed", f"-I{_INCLUDE}", *(f"-idirafter{path}" for path in folders if not _is_runtime(path))]
+
+
+def library_folders() -> tuple[str, ...]:
+    """How the names of files begin that are not the user's."""
+    return tuple(folder + os.sep for folder in (_INCLUDE, *toolkit.include_dirs()))
 
 
 def quote(text: str) -> str:
@@ -105,7 +104,8 @@ def read(path: str) -> str:
         return file.read()
 
 
-def _is_toolkit(folder: str) -> bool:
+def _is_runtime(folder: str) -> bool:
+    """The CUDA runtime's headers are full of what only NVIDIA's compiler understands."""
     return os.path.exists(os.path.join(folder, "cuda_runtime_api.h"))
 
 
@@ -116,7 +116,7 @@ def _toolkit_headers() -> Iterable[tuple[str, str]]:
                 yield name, read(path)
 
 
-def _predefined(ptx: str, options: Iterable[str]) -> dict[str, object]:
+def _predefined(ptx: str) -> dict[str, object]:
     """The macros that NVRTC had, so that both compilers take the same branches."""
     target = _TARGET_ARCH.search(ptx)
     arch = int(target[1]) * 10 if target else 800
@@ -124,22 +124,18 @@ def _predefined(ptx: str, options: Iterable[str]) -> dict[str, object]:
     return {
         "__CUDACC__": 1,
         "__CUDACC_RTC__": 1,
-        "__NVCC__": 1,
+        "__CUDACC_RTC_BUILTIN_VECTOR_TYPES__": 1,
+        "__NV_BUILTIN_INITIALIZER_LIST": 1,
+        "__NV_BUILTIN_MOVE_FORWARD": 1,
         "__CUDA_ARCH__": arch,
         "__CUDA_ARCH_LIST__": arch,
         "__CUDACC_VER_MAJOR__": major,
         "__CUDACC_VER_MINOR__": minor,
         "__CUDACC_VER_BUILD__": 0,
         "CUDART_VERSION": major * 1000 + minor * 10,
-        **({"__USE_FAST_MATH__": 1} if any(option in _FAST_MATH for option in options) else {}),
     }
 
 
-def _user_macros(options: Iterable[str]) -> Iterable[str]:
-    for option in options:
-        if option.startswith("-D"):
-            name, equals, value = option[2:].partition("\n")[0].partition("=")
-            # The blank line ends a value whose last character is a backslash.
-            yield f"#define {name} {value if equals else 1}\n"
-        elif option.startswith("-U"):
-            yield f"#undef {option[2:].split()[0]}"
+def _directive(option: str) -> str:
+    name, equals, value = option[2:].partition("=")
+    return f"#undef {name}\n" if option.startswith("-U") else f"#define {name} {value if equals else 1}\n\n"

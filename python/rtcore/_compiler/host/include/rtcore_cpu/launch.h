@@ -60,9 +60,6 @@ struct Parameters<void (*)(Types...)> {
     }
 };
 
-template <class... Types>
-struct Parameters<void (*)(Types...) noexcept> : Parameters<void (*)(Types...)> {};
-
 RTCORE_INLINE uint3 block_at(u64 linear, dim3 grid) {
     u64 row = linear / grid.x;
     return {u32(linear % grid.x), u32(row % grid.y), u32(row / grid.y)};
@@ -193,6 +190,8 @@ struct Launcher {
 };
 
 // The kernel table comes after the user's macros, so it uses only names that none of them is likely to be.
+template <class... Types>
+auto rtcore_kernel_pointer(void (*)(Types...)) -> void (*)(Types...);
 template <auto Kernel>
 constexpr auto rtcore_run_vector = Launcher<Kernel, Schedule::vector>::run;
 template <auto Kernel>

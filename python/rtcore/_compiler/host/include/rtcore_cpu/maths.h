@@ -5,7 +5,7 @@ namespace rtcore_cpu {
 
 // Converts as a GPU does: it clamps, and NaN gives zero, or the top bit alone if either type has 64 bits.
 template <class Integer, class Real>
-RTCORE_INLINE Integer saturate(Real x) {
+constexpr RTCORE_INLINE Integer saturate(Real x) {
     constexpr bool is_signed = Integer(-1) < 0;
     constexpr u64 half_range = 1ull << (8 * sizeof(Integer) - 1);
     constexpr Integer lowest = is_signed ? Integer(half_range) : 0, highest = Integer(~lowest);
@@ -13,6 +13,30 @@ RTCORE_INLINE Integer saturate(Real x) {
     if (x != x) return sizeof(Integer) == 8 || sizeof(Real) == 8 ? Integer(half_range) : 0;
     return x <= Real(lowest) ? lowest : x >= past_highest ? highest : Integer(x);
 }
+
+template <class Integer, bool IsSigned = (Integer(-1) < 0)>
+struct SignOf {
+    using type = int;
+};
+template <class Integer>
+struct SignOf<Integer, false> {
+    using type = unsigned;
+};
+
+// What casts.py puts inside a cast. A GPU clamps to 32 bits or more, then drops the bits that do not fit.
+template <class Integer>
+struct Saturating {
+    using Wide = decltype(Integer() + typename SignOf<Integer>::type());
+    Integer value;
+
+    constexpr RTCORE_INLINE explicit Saturating(float x) : value(saturate<Wide>(x)) {}
+    constexpr RTCORE_INLINE explicit Saturating(double x) : value(saturate<Wide>(x)) {}
+    template <class Other, typename EnableIf<!__is_class(Other), int>::type = 0>
+    constexpr RTCORE_INLINE explicit Saturating(Other x) : value((Integer)x) {}
+    template <class Object, typename EnableIf<__is_class(Object), int>::type = 0>
+    constexpr RTCORE_INLINE explicit Saturating(const Object& x) : value((Integer)const_cast<Object&>(x)) {}
+    constexpr RTCORE_INLINE operator Integer() const { return value; }
+};
 
 // The C library's are calls, which keep a loop from being vectorised. A NaN loses, and -0 is below +0.
 template <class Bits, class Real>

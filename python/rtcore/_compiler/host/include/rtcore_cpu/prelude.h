@@ -15,5 +15,6 @@
 #include "math_intrinsics.h"
 #include "services.h"
 #include "language_support.h"
+#include "libcudacxx_support.h"
 #include "launch.h"
 // clang-format on

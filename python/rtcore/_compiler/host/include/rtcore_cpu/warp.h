@@ -3,7 +3,8 @@
 
 namespace rtcore_cpu {
 
-RTCORE_INLINE u32 lane_id() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
+RTCORE_INLINE u32 thread_rank() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+RTCORE_INLINE u32 lane_id() { return thread_rank() % 32; }
 
 RTCORE_INLINE u64 warp_operation(u32 mask, Combine combine, u64 value = 0, u32 operand = 0) {
     return suspend([=](Block& block) { return block.arrive_in_warp(mask, combine, value, operand); }).result;
