@@ -1,6 +1,6 @@
 """What a hit in the compiler's disk cache costs, beside a compile of the same source.
 
-Needs no GPU. Exits with status 1 if a hit in a running process costs more than a twentieth of a compile.
+Needs no GPU. Exits with status 1 if a hit costs more than a twentieth of a compile.
 """
 
 import argparse
@@ -24,14 +24,18 @@ extern "C" __global__ void saxpy(float a, const float* x, float* y, int n) {
 """
 HEADER_COUNT = 20
 
-# Times a process's first compile, with the imports that it sets off.
 FIRST_CALL = """
 import pathlib, sys, time
-import rtcore as rt
+import numpy, rtcore as rt
 start = time.perf_counter()
-rt.Compiler(sys.argv[1]).compile(pathlib.Path(sys.argv[2]), name=sys.argv[3])
-print(time.perf_counter() - start)
+compiler = rt.Compiler(sys.argv[1])
+imported = time.perf_counter()
+compiler.compile(pathlib.Path(sys.argv[2]), name=sys.argv[3])
+print(imported - start, time.perf_counter() - imported)
 """
+
+# A process imports the compiler's Python modules once, before its first hit or compile alike.
+import_times: list[float] = []
 
 
 def write_sources(folder: Path) -> dict[str, Path]:
@@ -52,7 +56,9 @@ def in_this_process(arch: str, source: Path, name: str) -> float:
 
 def in_a_new_process(arch: str, source: Path, name: str) -> float:
     command = [sys.executable, "-c", FIRST_CALL, arch, str(source), name]
-    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    importing, call = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
+    import_times.append(float(importing))
+    return float(call)
 
 
 def main() -> int:
@@ -66,6 +72,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["RTCORE_CACHE_DIR"] = os.path.join(scratch, "cache")
         os.environ.pop("RTCORE_CACHE_SIZE", None)
+        # An installed package has its bytecode.
+        os.environ["PYTHONPYCACHEPREFIX"] = os.path.join(scratch, "bytecode")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         sources = write_sources(Path(scratch))
         for arch in arguments.arch:
             for label, source in sources.items():
@@ -78,7 +87,8 @@ def main() -> int:
                     hit = statistics.median(measure(arch, source, name) for name in names)
                     ratio = f"1/{miss / hit:.0f}"
                     print(f"{arch:8}{label:20}{process:10}{miss * 1e3:12.1f}{hit * 1e3:10.2f}{ratio:>9}")
-                    met &= process == "new" or hit <= miss * TARGET
+                    met &= hit <= miss * TARGET
+    print(f"Importing the compiler, once per process: {statistics.median(import_times) * 1e3:.1f} ms")
     return 0 if met else 1
 
 

@@ -341,3 +341,21 @@ def test_compiling_does_not_load_the_driver(python):
         print("libnvrtc" in maps, "libcuda.so" in maps)
     """
     assert python(script) == "True False"
+
+
+def test_ctrl_c_interrupts_a_compile(python, tmp_path):
+    """The timing report is a pipe, so NVRTC cannot finish until the interrupt has arrived."""
+    os.mkfifo(tmp_path / "timing")
+    script = """
+        import os, signal, sys, rtcore as rt
+        compiler = rt.Compiler()
+        compiler.compile("", name="warm")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            compiler.compile("", options=["--time=" + sys.argv[1]])
+        except KeyboardInterrupt:
+            os.open(sys.argv[1], os.O_RDWR)
+            print("interrupted", compiler.compile("__global__ void k() {}").kernels)
+    """
+    assert python(script, tmp_path / "timing") == "interrupted ('k',)"

@@ -133,8 +133,12 @@ def _read_entry(descriptor: int, key: str) -> Program | None:
     if not stat.S_ISREG(status.st_mode) or not _is_private(status) or status.st_size > container.MAX_BYTES:
         return None
     description, binary = container.unpack(os.read(descriptor, status.st_size), "The cache entry")
-    if description["key"] != key or not Dependencies(**description["dependencies"]).hold():
+    dependencies = Dependencies(**description["dependencies"])
+    if description["key"] != key or not dependencies.hold():
         return None
+    library = toolkit.loaded_library()
+    if library and library[1] not in dependencies.stamps.values():
+        return None  # another package has loaded a different NVRTC
     program = Program._from_description(description, binary, "The cache entry")
     with contextlib.suppress(OSError):  # a read-only cache still serves hits
         os.utime(descriptor)

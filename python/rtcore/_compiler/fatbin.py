@@ -37,7 +37,7 @@ def read_images(data: bytes, origin: str) -> list[Image]:
     if position < _HEADER.size:
         raise damaged
 
-    images = []
+    images: list[Image] = []
     for _ in range(MAX_IMAGES + 1):
         if position == end:
             return images
