@@ -64,7 +64,8 @@ public:
     std::string format(const std::string& format) {
         std::string text;
         for (size_t at = 0; at < format.size();) {
-            const size_t end = format[at] == '%' ? format.find_first_not_of("#0- +123456789.*hlzjt", at + 1) : format.npos;
+            const size_t end =
+                format[at] == '%' ? format.find_first_not_of("#0- +123456789.*hlzjt", at + 1) : format.npos;
             if (end == format.npos) {
                 text += format[at++];
             } else {
@@ -87,15 +88,18 @@ private:
     std::string convert(const std::string& written, char conversion) {
         std::string prefix, length;
         for (char c : written) {
-            if (c == '*') prefix += std::to_string(take<s32>());
-            else (std::strchr("hlzjt", c) ? length : prefix) += c;
+            if (c == '*')
+                prefix += std::to_string(take<s32>());
+            else
+                (std::strchr("hlzjt", c) ? length : prefix) += c;
         }
         if (conversion == '%') return "%";
         if (conversion == 'c') return formatted(prefix + 'c', take<s32>());
         if (conversion == 'p') return formatted(prefix + 'p', reinterpret_cast<void*>(take<u64>()));
         if (std::strchr("fFeEgGaA", conversion)) return formatted(prefix + conversion, take<double>());
         if (std::strchr("diouxX", conversion)) {
-            if (length.find_first_not_of('h') == length.npos) return formatted(prefix + length + conversion, take<s32>());
+            if (length.find_first_not_of('h') == length.npos)
+                return formatted(prefix + length + conversion, take<s32>());
             return formatted(prefix + "ll" + conversion, take<long long>());
         }
         if (conversion != 's') return written + conversion;
@@ -130,8 +134,8 @@ void fail_assertion(Warp& warp, const Instruction& instruction) {
     for_each_lane(warp.active, [&](int lane) {
         const Call call(warp, instruction, lane);
         warp.grid.failed_assertions += call.string(call.argument(1)) + ":" + std::to_string(call.argument(2)) + ": " +
-                                       call.string(call.argument(3)) + ": " + warp.thread_name(lane) +
-                                       " Assertion `" + call.string(call.argument(0)) + "` failed.\n";
+                                       call.string(call.argument(3)) + ": " + warp.thread_name(lane) + " Assertion `" +
+                                       call.string(call.argument(0)) + "` failed.\n";
     });
     const int lane = first_lane(warp.active);
     const Call call(warp, instruction, lane);

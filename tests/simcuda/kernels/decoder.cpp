@@ -28,7 +28,7 @@ bool is_real_opcode(std::string_view opcode) {
     constexpr std::string_view known =
         " alloca applypriority clusterlaunchcontrol createpolicy discard elect getctarank griddepcontrol istypep"
         " ldmatrix mapa mbarrier mma movmatrix multimem pmevent setmaxnreg stackrestore stacksave stmatrix suld"
-        " suq sured sust tcgen05 tensormap tex tld4 txq vabsdiff vabsdiff2 vabsdiff4 vadd vadd2 vadd4 vavrg2"
+        " suq sured sust tcgen05 tensormap tex tld4 txq vabsdiff vadd vadd2 vadd4 vavrg2"
         " vavrg4 vmad vmax vmax2 vmax4 vmin vmin2 vmin4 vset vset2 vset4 vshl vshr vsub vsub2 vsub4 wgmma wmma ";
     return known.find(" " + std::string(opcode) + " ") != known.npos;
 }
@@ -211,6 +211,10 @@ void Decoder::resolve_labels() {
     }
 }
 
+bool Decoder::has(std::string_view modifier) const {
+    return std::find(modifiers_.begin(), modifiers_.end(), modifier) != modifiers_.end();
+}
+
 bool Decoder::take(std::string_view modifier) {
     const auto found = std::find(modifiers_.begin(), modifiers_.end(), modifier);
     if (found == modifiers_.end()) return false;
@@ -304,6 +308,7 @@ Slot Decoder::source(const Operand& operand, Type type) {
     if (operand.kind != Operand::symbol) unsupported();
     const Binding* binding = find(operand.name);
     if (!binding) {
+        if (find(operand.name.substr(0, operand.name.find('.')))) unsupported();  // a part, such as %r1.b0
         if (auto special = read_special_register(*this, operand.name)) return *special;
         invalid("Unknown symbol '" + operand.name + "'");
     }
@@ -316,6 +321,7 @@ Slot Decoder::source(const Operand& operand, Type type) {
 Slot Decoder::destination(const Operand& operand) {
     if (operand.kind != Operand::symbol) unsupported();
     if (operand.name == "_") return sink_slot;
+    if (operand.name.find('.') != operand.name.npos) unsupported();
     const Binding* binding = find(operand.name);
     if (!binding) invalid("Unknown symbol '" + operand.name + "'");
     if (binding->kind != Binding::reg) invalid("'" + operand.name + "' is not a register");

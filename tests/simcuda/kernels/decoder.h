@@ -51,6 +51,7 @@ public:
     void define(const FunctionSyntax& syntax);
 
     // Modifiers.
+    bool has(std::string_view modifier) const;
     bool take(std::string_view modifier);
     int take_one_of(std::initializer_list<std::string_view> modifiers);  // its position, or -1
     int require_one_of(std::initializer_list<std::string_view> modifiers);

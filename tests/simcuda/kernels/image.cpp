@@ -29,10 +29,10 @@ void check_ptx_suits(const PtxHeader& header, const Target& target) {
     // CUDA 13.n reads PTX up to 9.n.
     const std::pair newest(target.driver_version / 1000 - 4, target.driver_version % 1000 / 10);
     if (std::pair(header.major, header.minor) > newest) {
-        fail(Status::unsupported_ptx_version,
-             "ptxas application ptx input, line 1; fatal   : Unsupported .version " + std::to_string(header.major) + "." +
-                 std::to_string(header.minor) + "; current version is '" + std::to_string(newest.first) + "." +
-                 std::to_string(newest.second) + "'");
+        fail(Status::unsupported_ptx_version, "ptxas application ptx input, line 1; fatal   : Unsupported .version " +
+                                                  std::to_string(header.major) + "." + std::to_string(header.minor) +
+                                                  "; current version is '" + std::to_string(newest.first) + "." +
+                                                  std::to_string(newest.second) + "'");
     }
     if (header.architecture > target.architecture ||
         (header.exact_architecture && header.architecture != target.architecture)) {
@@ -70,8 +70,9 @@ public:
             if (ptx.empty()) ptx = bundled_ptx;
             if (ptx.empty()) {
                 fail(Status::not_supported,
-                     "the simulator runs PTX and has none for this cubin (" + ptx_path(data) + " is missing): compile it "
-                     "with NVRTC under scripts/simulate, or call simcuda.nvrtc_shim.register_ptx");
+                     "the simulator runs PTX and has none for this cubin (" + ptx_path(data) +
+                         " is missing): compile it "
+                         "with NVRTC under scripts/simulate, or call simcuda.nvrtc_shim.register_ptx");
             }
             adopt(decode(parse_module(ptx)));
             for (Kernel& kernel : kernels_) attach(kernel);

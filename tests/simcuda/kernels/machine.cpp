@@ -250,7 +250,8 @@ std::string Warp::thread_name(int lane) const {
 
 void Warp::fault(int lane, Status status, const std::string& what) const {
     const uint32_t next = (runnable() & bit(lane)) ? pc : pcs[lane];
-    fail(status, what + " (" + thread_name(lane) + ", PTX line " + std::to_string(grid.program.code[next - 1].line) + ")");
+    fail(status,
+         what + " (" + thread_name(lane) + ", PTX line " + std::to_string(grid.program.code[next - 1].line) + ")");
 }
 
 }  // namespace simcuda::kernels

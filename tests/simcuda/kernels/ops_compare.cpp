@@ -14,8 +14,9 @@ struct Comparison {
 };
 
 Comparison take_comparison(Decoder& d, Type& type) {
-    constexpr Comparison plain[] = {{equal, false, false},         {unequal, false, false}, {less, false, false},
-                                    {less_or_equal, false, false}, {less, true, false},     {less_or_equal, true, false}};
+    constexpr Comparison plain[] = {{equal, false, false}, {unequal, false, false},
+                                    {less, false, false},  {less_or_equal, false, false},
+                                    {less, true, false},   {less_or_equal, true, false}};
     if (int which = d.take_one_of({"eq", "ne", "lt", "le", "gt", "ge"}); which >= 0) return plain[which];
     if (type.is_integer()) {
         type.kind = Type::unsigned_integer;
@@ -86,7 +87,8 @@ void set_value(Decoder& d) {
     const Type to = d.take_type(), from = d.take_type();
     Test test(d, from);
     u64 truth = ~u64{0};
-    if (to.is_float()) truth = to.bits == 32 ? bit_cast<u32>(1.0f) : round_to_small(1, to.kind, Rounding::nearest, false);
+    if (to.is_float())
+        truth = to.bits == 32 ? bit_cast<u32>(1.0f) : round_to_small(1, to.kind, Rounding::nearest, false);
     Slot results[2] = {};
     for (int index = 0; index <= from.packed; ++index) {
         results[index] = d.compute(select_bits(), {d.literal(truth), d.literal(0), test.combined(test.compare(index))});

@@ -118,6 +118,29 @@ void extreme_rule(Decoder& d, Type type) {
     binary(d, type, [](auto a, auto b) { return extreme<greatest, false>(a, b); });
 }
 
+// On doubles, .approx.ftz reads and writes only the upper word; the math library refines the result.
+template <class Operation>
+void reciprocal(Decoder& d, Operation operation) {
+    [[maybe_unused]] static const Operation kept = operation;
+    if (!d.has("f64") || !d.has("approx") || !d.has("ftz")) return unary(d, operation);
+    d.take("approx");
+    arithmetic(d, d.take_type(), 1, lanewise([](u64 a) {
+        constexpr u64 upper_word = ~u64{0} << 32;
+        const double value = bit_cast<double>(a);
+        return bit_cast<u64>(kept(value == value ? bit_cast<double>(a & upper_word) : value)) & upper_word;
+    }));
+}
+
+// With .2pi the angle is in turns.
+template <bool cosine>
+void sine(Decoder& d) {
+    if (!d.take("2pi")) return unary(d, [](auto a) { return cosine ? std::cos(a) : std::sin(a); });
+    unary(d, [](double turns) {
+        const double angle = 2 * M_PI * std::remainder(turns, 1.0);
+        return cosine ? std::cos(angle) : std::sin(angle);
+    });
+}
+
 void copy_sign(Decoder& d) {
     const Type type = d.take_type();
     d.emit(lanewise([](u64 sign, u64 magnitude, u64 mask) { return (sign & mask) | (magnitude & ~mask); }),
@@ -207,11 +230,11 @@ void float_extreme(Decoder& d, Type type, bool greatest) {
 
 void add_float_rules(Rules& rules) {
     rules["fma"] = [](Decoder& d) { float_multiply_add(d, d.take_type()); };
-    rules["rcp"] = [](Decoder& d) { unary(d, [](auto a) { return 1 / a; }); };
+    rules["rcp"] = [](Decoder& d) { reciprocal(d, [](auto a) { return 1 / a; }); };
     rules["sqrt"] = [](Decoder& d) { unary(d, [](auto a) { return std::sqrt(a); }); };
-    rules["rsqrt"] = [](Decoder& d) { unary(d, [](double a) { return 1 / std::sqrt(a); }); };
-    rules["sin"] = [](Decoder& d) { unary(d, [](auto a) { return std::sin(a); }); };
-    rules["cos"] = [](Decoder& d) { unary(d, [](auto a) { return std::cos(a); }); };
+    rules["rsqrt"] = [](Decoder& d) { reciprocal(d, [](double a) { return 1 / std::sqrt(a); }); };
+    rules["sin"] = sine<false>;
+    rules["cos"] = sine<true>;
     rules["lg2"] = [](Decoder& d) { unary(d, [](auto a) { return std::log2(a); }); };
     rules["ex2"] = [](Decoder& d) { unary(d, [](auto a) { return std::exp2(a); }); };
     rules["tanh"] = [](Decoder& d) { unary(d, [](auto a) { return std::tanh(a); }); };

@@ -1,6 +1,6 @@
 // Integer arithmetic. Opcodes that also have floating-point forms pass those on.
 #include <algorithm>
-#include <limits>
+#include <cstdlib>
 
 #include "floats.h"
 
@@ -19,22 +19,34 @@ Slot saturating(Decoder& d, Handler operation, Slot a, Slot b) {
 }
 
 // Adds or subtracts with the carry flag as an input, an output, both or neither.
+//
+// A subtraction is a + ~b + 1, so it sets the flag when it does not borrow. The PTX manual speaks of a
+// borrow flag, but NVIDIA's own 128-bit division reads this one with addc.
 void add_with_carry(Decoder& d, Type type, Slot a, Slot b, bool subtract, bool carry_in) {
     const Handler operation = subtract ? subtract_bits() : add_bits();
-    if (type.is(Type::signed_integer, 32) && !carry_in && d.take("sat")) {
-        return d.finish(d.destination(), saturating(d, operation, a, b));
+    const bool carry_out = d.take("cc");
+    if (!carry_in && !carry_out) {
+        const bool saturate = type.is(Type::signed_integer, 32) && d.take("sat");
+        return d.finish(d.destination(), saturate ? saturating(d, operation, a, b) : d.compute(operation, {a, b}));
     }
-    Slot result = d.compute(operation, {a, b});
-    if (carry_in) result = d.compute(operation, {result, carry_slot});
-    if (d.take("cc")) {
-        const Handler carry_out = for_word({Type::unsigned_integer, type.bits}, [&](auto tag) {
+    if (subtract) b = d.compute(xor_bits(), {b, d.literal(~u64{0})});
+    const Slot carry = carry_in ? carry_slot : d.literal(subtract);
+    const Slot result = d.compute(lanewise([](u64 a, u64 b, bool carry) { return a + b + carry; }), {a, b, carry});
+    if (carry_out) {
+        d.emit(for_word(type, [](auto tag) {
             using T = std::make_unsigned_t<decltype(tag)>;
-            return subtract ? lanewise([](T a, T b, bool borrow) { return a < b || (a == b && borrow); })
-                            : lanewise([](T a, T b, bool carry) { return T(a + b) < a || (carry && T(a + b + 1) == 0); });
-        });
-        d.emit(carry_out, carry_slot, {a, b, carry_in ? carry_slot : d.literal(0)});
+            return lanewise([](T a, T sum, bool carry) { return carry ? sum <= a : sum < a; });
+        }), carry_slot, {a, result, carry});
     }
     d.finish(d.destination(), result);
+}
+
+// Applies a 16-bit operation to both halves of the operands, for s16x2 and u16x2.
+template <class Operation>
+void for_both_halves(Decoder& d, Type type, Operation operation) {
+    const Slot a = d.source(1), b = d.source(2);
+    const Slot low = operation(a, b), high = operation(element(d, type, a, 1), element(d, type, b, 1));
+    d.emit(join_fields(), d.destination(), {low, high, d.literal(16)});
 }
 
 template <bool subtract, bool carry_in>
@@ -42,6 +54,9 @@ void add(Decoder& d) {
     const Type type = d.take_type();
     if (type.is_float() && !carry_in) return subtract ? float_subtract(d, type) : float_add(d, type);
     if (!type.is_integer()) d.unsupported();
+    if (type.packed && !subtract && !carry_in) {
+        return for_both_halves(d, type, [&](Slot a, Slot b) { return d.compute(add_bits(), {a, b}); });
+    }
     add_with_carry(d, type, d.source(1), d.source(2), subtract, carry_in);
 }
 
@@ -136,9 +151,13 @@ template <bool greatest>
 void extreme(Decoder& d) {
     const Type type = d.take_type();
     if (type.is_float()) return float_extreme(d, type, greatest);
-    Slot result = d.compute(extreme_of(type, greatest), {d.source(1), d.source(2)});
-    if (d.take("relu")) result = d.compute(extreme_of(type, true), {result, d.literal(0)});
-    d.finish(d.destination(), result);
+    const bool to_positive = d.take("relu");
+    auto operation = [&](Slot a, Slot b) {
+        const Slot result = d.compute(extreme_of(type, greatest), {a, b});
+        return to_positive ? d.compute(extreme_of(type, true), {result, d.literal(0)}) : result;
+    };
+    if (type.packed) return for_both_halves(d, type, operation);
+    d.finish(d.destination(), operation(d.source(1), d.source(2)));
 }
 
 void sum_of_absolute_difference(Decoder& d) {
@@ -165,6 +184,20 @@ void dot_product(Decoder& d) {
     }), d.destination(), {d.source(1), b, d.source(3), d.literal(a_is_signed), d.literal(b_is_signed)});
 }
 
+// The one kind of video instruction that the SIMD intrinsics still become.
+template <int count>
+void packed_absolute_difference(Decoder& d) {
+    for (int i = 0; i < 3; ++i) d.require_one_of({"u32"});
+    d.emit(lanewise([](u32 a, u32 b, u32 c, bool accumulate) {
+        constexpr int bits = 32 / count;
+        u32 result = accumulate ? c : 0;
+        for (int i = 0; i < count; ++i) {
+            result += u32(std::abs(field(a, i, bits, false) - field(b, i, bits, false))) << (accumulate ? 0 : i * bits);
+        }
+        return result;
+    }), d.destination(), {d.source(1), d.source(2), d.source(3), d.literal(d.take("add"))});
+}
+
 }  // namespace
 
 void add_integer_rules(Rules& rules) {
@@ -184,6 +217,8 @@ void add_integer_rules(Rules& rules) {
     rules["min"] = extreme<false>;
     rules["max"] = extreme<true>;
     rules["sad"] = sum_of_absolute_difference;
+    rules["vabsdiff2"] = packed_absolute_difference<2>;
+    rules["vabsdiff4"] = packed_absolute_difference<4>;
     rules["dp4a"] = dot_product<4>;
     rules["dp2a"] = dot_product<2>;
 }

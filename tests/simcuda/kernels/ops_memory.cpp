@@ -11,7 +11,8 @@ namespace {
 constexpr int patience_per_poll = 256;
 
 [[noreturn]] void misaligned(const Warp& warp, int lane, u64 address, size_t bytes) {
-    warp.fault(lane, Status::misaligned_address, "misaligned access of " + std::to_string(bytes) + " bytes at " + hex(address));
+    warp.fault(lane, Status::misaligned_address,
+               "misaligned access of " + std::to_string(bytes) + " bytes at " + hex(address));
 }
 
 // Calls visit(lane, host pointer) for the address in each active lane, once that has been checked.
@@ -40,7 +41,8 @@ void load(Warp& warp, const Instruction& instruction) {
     u64* out[count];
     for (int i = 0; i < count; ++i) out[i] = warp[instruction.out[i]];
     for_each_access(warp, instruction, count * sizeof(T), false, [&](int lane, std::byte* host) {
-        for (int i = 0; i < count; ++i) out[i][lane] = __atomic_load_n(reinterpret_cast<T*>(host) + i, __ATOMIC_RELAXED);
+        for (int i = 0; i < count; ++i)
+            out[i][lane] = __atomic_load_n(reinterpret_cast<T*>(host) + i, __ATOMIC_RELAXED);
     });
 }
 
@@ -49,7 +51,8 @@ void store(Warp& warp, const Instruction& instruction) {
     const u64* in[count];
     for (int i = 0; i < count; ++i) in[i] = warp[instruction.in[i + 1]];
     for_each_access(warp, instruction, count * sizeof(T), true, [&](int lane, std::byte* host) {
-        for (int i = 0; i < count; ++i) __atomic_store_n(reinterpret_cast<T*>(host) + i, T(in[i][lane]), __ATOMIC_RELAXED);
+        for (int i = 0; i < count; ++i)
+            __atomic_store_n(reinterpret_cast<T*>(host) + i, T(in[i][lane]), __ATOMIC_RELAXED);
     });
 }
 
@@ -81,6 +84,7 @@ void ignore_cache_hints(Decoder& d) {
 
 std::vector<Operand> take_elements(Decoder& d, size_t position) {
     const size_t count = size_t{1} << (d.take_one_of({"v2", "v4"}) + 1);
+    if (d.take("v8")) d.unsupported();
     const Operand& operand = d.operand(position);
     auto elements = operand.kind == Operand::list ? operand.items : std::vector{operand};
     if (elements.size() != count) d.invalid("Argument vector size mismatch");
@@ -150,7 +154,8 @@ u32 add_halves(u32 a, u32 b, Type::Kind kind) {
 template <Type::Kind kind>
 Handler atomic_half_add(bool packed) {
     if (!packed) return atomically<u16>([](u16 a, u16 b, u16) { return add_halves(a, b, kind); });
-    return atomically<u32>([](u32 a, u32 b, u32) { return add_halves(a, b, kind) | add_halves(a >> 16, b >> 16, kind) << 16; });
+    return atomically<u32>(
+        [](u32 a, u32 b, u32) { return add_halves(a, b, kind) | add_halves(a >> 16, b >> 16, kind) << 16; });
 }
 
 float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0f, value) : value; }
@@ -159,7 +164,8 @@ Handler atomic_float_add(Type type, Space space) {
     if (type.is(Type::ieee, 16)) return atomic_half_add<Type::ieee>(type.packed);
     if (type.kind == Type::bfloat) return atomic_half_add<Type::bfloat>(type.packed);
     if (type.bits == 64) {
-        return atomically<u64>([](u64 a, u64 b, u64) { return to_register(bit_cast<double>(a) + bit_cast<double>(b)); });
+        return atomically<u64>(
+            [](u64 a, u64 b, u64) { return to_register(bit_cast<double>(a) + bit_cast<double>(b)); });
     }
     if (space == Space::shared) {
         return atomically<u32>([](u32 a, u32 b, u32) { return to_register(bit_cast<float>(a) + bit_cast<float>(b)); });
@@ -169,7 +175,18 @@ Handler atomic_float_add(Type type, Space space) {
     });
 }
 
-enum AtomicOperation { add, bit_and, bit_or, bit_xor, increment, decrement, least, greatest, exchange, compare_and_swap };
+enum AtomicOperation {
+    add,
+    bit_and,
+    bit_or,
+    bit_xor,
+    increment,
+    decrement,
+    least,
+    greatest,
+    exchange,
+    compare_and_swap
+};
 
 Handler atomic_integer(Type type, AtomicOperation operation) {
     if (operation == least || operation == greatest) {
@@ -194,6 +211,10 @@ Handler atomic_integer(Type type, AtomicOperation operation) {
     });
 }
 
+void check_whole_vector(Warp& warp, const Instruction& instruction) {
+    for_each_access(warp, instruction, instruction.detail, true, [](int, std::byte*) {});
+}
+
 template <bool returns_old>
 void atomic_rule(Decoder& d) {
     take_ordering(d);
@@ -204,14 +225,26 @@ void atomic_rule(Decoder& d) {
         d.require_one_of({"add", "and", "or", "xor", "inc", "dec", "min", "max", "exch", "cas"}));
     const Type type = d.take_type();
     if (type.is_float() && operation != add) d.unsupported();
-    const Slot b = d.source(returns_old + 1, type);
-    const Slot c = operation == compare_and_swap ? d.source(returns_old + 2, type) : b;
     const Handler handler = type.is_float() ? atomic_float_add(type, space) : atomic_integer(type, operation);
-    Instruction& instruction = emit_access(d, handler, space, d.address(returns_old, space));
-    instruction.in[1] = b;
-    instruction.in[2] = c;
+    const Address address = d.address(returns_old, space);
+    // Each element of a vector is atomic by itself.
+    const auto values = take_elements(d, returns_old + 1);
+    if (values.size() > 1) emit_access(d, check_whole_vector, space, address).detail = values.size() * type.bytes();
+    std::vector<Slot> olds;
+    for (const Operand& value : values) {
+        const Slot b = d.source(value, type), old = d.temporary();
+        const Slot c = operation == compare_and_swap ? d.source(returns_old + 2, type) : b;
+        Instruction& instruction = emit_access(d, handler, space, address);
+        instruction.offset += olds.size() * type.bytes();
+        instruction.in[1] = b;
+        instruction.in[2] = c;
+        instruction.out[0] = olds.emplace_back(old);
+    }
     if (!returns_old) return;
-    instruction.out[0] = d.destination();
+    const Operand& results = d.operand(0);
+    if (olds.size() > 1 && results.items.size() != olds.size()) d.invalid("Argument vector size mismatch");
+    for (size_t i = 0; i < olds.size(); ++i)
+        d.finish(d.destination(olds.size() > 1 ? results.items[i] : results), olds[i]);
     d.emit(note_poll);
 }
 
@@ -228,9 +261,11 @@ void convert_address(Decoder& d) {
 void is_in_space(Decoder& d) {
     const Space space = d.take_space();
     if (space == Space::generic || space == Space::constant) d.unsupported();
-    const Handler handler = space == Space::global ? lanewise([](u64 a) { return a < shared_window; })
-                                                   : lanewise([](u64 a, u64 window) { return a - window < window_size; });
-    d.emit(handler, d.destination(), {d.source(1), d.literal(space == Space::param ? parameter_window : window_of(space))});
+    const Handler handler = space == Space::global
+                                ? lanewise([](u64 a) { return a < shared_window; })
+                                : lanewise([](u64 a, u64 window) { return a - window < window_size; });
+    d.emit(handler, d.destination(),
+           {d.source(1), d.literal(space == Space::param ? parameter_window : window_of(space))});
 }
 
 void fence_rule(Decoder& d) {

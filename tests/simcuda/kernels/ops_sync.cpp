@@ -16,7 +16,8 @@ void gather(Warp& warp, const Instruction& instruction) {
               *c = warp[instruction.in[3]];
     for_each_lane(warp.active, [&](int lane) {
         if (!(members[lane] & bit(lane))) {
-            warp.fault(lane, Status::illegal_instruction, "a thread is missing from its own mask " + hex(Mask(members[lane])));
+            warp.fault(lane, Status::illegal_instruction,
+                       "a thread is missing from its own mask " + hex(Mask(members[lane])));
         }
         warp.arrivals[lane] = {&instruction, Mask(members[lane]), {a[lane], b[lane], c[lane]}};
     });

@@ -422,6 +422,8 @@ std::optional<Type> type_named(std::string_view name) {
         {"e4m3x2", {Type::e4m3, 8, true}},    {"e5m2x2", {Type::e5m2, 8, true}},
         {"tf32", {Type::tf32, 32}},           {"pred", {Type::predicate, 1}},
         {"b128", {Type::untyped, 128}},
+        {"s16x2", {Type::signed_integer, 16, true}},
+        {"u16x2", {Type::unsigned_integer, 16, true}},
     };
     for (const auto& [known, type] : types) {
         if (known == name) return type;

@@ -35,7 +35,8 @@ u64 now(Warp& warp) {
 
 Handler with_axis(std::string_view name) {
     if (name == "%tid") {
-        return per_lane([](Warp& w, u32 axis, int lane) { return w.grid.thread_indices[3 * w.index + axis].lanes[lane]; });
+        return per_lane(
+            [](Warp& w, u32 axis, int lane) { return w.grid.thread_indices[3 * w.index + axis].lanes[lane]; });
     }
     if (name == "%ntid") return per_warp([](Warp& w, u32 axis) { return w.grid.launch.block[axis]; });
     if (name == "%ctaid") return per_warp([](Warp& w, u32 axis) { return w.grid.block_index[axis]; });
