@@ -12,7 +12,9 @@ from rtcore._errors import Error, OutOfMemoryError, UnsupportedError
 
 # NVRTC recurses as deep as the source nests, and a thread's usual 8 MiB overflow on generated code.
 # Only the pages that it touches take memory.
-_STACK_BYTES = 1 << 30
+_LEAST_STACK_BYTES = 256 << 20
+_MOST_STACK_BYTES = 4 << 30
+_STACK_BYTES_PER_CHARACTER = 4096
 _stack_size_lock = threading.Lock()
 os.register_at_fork(
     before=_stack_size_lock.acquire,
@@ -72,10 +74,12 @@ def run(
 ) -> Output:
     """Compiles with the GIL released. Source that does not compile is an outcome, not an exception."""
     _api()
-    return _on_large_stack(lambda: _compile(text, filename, headers, options, expressions))
+    longest = max(map(len, [text, *headers.values()]))
+    stack_bytes = min(_LEAST_STACK_BYTES + longest * _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES)
+    return _on_large_stack(lambda: _compile(text, filename, headers, options, expressions), stack_bytes)
 
 
-def _on_large_stack(work: Callable[[], Output]) -> Output:
+def _on_large_stack(work: Callable[[], Output], stack_bytes: int) -> Output:
     """Ctrl-C ends the wait; the thread then finishes by itself."""
     outcome: list[Output | BaseException] = []
     finished = threading.Event()
@@ -88,18 +92,8 @@ def _on_large_stack(work: Callable[[], Output]) -> Output:
         finally:
             finished.set()
 
-    # Not a daemon, since NVRTC crashes if the process exits under it.
-    thread = threading.Thread(target=target, name="rtcore-nvrtc", daemon=False)
-    with _stack_size_lock:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            thread.start()
-            started = True
-        except RuntimeError:  # address space is limited, or the interpreter is exiting
-            started = False
-        finally:
-            threading.stack_size(usual)
-    if not started:
+    thread = _start(target, stack_bytes) or _start(target, _LEAST_STACK_BYTES)
+    if thread is None:
         return work()
     # An interrupted join() can leave a running thread marked as ended.
     finished.wait()
@@ -108,6 +102,21 @@ def _on_large_stack(work: Callable[[], Output]) -> Output:
     if isinstance(result, BaseException):
         raise result
     return result
+
+
+def _start(target: Callable[[], None], stack_bytes: int) -> threading.Thread | None:
+    """Gives None where address space is limited, or the interpreter is exiting."""
+    # Not a daemon, since NVRTC crashes if the process exits under it.
+    thread = threading.Thread(target=target, name="rtcore-nvrtc", daemon=False)
+    with _stack_size_lock:
+        usual = threading.stack_size(stack_bytes)
+        try:
+            thread.start()
+        except RuntimeError:
+            return None
+        finally:
+            threading.stack_size(usual)
+    return thread
 
 
 def _compile(
