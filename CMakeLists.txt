@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.21)
+project(rtcore LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-plt")
+
+# cuda.h comes from the runtime wheel, or else from a system toolkit.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(p + '/nvidia/cu13/include' for p in sys.path if p))"
+  OUTPUT_VARIABLE wheel_includes OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_path(cuda_include cuda.h NO_CACHE NO_DEFAULT_PATH REQUIRED
+  PATHS ${wheel_includes} "$ENV{CUDA_HOME}/include" "$ENV{CUDA_PATH}/include" /usr/local/cuda/include)
+
+# Modules cimport each other as rtcore._name, so Cython must find their .pxd files in such a package.
+set(pxd_root "${PROJECT_BINARY_DIR}/pxd")
+file(GLOB pxd_files CONFIGURE_DEPENDS src/*.pxd)
+file(CONFIGURE OUTPUT "${pxd_root}/rtcore/__init__.pxd" CONTENT "")
+foreach(pxd IN LISTS pxd_files)
+  configure_file("${pxd}" "${pxd_root}/rtcore/" COPYONLY)
+endforeach()
+
+function(add_extension name)
+  python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+  target_include_directories(${name} PRIVATE src/include)
+  target_link_libraries(${name} PRIVATE Threads::Threads)
+  install(TARGETS ${name} DESTINATION rtcore)
+endfunction()
+
+function(add_cython_extension source)
+  cmake_path(GET source STEM name)
+  set(generated "${PROJECT_BINARY_DIR}/${name}.cpp")
+  add_custom_command(
+    OUTPUT "${generated}"
+    COMMAND "${Python_EXECUTABLE}" -m cython --cplus -3 --depfile --module-name rtcore.${name} -I "${pxd_root}"
+            -X binding=True,auto_pickle=False,annotation_typing=False,cdivision=True
+            "${source}" -o "${generated}"
+    DEPENDS "${source}"
+    DEPFILE "${generated}.dep"
+    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
+    VERBATIM)
+  add_extension(${name} "${generated}")
+  target_compile_options(${name} PRIVATE -fno-strict-aliasing -fwrapv)
+endfunction()
+
+file(GLOB front_sources CONFIGURE_DEPENDS src/*.pyx)
+foreach(source IN LISTS front_sources)
+  add_cython_extension("${source}")
+endforeach()
+
+add_cython_extension("${PROJECT_SOURCE_DIR}/src/backends/cuda/_cuda.pyx")
+target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}")
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
+add_extension(_cpu ${cpu_sources})
+target_include_directories(_cpu PRIVATE python/rtcore/_compiler/host/include)
+target_compile_options(_cpu PRIVATE -Wall -Wextra)
+target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})

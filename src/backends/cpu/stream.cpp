@@ -1,0 +1,168 @@
+#include "stream.h"
+
+namespace rtcore::cpu {
+
+void Marker::reach(FaultPtr stream_fault) {
+    time_ns = now_ns();
+    fault = std::move(stream_fault);
+    reached = true;
+    signal.notify();
+}
+
+void Marker::await() {
+    signal.spin_then_sleep_until([this] { return reached.load(); }, FOREVER_NS);
+}
+
+Event::Record Event::get() {
+    std::lock_guard lock(mutex_);
+    return record_;
+}
+
+MarkerPtr Event::marker() {
+    std::lock_guard lock(mutex_);
+    return record_.marker;
+}
+
+void Event::set(Record record) {
+    std::lock_guard lock(mutex_);
+    record_ = std::move(record);
+}
+
+Stream* Stream::create(const rt_stream_options& options) {
+    auto stream = std::make_shared<Stream>();
+    stream->self_ = stream;
+    stream->inline_ = options.run_inline;
+    if (options.executor) stream->executor_ = *options.executor;
+    return stream.get();
+}
+
+void Stream::destroy() {
+    const auto last_reference = std::move(self_);
+    destroyed_ = true;
+    step_pushed_.notify();
+}
+
+void Stream::queue(Work work) {
+    if (capture_) capture_->add(std::move(work), frontier_);
+    else push(std::move(work));
+}
+
+void Stream::record(Event& event) {
+    if (capture_) return event.set({nullptr, capture_, frontier_});
+    auto marker = std::make_shared<Marker>();
+    // An idle stream is there already, and its thread need not wake.
+    if (finished_ == pushed_) marker->reach(fault());
+    else push(Reach{marker});
+    event.set({std::move(marker), nullptr, {}});
+}
+
+void Stream::wait(Event& event) {
+    Event::Record record = event.get();
+    if (record.capture) {
+        if (!capture_) join(record.capture);
+        capture_->merge(record.frontier, frontier_);
+    } else if (record.marker) {
+        push(Await{std::move(record.marker)});
+    }
+}
+
+void Stream::replay(Executable& executable) {
+    auto done = std::make_shared<Marker>();
+    push(Replay{executable.graph, executable.last_launch, done});
+    executable.last_launch = std::move(done);
+}
+
+bool Stream::await_idle(uint64_t patience_ns) {
+    const uint64_t wanted = pushed_;
+    return drained_.sleep_until([&] { return finished_ >= wanted; }, patience_ns);
+}
+
+FaultPtr Stream::fault() {
+    if (!faulted_) return nullptr;
+    std::lock_guard lock(mutex_);
+    return fault_;
+}
+
+void Stream::set_fault(FaultPtr fault) {
+    std::lock_guard lock(mutex_);
+    fault_ = std::move(fault);
+    faulted_ = fault_ != nullptr;
+}
+
+void Stream::begin_capture() { join(std::make_shared<Capture>()); }
+
+void Stream::join(std::shared_ptr<Capture> capture) {
+    capture->enrol(this);
+    capture_ = std::move(capture);
+    frontier_.clear();
+}
+
+Graph Stream::end_capture() {
+    const auto capture = capture_;
+    for (Stream* stream : capture->streams()) stream->capture_ = nullptr;
+    return capture->finish(frontier_);
+}
+
+void Stream::push(Step step) {
+    if (inline_) {
+        ++pushed_;
+        execute(step);
+        ++finished_;
+        return drained_.notify();
+    }
+    {
+        std::lock_guard lock(mutex_);
+        if (!has_thread_) start_thread("rtcore-stream", [stream = shared_from_this()] { stream->drain(); });
+        has_thread_ = true;
+        steps_.push_back(std::move(step));
+    }
+    // Counted outside the lock, so that the spinning thread does not run into it.
+    ++pushed_;
+    step_pushed_.notify();
+}
+
+void Stream::drain() {
+    std::vector<Step> batch;
+    for (;;) {
+        const bool woken =
+            step_pushed_.spin_then_sleep_until([this] { return pushed_ > finished_ || destroyed_; }, IDLE_EXIT_NS);
+        {
+            std::lock_guard lock(mutex_);
+            batch.swap(steps_);
+            if (batch.empty() && (!woken || destroyed_)) {
+                has_thread_ = false;
+                return;
+            }
+        }
+        for (const Step& step : batch) {
+            execute(step);
+            ++finished_;
+        }
+        drained_.notify();
+        batch.clear();
+    }
+}
+
+void Stream::run(const Work& work) {
+    if (faulted_) return;
+    if (FaultPtr fault = perform(work, executor_)) set_fault(std::move(fault));
+}
+
+void Stream::execute(const Step& step) {
+    if (const auto* work = std::get_if<Work>(&step)) {
+        run(*work);
+    } else if (const auto* reach = std::get_if<Reach>(&step)) {
+        reach->marker->reach(fault());
+    } else if (const auto* await = std::get_if<Await>(&step)) {
+        await->marker->await();
+        // What follows would read results that were never written.
+        if (await->marker->fault && !faulted_) set_fault(await->marker->fault);
+    } else {
+        const auto& replay = std::get<Replay>(step);
+        if (replay.previous) replay.previous->await();
+        for (const Node& node : *replay.graph) run(node.work);
+        replay.done->reach(nullptr);
+    }
+}
+
+}  // namespace rtcore::cpu

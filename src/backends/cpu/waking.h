@@ -1,0 +1,79 @@
+// Sleeping and waking, cheap for the waker while nobody sleeps.
+#pragma once
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <climits>
+#include <cstdint>
+#include <thread>
+
+namespace rtcore::cpu {
+
+constexpr uint64_t FOREVER_NS = UINT64_MAX / 2;
+// Waking a sleeping thread takes tens of microseconds, so a thread that expects work looks for that long.
+constexpr uint64_t SPIN_NS = 100'000;
+// A thread that has had no work for this long ends, and is started again on demand.
+constexpr uint64_t IDLE_EXIT_NS = 5'000'000'000;
+
+inline uint64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+class Signal {
+public:
+    // Call after making a waiter's condition true.
+    void notify() {
+        epoch_.fetch_add(1);
+        if (sleepers_.load()) syscall(SYS_futex, &epoch_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+    }
+
+    template <class Condition>
+    bool sleep_until(Condition ready, uint64_t patience_ns) {
+        if (ready()) return true;
+        if (patience_ns == 0) return false;
+        const uint64_t deadline = now_ns() + patience_ns;
+        sleepers_.fetch_add(1);
+        bool done;
+        for (;;) {
+            const uint32_t seen = epoch_.load();
+            const uint64_t now = now_ns();
+            if ((done = ready()) || now >= deadline) break;
+            const timespec left{time_t((deadline - now) / 1'000'000'000), long((deadline - now) % 1'000'000'000)};
+            syscall(SYS_futex, &epoch_, FUTEX_WAIT_PRIVATE, seen, &left, nullptr, 0);
+        }
+        sleepers_.fetch_sub(1);
+        return done;
+    }
+
+    template <class Condition>
+    bool spin_then_sleep_until(Condition ready, uint64_t patience_ns) {
+        if (ready()) return true;
+        for (const uint64_t stop = now_ns() + SPIN_NS; now_ns() < stop;) {
+            for (int look = 0; look < 256; ++look)
+                if (ready()) return true;
+            sched_yield();  // the thread that we wait for may need this core
+        }
+        return sleep_until(ready, patience_ns);
+    }
+
+private:
+    std::atomic<uint32_t> epoch_{0};
+    std::atomic<uint32_t> sleepers_{0};
+};
+
+// Never joined, so that exit does not wait for queued work.
+template <class Body>
+void start_thread(const char* name, Body body) {
+    std::thread([name, body] {
+        pthread_setname_np(pthread_self(), name);
+        body();
+    }).detach();
+}
+
+}  // namespace rtcore::cpu

@@ -1,0 +1,100 @@
+#include "work.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "waking.h"
+
+namespace rtcore::cpu {
+namespace {
+
+// Below this, waking other threads costs more than they save.
+constexpr float PARALLEL_THRESHOLD_NS = 20'000;
+// Several ranges a thread even out blocks of unequal cost.
+constexpr uint64_t RANGES_PER_THREAD = 8;
+
+template <class Body>
+void run(const rt_executor& executor, Body body) {
+    if (!executor.run) return body();
+    executor.run(executor.self, [](void* self, uint64_t, uint32_t) { (*static_cast<Body*>(self))(); }, &body);
+}
+
+void run_parallel(const rt_executor& executor, rt_task task, void* argument, uint64_t count) {
+    if (executor.run_parallel) return executor.run_parallel(executor.self, task, argument, count);
+    for (uint64_t index = 0; index < count; ++index) task(argument, index, 0);
+}
+
+struct RunningGrid {
+    const rt_cpu_kernel* kernel;
+    rt_cpu_launch shape;
+    uint64_t blocks;
+    uint64_t ranges = 1;
+    std::atomic<bool> faulted{false};
+    FaultPtr fault = nullptr;
+
+    static void run_range(void* self, uint64_t range, uint32_t) {
+        auto& grid = *static_cast<RunningGrid*>(self);
+        if (grid.faulted) return;
+        const uint64_t size = grid.blocks / grid.ranges, longer = grid.blocks % grid.ranges;
+        char text[RT_TEXT_SIZE];
+        text[0] = '\0';
+        const rt_status status = grid.kernel->run(&grid.shape, range * size + std::min(range, longer),
+                                                  size + (range < longer), text, sizeof text);
+        if (status != RT_OK && !grid.faulted.exchange(true))
+            grid.fault = std::make_shared<Fault>(Fault{rt_status_is_fatal(status) ? status : RT_LAUNCH_FAILED, text});
+    }
+};
+
+struct Performer {
+    const rt_executor& executor;
+
+    FaultPtr operator()(const Launch& launch) const {
+        const rt_cpu_launch& shape = launch.shape;
+        RunningGrid grid{launch.function->kernel, shape, uint64_t{shape.grid[0]} * shape.grid[1] * shape.grid[2]};
+        grid.shape.params = launch.params.data();
+        if (grid.blocks == 1 || executor.threads == 1) {
+            run_parallel(executor, RunningGrid::run_range, &grid, 1);
+            return grid.fault;
+        }
+        const float threads = float(grid.blocks) * shape.block[0] * shape.block[1] * shape.block[2];
+        // A user's executor (it has `run`) decides for itself what is worth spreading.
+        if (executor.run || threads * launch.function->ns_per_thread > PARALLEL_THRESHOLD_NS)
+            grid.ranges = std::min(grid.blocks, executor.threads * RANGES_PER_THREAD);
+        const uint64_t started = now_ns();
+        run_parallel(executor, RunningGrid::run_range, &grid, grid.ranges);
+        launch.function->ns_per_thread = (now_ns() - started) / threads;
+        return grid.fault;
+    }
+
+    FaultPtr operator()(const Copy& copy) const {
+        run(executor, [&] { std::memcpy(copy.target, copy.source, copy.nbytes); });
+        return nullptr;
+    }
+
+    FaultPtr operator()(const Fill& fill) const {
+        run(executor, [&] {
+            const uint64_t nbytes = fill.pattern.size() * fill.count;
+            if (fill.pattern.size() == 1) return void(std::memset(fill.target, fill.pattern[0], nbytes));
+            // Double the filled part while it fits the cache, then repeat it.
+            uint64_t filled = fill.pattern.copy(fill.target, fill.pattern.size()), step = filled;
+            while (filled < nbytes) {
+                std::memcpy(fill.target + filled, fill.target, std::min(step, nbytes - filled));
+                filled += step;
+                if (step < 16384) step = filled;
+            }
+        });
+        return nullptr;
+    }
+
+    FaultPtr operator()(const Call& call) const {
+        if (call.function) run(executor, [&] { call.function(call.argument); });
+        else run_parallel(executor, call.task, call.argument, call.count);
+        return nullptr;
+    }
+};
+
+}  // namespace
+
+FaultPtr perform(const Work& work, const rt_executor& executor) { return std::visit(Performer{executor}, work); }
+
+}  // namespace rtcore::cpu
