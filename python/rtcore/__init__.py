@@ -1,0 +1,96 @@
+"""A low-overhead device runtime: streams, events, kernels and graphs, on CUDA and on the CPU.
+
+Importing it starts nothing. Begin with `rtcore.device()`.
+"""
+
+import typing as _typing
+
+from rtcore._core import wiring as _wiring
+from rtcore._core.backends import register_backend
+from rtcore._core.buffer import Buffer, copy
+from rtcore._core.device import Device
+from rtcore._core.dispatchers import Dispatcher, InlineDispatcher, ThreadDispatcher
+from rtcore._core.graph import Executable, Graph
+from rtcore._core.module import Kernel, Module
+from rtcore._core.registry import current_device, current_stream, device, device_counts, devices, init
+from rtcore._core.status import check, error_name
+from rtcore._core.stream import Event, Stream, Timer
+from rtcore._core.versions import versions
+from rtcore._errors import (
+    CaptureError,
+    ClosedError,
+    CompileError,
+    DeviceFaultError,
+    DeviceUnavailableError,
+    Error,
+    GraphError,
+    OutOfMemoryError,
+    OverloadedError,
+    RaceError,
+    UnsupportedError,
+)
+
+if _typing.TYPE_CHECKING:
+    from rtcore._compiler.compiler import Compiler
+    from rtcore._compiler.program import Program
+
+__all__ = [
+    "Buffer",
+    "CaptureError",
+    "ClosedError",
+    "CompileError",
+    "Compiler",
+    "Device",
+    "DeviceFaultError",
+    "DeviceUnavailableError",
+    "Dispatcher",
+    "Error",
+    "Event",
+    "Executable",
+    "Graph",
+    "GraphError",
+    "InlineDispatcher",
+    "Kernel",
+    "Module",
+    "OutOfMemoryError",
+    "OverloadedError",
+    "Program",
+    "RaceError",
+    "Stream",
+    "ThreadDispatcher",
+    "Timer",
+    "UnsupportedError",
+    "check",
+    "copy",
+    "current_device",
+    "current_stream",
+    "device",
+    "device_counts",
+    "devices",
+    "error_name",
+    "init",
+    "register_backend",
+    "versions",
+]
+
+# Imported on first use, to keep `import rtcore` light.
+_LAZY = {
+    "Compiler": "rtcore._compiler.compiler",
+    "Program": "rtcore._compiler.program",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'rtcore' has no attribute {name!r}")
+        from importlib import import_module
+
+        globals()[name] = value = getattr(import_module(_LAZY[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_wiring.connect()

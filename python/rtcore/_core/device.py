@@ -1,0 +1,175 @@
+"""The public device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from rtcore import _rt, _transfer
+from rtcore._core import current, dispatchers
+from rtcore._core.buffer import Buffer, copy
+from rtcore._core.module import Module, load
+from rtcore._core.stream import DefaultStream, Stream
+from rtcore._device import Backend
+from rtcore._errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from rtcore._compiler.compiler import Compiler
+    from rtcore._compiler.program import Program
+
+_SCHEDULES = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
+
+
+class DeviceAttributes(NamedTuple):
+    """What a device is and can do. Sizes are in bytes."""
+
+    name: str
+    compute_version: tuple[int, int]
+    max_threads_per_block: int
+    warp_size: int
+    max_shared_memory_per_block: int
+    clock_rate_khz: int
+    multiprocessor_count: int
+    alignment: int
+    l2_cache_size: int
+    total_memory: int
+
+
+class Device(_rt.Device):
+    """A GPU or the CPU. Get one from `rt.device()`."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__", "_arch", "_attributes", "_compiler", "_default_stream", "_dispatcher")
+
+    _arch: str
+    _attributes: DeviceAttributes
+    _compiler: Compiler | None
+    _default_stream: Stream
+    _dispatcher: dispatchers.ThreadDispatcher | None
+
+    @classmethod
+    def _create(cls, backend: Backend, index: int) -> Self:
+        device = cls.__new__(cls)
+        device._open(backend, index)
+        info = device._describe()
+        info["name"] = info["name"].decode(errors="replace")
+        info["compute_version"] = (info["compute_major"], info["compute_minor"])
+        device._attributes = DeviceAttributes(*(info[field] for field in DeviceAttributes._fields))
+        device._arch = info["arch"].decode(errors="replace")
+        device._compiler = device._dispatcher = None
+        inline = dispatchers.InlineDispatcher() if device._is_host else None
+        device._default_stream = device._stream(DefaultStream, 0, inline, None, device._is_host, True)
+        return device
+
+    @property
+    def attributes(self) -> DeviceAttributes:
+        return self._attributes
+
+    @property
+    def default_stream(self) -> Stream:
+        """A stream that always exists. It is not CUDA's legacy stream; on the CPU it runs work inline."""
+        return self._default_stream
+
+    @property
+    def schedule(self) -> str:
+        """How waits idle: "auto", "spin", "yield" or "blocking"."""
+        return next((name for name, flag in _SCHEDULES.items() if flag == self._schedule), "auto")
+
+    @schedule.setter
+    def schedule(self, schedule: str) -> None:
+        if not isinstance(schedule, str):
+            raise TypeError(f"schedule must be a string, not {type(schedule).__name__}")
+        if schedule not in _SCHEDULES:
+            raise ValueError(f"schedule must be one of {', '.join(_SCHEDULES)}, not {schedule!r}")
+        self._schedule = _SCHEDULES[schedule]
+
+    def activate(self) -> None:
+        """Makes this the current device, also for CUDA runtime users on this thread. Calls nest."""
+        self._push()
+        current.push(self, None)
+
+    def deactivate(self) -> None:
+        """Undoes the latest `activate`."""
+        current.pop(self, None)
+        self._pop()
+
+    def __enter__(self) -> Self:
+        self.activate()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.deactivate()
+
+    def stream(self, *, priority: int = 0, dispatcher: dispatchers.Dispatcher | None = None) -> Stream:
+        """A new stream. A lower priority number goes first, clamped to what the device has."""
+        if not self._is_host:
+            if dispatcher is not None:
+                raise UnsupportedError(f"Dispatchers run CPU streams. Leave it out for {self}.")
+            return self._stream(Stream, priority, None, None, False, False)
+        if dispatcher is None:
+            if self._dispatcher is None or self._dispatcher.closed:
+                self._dispatcher = dispatchers.ThreadDispatcher()
+            dispatcher = self._dispatcher
+        executor = dispatchers.executor_for(dispatcher)
+        inline = isinstance(dispatcher, dispatchers.InlineDispatcher)
+        return self._stream(Stream, priority, dispatcher, executor, inline, False)
+
+    def zeros(self, shape: int | Iterable[int], dtype: DTypeLike = "uint8", **options: Any) -> Buffer:
+        """Like `empty`, with every byte zero. It waits on the current stream."""
+        stream = current.blocking_stream(self)
+        buffer = self.empty(shape, dtype, **options)
+        stream.fill(buffer.view(np.uint8), 0)
+        stream.synchronize()
+        return buffer
+
+    def upload(self, array: object, **options: Any) -> Buffer:
+        """A new buffer with an array's shape, dtype and values. It takes `empty`'s options, and waits."""
+        source = array if isinstance(array, Buffer) else _transfer.as_array(array)
+        current.blocking_stream(self)
+        dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
+        buffer = self.empty(source.shape, dtype, **options)
+        copy(buffer, source)
+        return buffer
+
+    @property
+    def compiler(self) -> Compiler:
+        """The compiler that `compile` uses, set to this device's architecture at first."""
+        if self._compiler is None:
+            from rtcore._compiler.compiler import Compiler
+
+            try:
+                self._compiler = Compiler(self._arch)
+            except ValueError:
+                raise UnsupportedError(f"rtcore has no compiler for {self} ({self._arch!r}).") from None
+        return self._compiler
+
+    def compile(
+        self,
+        source: str | bytes | os.PathLike[str],
+        *,
+        name: str | None = None,
+        kernels: Iterable[str] = (),
+        headers: Mapping[str, str | bytes | os.PathLike[str]] | None = None,
+        options: Iterable[str] = (),
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+    ) -> Module:
+        """Compiles CUDA C++, as text or a `Path`, and loads it. See `Compiler.compile`."""
+        program = self.compiler.compile(
+            source, name=name, kernels=kernels, headers=headers, options=options, include_dirs=include_dirs
+        )
+        return self.load(program)
+
+    def load(self, program: Program | str | os.PathLike[str] | bytes) -> Module:
+        """Loads a program, or a saved program, cubin, fatbin or PTX from a file or from bytes."""
+        return load(self, program)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<rtcore.Device {self} {self._attributes.name!r}>"

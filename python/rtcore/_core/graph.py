@@ -1,0 +1,87 @@
+"""The public graphs and executables."""
+
+from typing import NamedTuple
+
+from rtcore import _graph
+from rtcore._errors import Error, GraphError, OutOfMemoryError
+
+# In the order of CUgraphNodeType. Those past "host" come from other libraries.
+_NODE_KINDS = (
+    "kernel",
+    "memcpy",
+    "memset",
+    "host",
+    "graph",
+    "empty",
+    "wait_event",
+    "event_record",
+    "semaphore_signal",
+    "semaphore_wait",
+    "mem_alloc",
+    "mem_free",
+    "batch_mem_op",
+    "conditional",
+)
+
+
+class GraphNode(NamedTuple):
+    """One operation in a graph."""
+
+    kind: str  # "kernel", "memcpy", "memset" or "host", for work queued through rtcore
+    name: str | None  # of a kernel that rtcore launched
+    handle: int
+
+
+def _node(handle: int, kind: int, name: str | None) -> GraphNode:
+    return GraphNode(_NODE_KINDS[kind] if 0 <= kind < len(_NODE_KINDS) else "unknown", name, handle)
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") + '"'
+
+
+class Graph(_graph.Graph):
+    """Captured work. It owns every buffer, array, kernel and callback that the work uses."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    @property
+    def nodes(self) -> list[GraphNode]:
+        return [_node(*fields) for fields in self._structure()[0]]
+
+    def to_dot(self) -> str:
+        """The nodes and their dependencies, in Graphviz's DOT language."""
+        described, edges = self._structure()
+        nodes = [_node(*fields) for fields in described]
+        number = {node.handle: index for index, node in enumerate(nodes)}
+        lines = [
+            f"  n{index} [label={_quoted(node.kind if node.name is None else f'{node.kind} {node.name}')}];"
+            for index, node in enumerate(nodes)
+        ]
+        lines += [f"  n{number[source]} -> n{number[target]};" for source, target in edges]
+        return "\n".join(["digraph rtcore {", *lines, "}", ""])
+
+    def _refusal(self, error: Error, handle: int, reason: str | None) -> Error:
+        """Adds the node at fault and the reason to a failure to instantiate, or to update from, this graph."""
+        node = next((node for node in self.nodes if node.handle == handle), None) if handle else None
+        log = reason or str(error)
+        if error.fatal or isinstance(error, OutOfMemoryError):
+            vars(error).update(node=node, log=log)
+            return error
+        place = "" if node is None else f" at a {node.kind} node" + (f" ({node.name})" if node.name else "")
+        message = f"{error} The reason{place}: {reason}." if reason else str(error)
+        return GraphError(message, node=node, log=log, code=error.code, name=error.name, call=error.call)
+
+    def __repr__(self) -> str:
+        return f"<rtcore.Graph on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"
+
+
+class Executable(_graph.Executable):
+    """A graph that is ready to launch. It owns what the graph uses, and outlives it."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    def __repr__(self) -> str:
+        return f"<rtcore.Executable on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"

@@ -1,0 +1,134 @@
+"""The public modules and kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from rtcore import _kernel
+from rtcore._core import backends, status
+from rtcore._errors import ClosedError, Error, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from rtcore._compiler.signature import CType, VariableInfo
+    from rtcore._core.buffer import Buffer
+    from rtcore._core.device import Device
+
+
+class KernelAttributes(NamedTuple):
+    """A kernel's limits and what it uses. The CPU device counts no registers, local or constant bytes."""
+
+    max_threads_per_block: int
+    static_shared_bytes: int
+    max_dynamic_shared_bytes: int
+    registers: int
+    local_bytes: int
+    constant_bytes: int
+
+
+class Occupancy(NamedTuple):
+    block_size: int
+    min_grid_size: int  # the fewest such blocks that fill the device
+
+
+class Kernel(_kernel.Kernel):
+    """A `__global__` function, for `stream.launch`. It keeps its module loaded."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    @property
+    def attributes(self) -> KernelAttributes:
+        return KernelAttributes(**self._attributes())
+
+    def occupancy(self, *, shared: int = 0, limit: int | None = None) -> Occupancy:
+        """The block size, up to `limit`, that keeps the device busiest with `shared` dynamic bytes a block."""
+        return Occupancy(*self._occupancy(shared, limit))
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<rtcore.Kernel {self.name}({', '.join(map(str, self.signature))}) on {self.module.device}{state}>"
+
+
+class Module(_kernel.Module):
+    """A program loaded on a device. `module[name]` is a kernel, and iterating gives the names."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedError("The module is closed.")
+
+    @property
+    def binary(self) -> bytes:
+        self._check_open()
+        return self._program.binary
+
+    def __getitem__(self, name: str) -> Kernel:
+        self._check_open()
+        info = self._program._kernel(name)
+        return self._kernel(info.name, info.symbol.encode(), info.parameters, _untyped)
+
+    def __iter__(self) -> Iterator[str]:
+        self._check_open()
+        return iter(self._program.kernels)
+
+    def __contains__(self, name: object) -> bool:
+        self._check_open()
+        try:
+            return isinstance(name, str) and bool(self._program._kernel(name))
+        except KeyError:
+            return False
+
+    def variable(self, name: str) -> Buffer:
+        """A `__device__` or `__constant__` variable. Waits on it include every kernel of this module."""
+        self._check_open()
+        info = self._program._variable(name)
+        read_only = info.element is not None and info.element.const
+        try:
+            return _typed(self._variable(info.name, info.symbol.encode(), read_only), info)
+        except Error as error:
+            if error.code == status.NOT_FOUND:
+                raise KeyError(f"{self._program.name} has no variable named {name}.") from None
+            raise
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{len(self._program.kernels)} kernel(s)"
+        return f"<rtcore.Module {self._program.name!r} on {self.device}, {state}>"
+
+
+def _untyped(size: int) -> CType:
+    from rtcore._compiler.signature import CType
+
+    return CType(f"{size} bytes", "untyped", size, 1)
+
+
+def _typed(raw: Buffer, info: VariableInfo) -> Buffer:
+    """Gives a variable's bytes its dtype and shape, where it has them."""
+    element = info.element
+    if element is None or element.size == 0:
+        return raw
+    if element.kind == "pointer":
+        return raw.view("uint64", info.shape)
+    if element.dtype is None:
+        return raw.view("uint8", (*info.shape, element.size))
+    return raw.view(element.dtype, (*info.shape, element.lanes) if element.kind == "vector" else info.shape)
+
+
+def load(device: Device, source: object) -> Module:
+    from rtcore._compiler import loading
+
+    program = loading.read_program(source, device._arch)
+    try:
+        module = device._load(program, program.binary)
+    except Error as error:
+        log = getattr(error, "log", "")
+        if device.kind == "cuda" and error.name and not (error.fatal or isinstance(error, OutOfMemoryError)):
+            error.args = (loading.explain_refusal(program, error.name, backends.driver_version(), log),)
+        elif log:
+            error.args = (f"{error}\n{log}",)
+        raise
+    if not program.kernels and not device._is_host:
+        module._describe_as(program._with_symbols(module._symbols()))
+    return module

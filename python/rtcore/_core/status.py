@@ -1,0 +1,118 @@
+"""From backends' statuses to exceptions. It runs only on failure."""
+
+import operator
+from typing import Any
+
+from rtcore._errors import (
+    CaptureError,
+    CompileError,
+    DeviceFaultError,
+    DeviceUnavailableError,
+    Error,
+    GraphError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+
+# The driver, the CUDA runtime and backend.h number these alike.
+NO_DEVICE = 100
+NOT_FOUND = 500
+_CAPTURE_RULE = "The capture is lost: end it, and capture again without that call."
+_DRIVER_INSTALL = "Repair or upgrade the NVIDIA driver; nvidia-smi shows whether it works."
+_KINDS: dict[int, tuple[type[Error], str]] = {
+    1: (Error, "Check the arguments, above all any raw handle or pointer."),
+    2: (OutOfMemoryError, "Close buffers that are no longer needed, or ask for less."),
+    3: (DeviceUnavailableError, "Call rt.init() first; a forked child cannot use its parent's CUDA."),
+    4: (DeviceUnavailableError, "The driver is shutting down, so finish device work before exit."),
+    34: (DeviceUnavailableError, "The libcuda.so.1 found is a stub: take it off LD_LIBRARY_PATH."),
+    35: (DeviceUnavailableError, _DRIVER_INSTALL),
+    46: (DeviceUnavailableError, "Another process may hold the GPU in exclusive mode."),
+    NO_DEVICE: (DeviceUnavailableError, "Check CUDA_VISIBLE_DEVICES, or use rt.device('cpu')."),
+    101: (DeviceUnavailableError, "rt.devices() lists the devices."),
+    600: (Error, "Wait for the work first."),
+    701: (Error, "Use a smaller block, or less shared memory."),
+    801: (UnsupportedError, "Use another device, or a newer driver."),
+    **dict.fromkeys((802, 803, 804), (DeviceUnavailableError, _DRIVER_INSTALL)),
+    **dict.fromkeys(range(900, 909), (CaptureError, _CAPTURE_RULE)),
+    904: (CaptureError, "Join each forked stream with origin.wait(fork) before the capture ends."),
+    910: (GraphError, "Instantiate the new graph instead."),
+}
+_OTHERWISE = (Error, "If it happens again, check the system's limits, its log and the driver.")
+_DEVICE_LOST = (
+    "Queued work crashed, and this device can do nothing more until the process restarts. "
+    "compute-sanitizer finds the kernel at fault."
+)
+_STREAM_LOST = "The work behind it on that stream was dropped. Fix the kernel, and use a new stream."
+
+
+def translate(
+    *, code: int, name: str, text: str, call: str, doing: str, fatal: bool, ends_device: bool
+) -> Error:
+    kind, advice = _KINDS.get(code, _OTHERWISE)
+    if fatal:
+        kind, advice = DeviceFaultError, _DEVICE_LOST if ends_device else _STREAM_LOST
+    name = name or ("NOT_SUPPORTED" if kind is UnsupportedError else f"STATUS_{code}")
+    source = "" if call in doing else f" from {call}"
+    cause = f"{text.rstrip('.')} ({name}{source})" if text else name + source
+    return kind(f"{doing}: {cause}. {advice}", code=code, name=name, call=call, fatal=fatal)
+
+
+def error_name(code: int) -> str:
+    """The name of a driver status, such as "CUDA_ERROR_OUT_OF_MEMORY" for 2. It needs no driver."""
+    from cuda.bindings import driver
+
+    code = operator.index(code)
+    try:
+        return str(driver.CUresult(code).name)
+    except (ValueError, OverflowError):
+        return f"STATUS_{code}"
+
+
+def check(result: Any) -> Any:
+    """Takes what a `cuda.bindings` driver, runtime or NVRTC call returned, and raises if it failed.
+
+    Otherwise gives its values: None, the one value, or a tuple of several.
+    """
+    status, *values = result if isinstance(result, tuple) and result else (result,)
+    library = {"CUresult": "driver", "cudaError_t": "runtime", "nvrtcResult": "NVRTC"}.get(
+        type(status).__name__
+    )
+    if library is None:
+        raise TypeError(
+            f"check takes the result of a cuda.bindings call, which starts with a status, not with "
+            f"{type(status).__name__}"
+        )
+    if status != 0:
+        raise _nvrtc_error(status) if library == "NVRTC" else _cuda_error(status, library)
+    return tuple(values) if len(values) > 1 else values[0] if values else None
+
+
+def _cuda_error(status: Any, library: str) -> Error:
+    from cuda.bindings import driver, runtime
+
+    from rtcore._device import is_fatal
+
+    describe = driver.cuGetErrorString if library == "driver" else runtime.cudaGetErrorString
+    try:
+        text = describe(status)[1] or b""
+    except Exception:  # with no driver installed, the name must do
+        text = b""
+    return translate(
+        code=int(status),
+        name=status.name,
+        text=text.decode(errors="replace"),
+        call=f"CUDA {library}",
+        doing=f"A CUDA {library} call failed",
+        fatal=is_fatal(int(status)),
+        ends_device=True,
+    )
+
+
+def _nvrtc_error(status: Any) -> Error:
+    kind = OutOfMemoryError if status.name == "NVRTC_ERROR_OUT_OF_MEMORY" else CompileError
+    return kind(
+        f"An NVRTC call failed: {status.name}. nvrtcGetProgramLog gives the compiler's messages.",
+        code=int(status),
+        name=status.name,
+        call="NVRTC",
+    )

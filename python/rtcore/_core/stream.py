@@ -1,0 +1,130 @@
+"""The public streams, events and timers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from rtcore import _event, _rt
+from rtcore._core import current
+from rtcore._errors import CaptureError, ClosedError, Error
+
+if TYPE_CHECKING:
+    from rtcore._core.graph import Graph
+
+_CAPTURE_MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
+
+
+def _capture_options(mode: str, keep: Iterable[object]) -> tuple[int, tuple[object, ...]]:
+    if not isinstance(mode, str):
+        raise TypeError(f"mode must be a string, not {type(mode).__name__}")
+    if mode not in _CAPTURE_MODES:
+        raise ValueError(f"mode must be one of {', '.join(_CAPTURE_MODES)}, not {mode!r}")
+    # Iterating over an array or a buffer would keep its parts at best.
+    if not isinstance(keep, Iterable) or hasattr(keep, "dtype"):
+        raise TypeError(f"keep must be a list of objects, not {type(keep).__name__}")
+    return _CAPTURE_MODES[mode], tuple(keep)
+
+
+class Stream(_rt.Stream):
+    """A queue of work that runs in order. Streams are not ordered against each other but by `wait`."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    def close(self) -> None:
+        """Lets go of the stream. Its queued work still runs."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        if self.closed:
+            raise ClosedError("The stream is closed.")
+        current.push(self.device, self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        current.pop(self.device, self)
+
+    def timer(self) -> Timer:
+        """Times the work queued inside a `with` block, on the device."""
+        return Timer(self)
+
+    def begin_capture(self, mode: str = "thread_local", *, keep: Iterable[object] = ()) -> None:
+        """From now until `end_capture`, work is recorded into a graph instead of run."""
+        self._begin_capture(*_capture_options(mode, keep), True)
+
+    @contextmanager
+    def capture(self, mode: str = "thread_local", *, keep: Iterable[object] = ()) -> Iterator[Graph]:
+        """Records the work queued inside a `with` block. The graph is ready after it, and holds `keep`."""
+        recording = self._begin_capture(*_capture_options(mode, keep), False)
+        try:
+            yield recording.graph
+            recording.finish()
+        finally:
+            recording.abandon()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<rtcore.Stream on {self.device}, priority {self.priority}{state} at {id(self):#x}>"
+
+
+class DefaultStream(Stream):
+    __slots__ = ()
+
+    @property
+    def close(self) -> NoReturn:  # type: ignore[override]
+        raise AttributeError("a device's default stream cannot be closed")
+
+    def __repr__(self) -> str:
+        return f"<rtcore.Stream on {self.device}, default>"
+
+
+class Event(_event.Event):
+    """A point in a stream, to wait for or to time."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<rtcore.Event on {self.device}, timing={self.timing}{state} at {id(self):#x}>"
+
+
+class Timer:
+    """The device time between the start and the end of a `with` block. Get one from `stream.timer()`."""
+
+    __module__ = "rtcore"
+    __slots__ = ("_end", "_start", "_stream")
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._start: Event | None = None
+        self._end: Event | None = None
+        self._refuse_capture()
+
+    def _refuse_capture(self) -> None:
+        if self._stream.capturing:
+            raise CaptureError("A capturing stream cannot be timed. Time the graph's launch instead.")
+
+    def __enter__(self) -> Self:
+        self._refuse_capture()
+        self._start, self._end = self._stream.record(), None
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self._refuse_capture()
+            self._end = self._stream.record()
+
+    @property
+    def ms(self) -> float:
+        """Waits for the work, and gives its time in milliseconds."""
+        if self._start is None or self._end is None:
+            raise Error("A timer has a time only after its `with` block has ended without an exception.")
+        self._end.synchronize()
+        return self._start.elapsed_time(self._end)
+
+    def __repr__(self) -> str:
+        state = "not started" if self._start is None else "running" if self._end is None else "stopped"
+        return f"<rtcore.Timer on {self._stream.device}, {state}>"

@@ -1,0 +1,31 @@
+"""Hands the public classes and the error translator down to the compiled layers, and arranges the exit."""
+
+import atexit
+
+from rtcore import _device, _janitor, _process
+from rtcore._core import status
+from rtcore._core.buffer import Buffer
+from rtcore._core.graph import Executable, Graph
+from rtcore._core.module import Kernel, Module
+from rtcore._core.stream import Event, Stream
+
+
+def _shut_down() -> None:
+    """From here on, destructors leak and callbacks are skipped. Queued work is not waited for."""
+    _process.begin_exit()
+    if not _process.is_forked():
+        _janitor.stop_all()
+
+
+def connect() -> None:
+    _device.configure(
+        buffer=Buffer,
+        stream=Stream,
+        event=Event,
+        graph=Graph,
+        executable=Executable,
+        module=Module,
+        kernel=Kernel,
+        translate=status.translate,
+    )
+    atexit.register(_shut_down)

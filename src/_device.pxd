@@ -1,0 +1,47 @@
+from libc.stdint cimport uint64_t
+
+from rtcore._backend cimport rt_backend, rt_device_info
+
+
+cdef class Classes:
+    cdef type buffer, stream, event, graph, executable, module, kernel
+    cdef object translate
+
+
+# The public subclasses, and the error translator, that the Python layer hands down.
+cdef Classes classes
+
+cdef object new(type cls)
+cdef object to_index(object value, str what)
+
+
+cdef class Backend:
+    cdef rt_backend table
+    cdef readonly str kind
+    cdef object capsule
+
+    cdef object error(self, int status, str label, str doing)
+
+
+cdef class DeviceCore:
+    cdef rt_backend* table
+    cdef void* native
+    cdef rt_device_info info
+    cdef Backend backend
+    cdef readonly str kind
+    cdef readonly int index
+    cdef str label
+    cdef uint64_t traits
+    cdef int wait_schedule
+    cdef object fault
+    # Kept here for _lifetime, which gives them their meaning.
+    cdef set timelines
+    cdef object orphans
+    cdef object disposer
+    cdef object service
+    cdef int synchronizing
+
+    cdef int open(self, Backend backend, int index) except -1
+    cdef object error(self, int status, str doing)
+    cdef int check(self, int status, str doing) except -1
+    cdef int check_usable(self) except -1

@@ -1,0 +1,31 @@
+from libc.stdint cimport uint64_t
+
+from rtcore._device cimport DeviceCore
+from rtcore._lifetime cimport Owner, Resource
+from rtcore._timeline cimport Capture, Timeline
+from rtcore._waiting cimport Patience
+
+
+cdef class NativeEvent(Resource):
+    cdef void* native
+
+
+cdef class Event(Owner):
+    cdef readonly object device
+    cdef readonly bint timing
+    cdef readonly bint blocking
+    cdef bint exposed
+    # Where it was last recorded.
+    cdef Timeline recorded_on
+    cdef uint64_t recorded_count
+    cdef Capture capture
+
+    cdef NativeEvent open(self)
+    cdef int check_uncaptured(self) except -1
+    cdef int wait(self, Patience* patience) except -1
+    cdef int fail(self, int status, str doing) except -1
+
+
+cdef Event create_event(DeviceCore device, bint timing, bint blocking)
+cdef int record(Timeline timeline, Event event) except -1
+cdef int wait_for_event(Timeline timeline, Event event) except -1

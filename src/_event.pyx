@@ -1,0 +1,240 @@
+"""Events: recording, waiting and timing."""
+
+cimport cython
+from libc.stdint cimport uint32_t, uintptr_t
+
+from rtcore._backend cimport RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal
+from rtcore._device cimport classes, new
+from rtcore._process cimport in_callback, process
+from rtcore._waiting cimport begin_wait, keep_waiting, poll
+
+from rtcore._errors import CaptureError, ClosedError
+
+
+@cython.no_gc
+cdef class NativeEvent(Resource):
+
+    cdef int dispose(self) except -1:
+        # Destroying an event never waits, and timers come and go too often to wake a thread for each.
+        if process.captures or in_callback():
+            return Resource.dispose(self)
+        self.release_now()
+        return 0
+
+    cdef int release(self) except -1:
+        return self.device.table.event_destroy(self.device.native, self.native)
+
+
+cdef Event create_event(DeviceCore device, bint timing, bint blocking):
+    cdef Event event = <Event>new(classes.event)
+    cdef NativeEvent handle = NativeEvent.__new__(NativeEvent)
+    cdef uint32_t flags = (RT_EVENT_TIMING if timing else 0) | (RT_EVENT_BLOCKING if blocking else 0)
+    device.check_usable()
+    device.check(device.table.event_create(device.native, flags, &handle.native), "create an event")
+    handle.device = device
+    event.own(handle)
+    event.device, event.timing, event.blocking = device, timing, blocking
+    return event
+
+
+cdef int record(Timeline timeline, Event event) except -1:
+    cdef int status = RT_OK
+    cdef NativeEvent handle = event.open()
+    if handle.device is not timeline.device:
+        raise ValueError(
+            f"an event of {handle.device.label} cannot be recorded on a stream of {timeline.device.label}")
+    handle.owners += 1
+    try:
+        timeline.enter()
+        try:
+            # Set first, so that no other thread queries an event that is being captured.
+            if event.capture is not timeline.capture:
+                event.capture = timeline.capture
+            if event.recorded_on is not timeline:
+                event.recorded_on = timeline
+            event.recorded_count = timeline.current
+            with nogil:
+                status = handle.device.table.event_record(handle.device.native, timeline.native, handle.native)
+        except BaseException:
+            timeline.leave()
+            raise
+        timeline.finish(status, "record an event")
+    finally:
+        handle.drop()
+    return 0
+
+
+cdef int wait_for_event(Timeline timeline, Event event) except -1:
+    cdef Patience patience
+    cdef int status = RT_OK
+    cdef NativeEvent handle = event.open()
+    cdef DeviceCore device = timeline.device
+    cdef bint on_host = timeline.runs_inline or handle.device.backend is not device.backend
+    device.check_usable()
+    if on_host and event.capture is None and not timeline.capturing():
+        begin_wait(&patience, None)
+        return event.wait(&patience)
+    handle.owners += 1
+    try:
+        timeline.enter()
+        try:
+            if check_wait(timeline, event):
+                with nogil:
+                    status = device.table.stream_wait(device.native, timeline.native, handle.native)
+        except BaseException:
+            timeline.leave()
+            raise
+        timeline.finish(status, "wait for an event")
+    finally:
+        handle.drop()
+    return 0
+
+
+cdef bint check_wait(Timeline timeline, Event event) except -1:
+    """Applies the rules of capture, which the driver enforces by invalidating it. False: nothing to wait for."""
+    cdef Capture capture = event.capture
+    if event.recorded_on is None and not event.exposed:
+        return False
+    if capture is None:
+        if timeline.capture is not None and not event.exposed:
+            raise CaptureError(
+                "A capturing stream cannot wait for work outside its capture. Wait before the capture begins, "
+                "or fork the other stream first with other.wait(this)."
+            )
+        return True
+    if capture.ended:
+        event.check_uncaptured()
+    if (<DeviceCore>event.device).backend is not timeline.device.backend:
+        raise CaptureError(f"A stream of {timeline.device.label} cannot join a capture on another kind of device.")
+    if timeline.capture is None:
+        timeline.fence()  # none can be recorded until the capture ends
+        if capture.ended:
+            event.check_uncaptured()
+        timeline.withdraw()
+        if capture.foreign:
+            timeline.exposed = True
+        else:
+            capture.enrol(timeline)
+    elif timeline.capture is not capture and not (capture.foreign or timeline.capture.foreign):
+        raise CaptureError("The event belongs to another capture, and two captures cannot be merged.")
+    return True
+
+
+cdef class Event(Owner):
+
+    cdef NativeEvent open(self):
+        if self.resource is None:
+            raise ClosedError("The event is closed.")
+        return <NativeEvent>self.resource
+
+    cdef int check_uncaptured(self) except -1:
+        if self.capture is not None:
+            raise CaptureError(
+                "The event was last recorded in a capture, where it only orders nodes: it never completes and "
+                "has no time. Record it again outside the capture."
+            )
+        return 0
+
+    cdef int fail(self, int status, str doing) except -1:
+        error = (<DeviceCore>self.device).error(status, doing)
+        if rt_status_is_fatal(status) and self.recorded_on is not None:
+            # The stream must learn of its fault too, and that somebody has been told.
+            if self.recorded_on.reached(self.recorded_count):
+                self.recorded_on.report(self.recorded_count)
+        raise error
+
+    cdef int wait(self, Patience* patience) except -1:
+        cdef NativeEvent handle = self.open()
+        cdef DeviceCore device = handle.device
+        cdef int status
+        patience.sleep_at_once = self.blocking
+        handle.owners += 1
+        try:
+            while True:
+                device.check_usable()
+                self.check_uncaptured()
+                status = poll(device, device.table.event_query, handle.native, patience, NULL)
+                if status != RT_NOT_READY:
+                    break
+                keep_waiting(patience)
+            if status != RT_OK:
+                self.fail(status, "finish queued work")
+        finally:
+            handle.drop()
+        return 0
+
+    @property
+    def handle(self) -> int:
+        """On CUDA, the CUevent."""
+        cdef NativeEvent handle = self.open()
+        self.exposed = True
+        return <uintptr_t>handle.native
+
+    @property
+    def closed(self) -> bool:
+        return self.resource is None
+
+    def close(self) -> None:
+        """Destroys the event. Work that waits for it is not affected."""
+        self.recorded_on = self.capture = None
+        self.disown()
+
+    def query(self) -> bool:
+        """Whether the work before its latest record is done. An event that was never recorded is."""
+        cdef NativeEvent handle = self.open()
+        handle.device.check_usable()
+        self.check_uncaptured()
+        cdef int status = handle.device.table.event_query(handle.device.native, handle.native, 0)
+        if status != RT_OK and status != RT_NOT_READY:
+            self.fail(status, "finish queued work")
+        return status == RT_OK
+
+    def synchronize(self, timeout=None) -> None:
+        """Waits for the work before its latest record."""
+        cdef Patience patience
+        begin_wait(&patience, timeout)
+        self.wait(&patience)
+        if self.recorded_on is not None:
+            self.recorded_on.report(self.recorded_count)
+
+    def elapsed_time(self, end) -> float:
+        """Milliseconds of device time from this event to `end`. Waits for both if it has to."""
+        cdef Patience patience
+        cdef double milliseconds = 0
+        cdef int status
+        if not isinstance(end, Event):
+            raise TypeError(f"elapsed_time takes an event, not {type(end).__name__}")
+        while True:
+            if not (is_timed(self) and is_timed(<Event>end) and self.device is (<Event>end).device):
+                check_timed(self, <Event>end)
+            if process.unusual or (<DeviceCore>self.device).fault is not None:
+                (<DeviceCore>self.device).check_usable()
+            status = (<DeviceCore>self.device).table.event_elapsed(
+                (<DeviceCore>self.device).native, (<NativeEvent>self.resource).native,
+                (<NativeEvent>(<Event>end).resource).native, &milliseconds,
+            )
+            if status == RT_OK:
+                return milliseconds
+            if status != RT_NOT_READY:
+                (<Event>end).fail(status, "time two events")
+            begin_wait(&patience, None)
+            self.wait(&patience)
+            (<Event>end).wait(&patience)
+
+
+cdef inline bint is_timed(Event event) noexcept:
+    return event.resource is not None and event.timing and event.capture is None and event.recorded_on is not None
+
+
+cdef int check_timed(Event start, Event end) except -1:
+    cdef Event event
+    for event in (start, end):
+        event.open()
+        event.check_uncaptured()
+        if not event.timing:
+            raise ValueError("an event made with timing=False has no time")
+        if event.recorded_on is None and not event.exposed:
+            raise ValueError("an event has no time until it is recorded")
+    if start.device is not end.device:
+        raise ValueError("events of two devices have no common clock")
+    return 0

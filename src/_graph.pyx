@@ -1,0 +1,399 @@
+"""Captures, graphs and executables."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from rtcore._backend cimport RT_CAPTURE_RELAXED, RT_OK, rt_graph_refusal, rt_graph_visitor
+from rtcore._callback cimport Callback
+from rtcore._device cimport DeviceCore, classes, new
+from rtcore._kernel cimport LoadedModule
+from rtcore._lifetime cimport Hold, Keep, captures_ended, hold, keep
+from rtcore._process cimport check_caller, in_callback, process
+from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
+
+from rtcore._errors import CaptureError, ClosedError, Error
+
+
+cdef inline Timeline timeline_of(object stream):
+    if not isinstance(stream, classes.stream):
+        raise TypeError(f"expected a stream, not {type(stream).__name__}")
+    if (<Owner>stream).resource is None:
+        raise ClosedError("The stream is closed.")
+    return <Timeline>(<Owner>stream).resource
+
+
+@cython.no_gc
+cdef class GraphHandle(Resource):
+
+    cdef int take(self) except -1:
+        self.owners += 1
+        try:
+            self.turn.take(NULL)
+        except BaseException:
+            self.drop()
+            raise
+        return 0
+
+    cdef void give(self) noexcept:
+        self.turn.give()
+        self.drop()
+
+    cdef int release(self) except -1:
+        cdef int status
+        with nogil:
+            if self.executable:
+                status = self.device.table.executable_destroy(self.device.native, self.native)
+            else:
+                status = self.device.table.graph_destroy(self.device.native, self.native)
+        return status
+
+
+cdef GraphHandle wrap_handle(DeviceCore device, void* native, bint executable):
+    cdef GraphHandle handle = GraphHandle.__new__(GraphHandle)
+    handle.device, handle.native, handle.executable = device, native, executable
+    handle.turn = Turn.__new__(Turn)
+    return handle
+
+
+cdef Recording begin_capture(Timeline timeline, int mode, tuple owners):
+    cdef Patience patience
+    cdef DeviceCore device = timeline.device
+    cdef Capture capture = Capture()
+    cdef Recording recording = Recording.__new__(Recording)
+    cdef int status = RT_OK
+    device.check_usable()
+    if timeline.fault is not None:
+        timeline.raise_fault()
+    for owner in owners:
+        if isinstance(owner, Owner):
+            if (<Owner>owner).resource is None:
+                raise ClosedError(f"keep names a closed {type(owner).__name__}.")
+            capture.hold((<Owner>owner).resource)
+        capture.objects.append(owner)
+    recording.graph = <Graph>new(classes.graph)
+    recording.graph.device, recording.graph.recording = device, True
+    recording.thread = 0 if mode == RT_CAPTURE_RELAXED else pthread_self()
+    timeline.lock(NULL)
+    timeline.owners += 1
+    try:
+        if timeline.capture is not None:
+            raise CaptureError("The stream is capturing already. End that capture first.")
+        timeline.fence()  # none can be recorded until the capture ends
+        begin_wait(&patience, None)
+        while device.synchronizing:  # that wait would invalidate the capture
+            nap(&patience)
+        capture.enrol(timeline)
+        process.captures += 1
+        status = -1
+        try:
+            with nogil:
+                status = device.table.capture_begin(device.native, timeline.native, mode)
+        finally:
+            if status != RT_OK:
+                disband(capture)
+    finally:
+        timeline.turn.give()
+        timeline.drop()
+    device.check(status, "begin a capture")
+    recording.capture = capture
+    return recording
+
+
+cdef int disband(Capture capture) except -1:
+    cdef Timeline member
+    capture.ended = True
+    members, capture.members = capture.members, []
+    for member in members:
+        member.capture = None
+    process.captures -= 1
+    if not process.captures:
+        captures_ended()
+    for member in members:
+        member.drop()
+    return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Recording:
+    """The right to end a capture. If it is dropped, the capture is abandoned."""
+
+    def __dealloc__(self):
+        if self.capture is not None and not (process.exiting or in_callback()):
+            abandon(self)
+
+    cdef int end(self, void** graph) except -1:
+        """Ends the capture with no operation under way on any of its streams, and returns the status."""
+        cdef Capture capture = self.capture
+        cdef Timeline member, origin
+        cdef int status = RT_OK
+        cdef list locked = []
+        try:
+            while len(locked) < len(capture.members):
+                member = capture.members[len(locked)]
+                member.turn.take(NULL)
+                locked.append(member)
+            if capture.ended:
+                raise CaptureError("The capture has ended already.")
+            origin = locked[0]
+            capture.ended = True
+            try:
+                with nogil:
+                    status = origin.device.table.capture_end(origin.device.native, origin.native, graph)
+            finally:
+                disband(capture)
+        finally:
+            for member in locked:
+                member.turn.give()
+        return status
+
+    def finish(self):
+        cdef void* native = NULL
+        cdef Capture capture = self.capture
+        cdef Graph graph = self.graph
+        cdef DeviceCore device = graph.device
+        check_caller()
+        if self.thread and self.thread != pthread_self():
+            raise CaptureError("A capture must end on the thread that began it, unless its mode is 'relaxed'.")
+        cdef int status = self.end(&native)
+        cdef bint wanted = graph.recording
+        error = device.error(status, "end a capture") if status != RT_OK else None
+        graph.recording = False
+        holds, objects, capture.holds, capture.objects = capture.holds, capture.objects, {}, []
+        if error is not None:
+            raise error
+        graph.own(wrap_handle(device, native, False))
+        graph.holds, graph.objects = list(holds.values()), tuple(objects)
+        if not wanted:
+            graph.close()
+        return graph
+
+    def abandon(self) -> None:
+        abandon(self)
+
+
+cdef int abandon(Recording recording) except -1:
+    cdef void* native = NULL
+    cdef GraphHandle handle
+    cdef Capture capture = recording.capture
+    if capture.ended or process.forked:
+        return 0
+    # An unjoined or invalidated capture fails to end, which is as good.
+    cdef int status = recording.end(&native)
+    if status == RT_OK and native != NULL:
+        handle = wrap_handle(recording.graph.device, native, False)
+        handle.owners = 1
+        handle.drop()
+    recording.graph.recording = False
+    capture.holds, capture.objects = {}, []
+    return 0
+
+
+cdef int add_node(void* found, void* node, int kind, void* function) except -1 with gil:
+    (<tuple>found)[0].append((<uintptr_t>node, kind, <uintptr_t>function))
+    return RT_OK
+
+
+cdef int add_edge(void* found, void* source, void* target) except -1 with gil:
+    (<tuple>found)[1].append((<uintptr_t>source, <uintptr_t>target))
+    return RT_OK
+
+
+cdef object refusal_error(Graph graph, object error, rt_graph_refusal* refusal):
+    reason = None if refusal.reason == NULL else refusal.reason.decode("utf-8", "replace")
+    try:
+        return graph._refusal(error, <uintptr_t>refusal.node, reason)
+    except Error:
+        return error  # the graph could not be read either
+
+
+cdef class Graph(Owner):
+
+    cdef GraphHandle open(self):
+        if self.recording:
+            raise CaptureError("The graph is still being captured. Use it after the `with` block.")
+        if self.resource is None:
+            raise ClosedError("The graph is closed, or its capture failed.")
+        return <GraphHandle>self.resource
+
+    cdef tuple describe(self, GraphHandle handle):
+        found = ([], [])
+        cdef rt_graph_visitor visitor = rt_graph_visitor(<void*>found, add_node, add_edge)
+        handle.device.check(
+            handle.device.table.graph_visit(handle.device.native, handle.native, &visitor), "list a graph's nodes")
+        return found
+
+    @property
+    def handle(self) -> int:
+        """On CUDA, the CUgraph."""
+        return <uintptr_t>self.open().native
+
+    @property
+    def closed(self) -> bool:
+        return self.resource is None and not self.recording
+
+    def close(self) -> None:
+        """Lets go of the graph and of what it uses. Its executables stay valid."""
+        self.recording = False
+        self.disown()
+        self.holds = self.objects = None
+
+    def _structure(self) -> tuple:
+        """(handle, kind, kernel name or None) for each node, and (source, target) for each edge."""
+        cdef Hold claim
+        cdef GraphHandle handle = self.open()
+        holds = self.holds
+        handle.device.check_usable()
+        handle.take()
+        try:
+            nodes, edges = self.describe(handle)
+        finally:
+            handle.give()
+        names = {}
+        for claim in holds:
+            if isinstance(claim.resource, LoadedModule):
+                names.update((<LoadedModule>claim.resource).kernel_names)
+        return [(node, kind, names.get(function)) for node, kind, function in nodes], edges
+
+    def instantiate(self):
+        """An executable, which owns what the graph uses."""
+        cdef Executable executable = <Executable>new(classes.executable)
+        cdef rt_graph_refusal refusal = rt_graph_refusal(NULL, NULL)
+        cdef void* native = NULL
+        cdef int status
+        cdef GraphHandle handle = self.open()
+        cdef DeviceCore device = handle.device
+        holds, objects = self.holds, self.objects
+        device.check_usable()
+        handle.take()
+        try:
+            with nogil:
+                status = device.table.graph_instantiate(device.native, handle.native, &native, &refusal)
+            error = device.error(status, "instantiate a graph") if status != RT_OK else None
+        finally:
+            handle.give()
+        if error is not None:
+            raise refusal_error(self, error, &refusal)
+        executable.device = device
+        executable.own(wrap_handle(device, native, True))
+        executable.adopt_contents(<GraphHandle>executable.resource, holds, objects)
+        return executable
+
+
+cdef class Executable(Owner):
+
+    cdef GraphHandle open(self):
+        if self.resource is None:
+            raise ClosedError("The executable is closed.")
+        return <GraphHandle>self.resource
+
+    cdef int adopt_contents(self, GraphHandle handle, list holds, tuple objects) except -1:
+        self.holds = [hold((<Hold>claim).resource, handle) for claim in holds]
+        self.objects = objects or None
+        self.callbacks = tuple([each for each in objects if type(each) is Callback]) if objects else None
+        return 0
+
+    cdef int queue(self, Timeline timeline, bint run) except -1:
+        cdef Patience patience
+        cdef int status = RT_OK
+        cdef Keep kept = None
+        cdef tuple callbacks = None
+        cdef GraphHandle handle = self.open()
+        cdef DeviceCore device = handle.device
+        if timeline.device is not device:
+            raise ValueError(
+                f"an executable of {device.label} cannot be queued on a stream of {timeline.device.label}")
+        if process.unusual:
+            check_caller()
+        handle.take()
+        try:
+            if timeline.runs_inline:  # it would otherwise wait for earlier launches deaf to Ctrl-C
+                begin_wait(&patience, None)
+                for earlier, count in handle.uses():
+                    (<Timeline>earlier).wait(count, &patience)
+            timeline.enter()
+            try:
+                if timeline.capture is not None:
+                    raise CaptureError(
+                        "An executable cannot be launched or uploaded inside a capture. Queue its work instead.")
+                if self.resource is None:
+                    self.open()
+                timeline.use(handle)
+                if run and self.objects is not None:
+                    # Only a root keeps the cycle collector from clearing these while the launch is queued.
+                    kept, callbacks = keep(device, self.objects, 0), self.callbacks
+                    timeline.use(kept)
+                    if callbacks:
+                        timeline.fence()
+                    for callback in callbacks:
+                        (<Callback>callback).expect_run(timeline)
+                with nogil:
+                    if run:
+                        status = device.table.executable_launch(device.native, timeline.native, handle.native)
+                    else:
+                        status = device.table.executable_upload(device.native, timeline.native, handle.native)
+                if status != RT_OK and callbacks:
+                    for callback in callbacks:
+                        (<Callback>callback).cancel_run()
+            except BaseException:
+                timeline.leave()
+                raise
+            timeline.finish(status, "launch a graph" if run else "upload a graph")
+        finally:
+            handle.give()
+            if kept is not None:
+                kept.drop()
+        return 0
+
+    @property
+    def handle(self) -> int:
+        """On CUDA, the CUgraphExec."""
+        return <uintptr_t>self.open().native
+
+    @property
+    def closed(self) -> bool:
+        return self.resource is None
+
+    def close(self) -> None:
+        """Lets go of the executable and of what it uses. Queued launches still run."""
+        self.disown()
+        self.holds = self.objects = self.callbacks = None
+
+    def launch(self, stream) -> None:
+        """Queues the graph's work. Launches of one executable never overlap, whatever their streams."""
+        self.queue(timeline_of(stream), True)
+
+    def upload(self, stream) -> None:
+        """Queues the set-up that the first launch would otherwise pay for."""
+        self.queue(timeline_of(stream), False)
+
+    def update(self, graph) -> None:
+        """Takes the parameters of a graph of the same shape, for later launches."""
+        cdef rt_graph_refusal refusal = rt_graph_refusal(NULL, NULL)
+        cdef int status
+        if not isinstance(graph, Graph):
+            raise TypeError(f"update takes a graph, not {type(graph).__name__}")
+        cdef GraphHandle handle = self.open(), source
+        cdef DeviceCore device = handle.device
+        device.check_usable()
+        handle.take()
+        try:
+            source = (<Graph>graph).open()
+            holds, objects = (<Graph>graph).holds, (<Graph>graph).objects
+            if source.device is not device:
+                raise ValueError(f"an executable of {device.label} cannot take a graph of {source.device.label}")
+            source.take()
+            try:
+                with nogil:
+                    status = device.table.executable_update(device.native, handle.native, source.native, &refusal)
+                error = device.error(status, "update an executable") if status != RT_OK else None
+            finally:
+                source.give()
+            # The old contents go once the turn is given back, as their finalizers may want it.
+            _replaced = self.holds, self.objects
+            if error is None and self.resource is not None:
+                self.adopt_contents(handle, holds, objects)
+        finally:
+            handle.give()
+        if error is not None:
+            raise refusal_error(<Graph>graph, error, &refusal)

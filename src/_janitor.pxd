@@ -1,0 +1,15 @@
+from libc.stdint cimport uint64_t
+
+from rtcore._waiting cimport sem_t
+
+
+cdef class Janitor:
+    cdef sem_t bell
+    cdef bint rung
+    cdef uint64_t delay_ns
+    cdef str name
+    cdef object chore
+    cdef object thread
+
+    cdef int start(self) except -1
+    cdef void ring(self) noexcept

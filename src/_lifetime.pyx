@@ -1,0 +1,346 @@
+"""Who still uses what, and the release of what nobody does.
+
+Each stream counts its operations, and a resource notes the count of its last use on each stream. When
+its last owner lets go, it is parked on a stream that has not got that far, and released later. All of
+this state is guarded by the GIL.
+"""
+
+cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
+
+from rtcore._backend cimport RT_DEINITIALIZED, RT_OK, RT_RELEASES_ARE_SAFE, rt_status_is_fatal
+from rtcore._process cimport now_ns, process
+from rtcore._waiting cimport expired, nap, sem_post
+
+import warnings
+from collections import deque
+
+from rtcore._errors import Error
+
+cdef enum:
+    # Parking this much makes the stream's next operation record a fence.
+    FENCE_BYTES = 16 << 20
+    # Each of the reaper's passes takes the GIL from the user's threads, so they are rare.
+    REAPER_DELAY_NS = 20_000_000
+
+cdef set watched = set()
+cdef list tickets = []
+cdef list devices = []
+cdef Py_ssize_t devices_adopted = 0
+
+
+@cython.no_gc
+cdef class Resource:
+    """Something that queued work can use. It outlives its owners until that work is done."""
+
+    def __dealloc__(self):
+        cdef Use use
+        for use in self.earlier:
+            Py_XDECREF(use.progress)
+
+    cdef void note(self, Progress progress, uint64_t count) noexcept:
+        cdef size_t index = 0
+        cdef Use use
+        cdef Progress other
+        if self.progress is progress:
+            self.count = max(self.count, count)
+            return
+        while index < self.earlier.size():
+            use = self.earlier[index]
+            other = <Progress>use.progress
+            if other is progress:
+                count = max(count, use.count)
+            elif other.completed < use.count or other.troubled:
+                index += 1
+                continue
+            self.earlier[index] = self.earlier.back()
+            self.earlier.pop_back()
+            Py_DECREF(other)
+        if self.progress is not None and (self.progress.completed < self.count or self.progress.troubled):
+            Py_INCREF(self.progress)
+            self.earlier.push_back(Use(<PyObject*>self.progress, self.count))
+        self.progress, self.count = progress, count
+
+    cdef bint pending(self) noexcept:
+        """Whether work may still use it; if so, `progress` and `count` are such a use. Forgets the others."""
+        while self.progress is None or self.progress.completed >= self.count:
+            if self.earlier.empty():
+                return False
+            self.progress, self.count = <Progress>self.earlier.back().progress, self.earlier.back().count
+            self.earlier.pop_back()
+            Py_DECREF(self.progress)
+        return True
+
+    cdef list uses(self):
+        """Every (stream, count) that may have touched it, through graphs too."""
+        cdef Use use
+        cdef vector[Use] earlier = self.earlier
+        found = []
+        for use in earlier:
+            Py_INCREF(<object>use.progress)
+        for use in earlier:
+            found.append((<object>use.progress, use.count))
+            Py_DECREF(<object>use.progress)
+        if self.progress is not None:
+            found.append((self.progress, self.count))
+        if self.replayers:
+            for replayer in tuple(self.replayers):
+                found += (<Resource>replayer).uses()
+        return found
+
+    cdef void drop(self) noexcept:
+        self.owners -= 1
+        if self.owners or self.retired:
+            return
+        self.retired = True
+        if process.forked or process.exiting:
+            Py_INCREF(self)
+        else:
+            self.retire()
+
+    cdef int retire(self) except -1:
+        """The last owner has let go."""
+        return self.settle()
+
+    cdef int settle(self) except -1:
+        if self.owners:
+            self.retired = False
+        elif self.pending():
+            self.progress.park(self, self.count)
+        else:
+            self.dispose()
+        return 0
+
+    cdef int dispose(self) except -1:
+        """No work uses it any more: releases it on a thread where that is safe."""
+        if self.device.traits & RT_RELEASES_ARE_SAFE:
+            self.release_now()
+        else:
+            (<Disposer>self.device.disposer).add(self)
+        return 0
+
+    cdef void release_now(self) noexcept:
+        cdef int status = self.release()
+        if status == RT_OK or status == RT_DEINITIALIZED:
+            return
+        error = self.device.error(status, "release a resource, which is leaked")
+        if not rt_status_is_fatal(status):
+            warnings.warn(str(error), ResourceWarning, stacklevel=1)
+
+    cdef int release(self) except -1:
+        """Gives it back to the backend, and returns the status."""
+        return RT_OK
+
+
+@cython.no_gc
+cdef class Progress(Resource):
+    """How far a stream is known to have got, and the resources that wait for it to get further."""
+
+    cdef int park(self, Resource resource, uint64_t count) except -1:
+        if self.parked.empty():
+            watched.add(self)
+            reaper.ring()
+        Py_INCREF(resource)
+        # The queue yields its greatest key first.
+        self.parked.push(pair[uint64_t, uintptr_t](~count, <uintptr_t><PyObject*>resource))
+        self.parked_bytes += resource.nbytes
+        self.unfenced_bytes += resource.nbytes
+        if self.unfenced_bytes >= FENCE_BYTES:
+            self.checkpoint = 0
+        return 0
+
+    cdef int collect(self) except -1:
+        """Lets go of what finished work held. That can run any finalizer, so hold no turn."""
+        cdef Resource resource
+        while not self.parked.empty() and ~self.parked.top().first <= self.completed:
+            resource = <Resource><PyObject*>self.parked.top().second
+            self.parked.pop()
+            Py_DECREF(resource)
+            self.parked_bytes -= resource.nbytes
+            if self.parked.empty():
+                watched.discard(self)
+            resource.settle()
+        return 0
+
+    cdef int tend(self) except -1:
+        """Finds out, without waiting, how far the stream has got."""
+        return 0
+
+
+@cython.no_gc
+cdef class Owner:
+    """The base of every object that keeps a resource alive."""
+
+    def __init__(self, *arguments, **options):
+        raise TypeError(f"{type(self).__name__} objects come from a device, and cannot be made directly")
+
+    def __dealloc__(self):
+        cdef Resource resource = self.resource
+        if resource is not None:
+            self.resource = None
+            resource.drop()
+
+    cdef void own(self, Resource resource) noexcept:
+        resource.owners += 1
+        self.resource = resource
+
+    cdef void disown(self) noexcept:
+        cdef Resource resource = self.resource
+        if resource is not None:
+            self.resource = None
+            resource.drop()
+
+
+@cython.final
+@cython.no_gc
+cdef class Hold(Owner):
+    """A graph's claim on a resource. Through it, an executable's launches count as uses at no cost."""
+
+    def __dealloc__(self):
+        cdef Use use
+        if self.replayer is None:
+            return
+        self.resource.replayers.remove(self.replayer)
+        for use in self.replayer.earlier:
+            self.resource.note(<Progress>use.progress, use.count)
+        if self.replayer.progress is not None:
+            self.resource.note(self.replayer.progress, self.replayer.count)
+
+
+cdef Hold hold(Resource resource, Resource replayer):
+    cdef Hold claim = Hold.__new__(Hold)
+    claim.own(resource)
+    if replayer is not None:
+        if resource.replayers is None:
+            resource.replayers = []
+        resource.replayers.append(replayer)
+        claim.replayer = replayer
+    return claim
+
+
+@cython.final
+@cython.no_gc
+cdef class Keep(Resource):
+    """A Python object that queued work needs. The cycle collector cannot see in, so cannot clear it."""
+
+    cdef int dispose(self) except -1:
+        # Another library's destructor might make a call that breaks a capture.
+        if process.captures:
+            return (<Disposer>self.device.disposer).add(self)
+        return self.release()
+
+    cdef int release(self) except -1:
+        self.payload = None
+        return RT_OK
+
+
+cdef Keep keep(DeviceCore device, object payload, uint64_t nbytes):
+    """The caller is its one owner, and must drop it."""
+    cdef Keep kept = Keep.__new__(Keep)
+    kept.device, kept.payload, kept.nbytes, kept.owners = device, payload, nbytes, 1
+    return kept
+
+
+@cython.final
+cdef class Disposer:
+    """Runs a device's releases on a thread of its own, as they may wait for the device, and between captures."""
+
+    cdef int add(self, Resource resource) except -1:
+        self.backlog.append(resource)
+        self.backlog_bytes += resource.nbytes
+        self.added += 1
+        self.janitor.ring()
+        return 0
+
+    cdef int flush(self, Patience* patience, double longest) except -1:
+        """Waits for the releases so far, but gives up quietly during a capture or when time is up."""
+        cdef uint64_t wanted = self.added, started = now_ns()
+        while self.done < wanted and not (process.captures or process.exiting or expired(patience)):
+            if now_ns() - started > longest * 1e9:
+                break
+            try:
+                nap(patience)
+            except TimeoutError:
+                break
+        return 0
+
+    def _work(self):
+        cdef Resource resource
+        if not self.adopted:
+            self.adopted = True
+            self.device.table.device_adopt_thread(self.device.native)
+        while self.backlog and not (process.captures or process.exiting):
+            resource = self.backlog.popleft()
+            resource.release_now()
+            self.backlog_bytes -= resource.nbytes
+            self.done += 1
+
+
+cdef void captures_ended() noexcept:
+    cdef DeviceCore device
+    for device in devices:
+        if (<Disposer>device.disposer).backlog:
+            (<Disposer>device.disposer).janitor.ring()
+
+
+@cython.final
+@cython.no_gc
+cdef class Ticket:
+    cdef object payload
+    cdef bint called
+
+
+cdef void* keep_until_called(object payload) except NULL:
+    """Keeps `payload` until `stop_keeping` gets the result, which any thread may do without the GIL."""
+    cdef Ticket ticket = Ticket.__new__(Ticket)
+    ticket.payload = payload
+    tickets.append(ticket)
+    Py_INCREF(ticket)  # the call may come after the interpreter has gone
+    return <void*>ticket
+
+
+cdef void stop_keeping(void* ticket) noexcept nogil:
+    (<Ticket>ticket).called = True
+    sem_post(&reaper.bell)
+
+
+cdef list streams_with_parked_work():
+    return list(watched)
+
+
+def _reap():
+    """Releases what finished work held, so that users need not synchronise for that."""
+    global devices_adopted
+    cdef DeviceCore device
+    cdef Progress progress
+    cdef Ticket ticket
+    while devices_adopted < len(devices):
+        device = devices[devices_adopted]
+        devices_adopted += 1
+        device.table.device_adopt_thread(device.native)
+    for ticket in tuple(tickets):
+        if ticket.called:
+            tickets.remove(ticket)
+            Py_DECREF(ticket)
+    for progress in tuple(watched):
+        try:
+            progress.tend()
+        except Error:
+            pass  # tried again on the next pass; a lasting failure also meets the stream's users
+        progress.collect()
+    if watched:
+        reaper.ring()
+
+
+cdef Janitor reaper = Janitor("rtcore-reaper", _reap, REAPER_DELAY_NS)
+
+
+cdef int start_threads(DeviceCore device) except -1:
+    cdef Disposer disposer = Disposer.__new__(Disposer)
+    disposer.device, disposer.backlog = device, deque()
+    disposer.janitor = Janitor(f"rtcore-disposer-{device.label}", disposer._work, 0)
+    device.disposer = disposer
+    reaper.start()
+    disposer.janitor.start()
+    devices.append(device)
+    return 0

@@ -1,0 +1,209 @@
+"""Allocations from a backend, and what happens when it has no more."""
+
+cimport cython
+
+from rtcore._backend cimport RT_HOST_DEVICE, RT_OK, RT_OUT_OF_MEMORY
+from rtcore._device cimport to_index
+from rtcore._lifetime cimport Disposer, Progress, streams_with_parked_work
+from rtcore._waiting cimport Patience, begin_wait
+
+from rtcore._errors import CaptureError
+
+cdef uint64_t MAX_ALIGNMENT = 1 << 30
+# An allocation waits while more than this is in line to be freed.
+cdef uint64_t MAX_BACKLOG_BYTES = 1 << 30
+cdef double FOREVER = float("inf")
+
+
+@cython.no_gc
+cdef class Memory(Resource):
+    """A range of addresses that buffers view."""
+
+
+@cython.final
+@cython.no_gc
+cdef class Allocation(Memory):
+    cdef uint64_t base
+
+    cdef int release(self) except -1:
+        cdef int status = RT_OK
+        if self.base:
+            with nogil:
+                if self.pinned:
+                    status = self.device.table.free_pinned(self.device.native, self.base)
+                else:
+                    status = self.device.table.free(self.device.native, self.base)
+        return status
+
+
+@cython.final
+@cython.no_gc
+cdef class OrderedAllocation(Memory):
+    cdef uint64_t base
+    cdef Timeline home
+
+    cdef int retire(self) except -1:
+        # If only its own stream can still be using it, the free can simply follow that work.
+        cdef Timeline home = self.home
+        cdef int status
+        if self.earlier.empty() and self.progress is home and home.try_enter():
+            with nogil:
+                status = self.device.table.free_ordered(self.device.native, home.native, self.base)
+            home.leave()
+            if status == RT_OK:
+                return 0
+        elif home.exposed and not home.gone:
+            home.submitted += 1  # stands for what other libraries have queued there
+            self.note(home, home.submitted)
+        return self.settle()
+
+    cdef int release(self) except -1:
+        cdef Timeline service = self.device.service
+        cdef int status
+        service.turn.take(NULL)
+        try:
+            with nogil:
+                status = self.device.table.free_ordered(self.device.native, service.native, self.base)
+        finally:
+            service.turn.give()
+        return status
+
+
+cdef uint64_t to_alignment(object alignment) except? 0:
+    if alignment is None:
+        return 0
+    alignment = to_index(alignment, "alignment")
+    if not 0 < alignment <= MAX_ALIGNMENT or alignment & (alignment - 1):
+        raise ValueError(f"alignment must be a power of two up to {MAX_ALIGNMENT}, not {alignment}")
+    return alignment
+
+
+cdef inline uint64_t padding(DeviceCore device, uint64_t alignment) noexcept:
+    return alignment - device.info.alignment if alignment > device.info.alignment else 0
+
+
+cdef inline uint64_t align_up(uint64_t pointer, uint64_t alignment) noexcept:
+    return (pointer + alignment - 1) & ~(alignment - 1) if alignment else pointer
+
+
+cdef tuple memory_info(DeviceCore device):
+    cdef uint64_t free_bytes = 0, total_bytes = 0
+    cdef int status
+    with nogil:
+        status = device.table.device_memory(device.native, &free_bytes, &total_bytes)
+    device.check(status, "report its memory")
+    return free_bytes, total_bytes
+
+
+cdef int reclaim(DeviceCore device) except -1:
+    """Waits until all that users have let go of is really free."""
+    cdef Patience patience
+    cdef Progress progress
+    cdef Timeline timeline, service = device.service
+    begin_wait(&patience, None)
+    for progress in streams_with_parked_work():
+        timeline = <Timeline>progress
+        try:
+            while timeline.device is device and timeline.parked_bytes:
+                timeline.wait(~timeline.parked.top().first, &patience)
+        except CaptureError:
+            pass  # another library is capturing it
+    (<Disposer>device.disposer).flush(&patience, FOREVER)
+    if device.info.has_ordered_allocation:
+        service.wait(service.everything(), &patience)
+        with nogil:
+            device.table.trim_ordered(device.native)
+    return 0
+
+
+cdef str describe_size(uint64_t nbytes):
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >> shift:
+            return f"{nbytes} bytes ({nbytes / 2.0 ** shift:.1f} {unit})"
+    return f"{nbytes} bytes"
+
+
+cdef object allocation_error(DeviceCore device, int status, uint64_t nbytes, bint pinned):
+    kind = "pinned host memory" if pinned else "memory"
+    error = device.error(status, f"allocate {describe_size(nbytes)} of {kind}")
+    if status == RT_OUT_OF_MEMORY:
+        free_bytes, total_bytes = host_memory_info() if pinned else memory_info(device)
+        error.requested, error.free = nbytes, free_bytes
+        error.args = (f"{error} Free: {describe_size(free_bytes)} of {describe_size(total_bytes)}.",)
+    return error
+
+
+cdef tuple host_memory_info():
+    import os
+
+    page = os.sysconf("SC_PAGE_SIZE")
+    return os.sysconf("SC_AVPHYS_PAGES") * page, os.sysconf("SC_PHYS_PAGES") * page
+
+
+cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bint pinned):
+    """Memory that is ready for any stream."""
+    cdef Patience patience
+    cdef int status = RT_OK
+    cdef uint64_t base = 0, padded = nbytes + padding(device, alignment)
+    cdef Allocation memory = Allocation.__new__(Allocation)
+    device.check_usable()
+    if (<Disposer>device.disposer).backlog_bytes > MAX_BACKLOG_BYTES:
+        begin_wait(&patience, None)
+        (<Disposer>device.disposer).flush(&patience, FOREVER)
+    for retry in range(2 if nbytes else 0):
+        if retry:
+            reclaim(device)
+        with nogil:
+            if pinned:
+                status = device.table.allocate_pinned(device.native, padded, &base)
+            else:
+                status = device.table.allocate(device.native, padded, &base)
+        if status != RT_OUT_OF_MEMORY or (padded > device.info.total_memory and not pinned):
+            break
+    if status != RT_OK:
+        raise allocation_error(device, status, nbytes, pinned)
+    memory.device, memory.nbytes = device, nbytes
+    memory.base, memory.pointer = base, align_up(base, alignment)
+    memory.pinned, memory.on_host = pinned, pinned or device.traits & RT_HOST_DEVICE
+    return memory
+
+
+cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignment):
+    """Memory for work that is queued on this stream from now on."""
+    cdef DeviceCore device = timeline.device
+    cdef uint64_t base = 0, padded = nbytes + padding(device, alignment)
+    cdef OrderedAllocation memory
+    cdef int status = RT_OK, retry
+    if not (nbytes and device.info.has_ordered_allocation):
+        return allocate_for(timeline, nbytes, alignment)
+    memory = OrderedAllocation.__new__(OrderedAllocation)
+    for retry in range(2):
+        if retry:
+            reclaim(device)
+        timeline.enter()
+        if timeline.capture is not None:
+            timeline.leave()
+            return allocate_for(timeline, nbytes, alignment)
+        memory.progress, memory.count = timeline, timeline.current
+        try:
+            with nogil:
+                status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
+        finally:
+            timeline.leave()
+        if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:
+            break
+    if status != RT_OK:
+        raise allocation_error(device, status, nbytes, False)
+    memory.device, memory.nbytes, memory.home = device, nbytes, timeline
+    memory.base, memory.pointer = base, align_up(base, alignment)
+    return memory
+
+
+cdef Memory allocate_for(Timeline timeline, uint64_t nbytes, uint64_t alignment):
+    """Ordinary memory, which a capture in progress owns. A graph's memory nodes would limit it to one executable."""
+    timeline.enter()  # holds back a producer that is far ahead
+    timeline.finish(RT_OK, "")
+    cdef Memory memory = allocate(timeline.device, nbytes, alignment, False)
+    if timeline.capture is not None:
+        timeline.capture.hold(memory)
+    return memory

@@ -1,0 +1,22 @@
+from libc.stdint cimport uint64_t
+
+
+cdef struct Process:
+    # Nonzero while `check_caller` might refuse, so that hot paths test one word.
+    int unusual
+    # After a fork, and at exit, destructors leak rather than call a backend.
+    bint forked
+    bint exiting
+    # Captures that rtcore has begun and not ended, on all devices.
+    int captures
+
+
+cdef Process process
+
+cdef int check_caller() except -1
+cdef bint in_callback() noexcept
+cdef void enter_callback() noexcept
+cdef void leave_callback() noexcept
+cdef int note_backend_started() except -1
+cdef uint64_t now_ns() noexcept nogil
+cdef void sleep_ns(uint64_t duration) noexcept nogil
