@@ -72,7 +72,7 @@ def lay_out(
         reserved_macros + user_macros,
         "#include <rtcore_cpu/environment.h>",
         USER_START,
-        IMPLICIT_HEADER if getattr(analysis, "implicit_header", False) else "",
+        IMPLICIT_HEADER if analysis.implicit_header else "",
         *(relocate(f'#include "{name}"') for name in pre_included),
         '#include "source.cu"',
         USER_END,
