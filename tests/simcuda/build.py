@@ -46,7 +46,9 @@ def _header_candidates(command):
         # Looking beside the interpreter first saves starting it.
         yield from Path(python).parent.parent.glob(f"lib/python3*/site-packages/{_WHEEL_HEADERS}")
         yield from (Path(path, _WHEEL_HEADERS) for path in _import_paths(python))
-    for toolkit in filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]):
+    for toolkit in filter(
+        None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    ):
         yield Path(toolkit, "include")
 
 

@@ -40,7 +40,7 @@ def ptx(version="9.0"):
 
 
 def fatbin(*options, cubins=(), ptxs=()):
-    nvfatbin = pytest.importorskip("cuda.bindings.nvfatbin", reason="needs cuda.bindings 13.2 or later")
+    nvfatbin = pytest.importorskip("cuda.bindings.nvfatbin", reason="this cuda.bindings has no nvfatbin")
     handle = nvfatbin.create(list(options), len(options))
     for architecture, code in cubins:
         nvfatbin.add_cubin(handle, code, len(code), architecture, "test")

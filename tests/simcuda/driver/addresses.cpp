@@ -40,7 +40,8 @@ Addresses& addresses() { return immortal<Addresses>(); }
 size_t page_size() { return size_t(sysconf(_SC_PAGESIZE)); }
 
 void* reserve(void* where, size_t size) {
-    return mmap(where, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (where ? MAP_FIXED : 0), -1, 0);
+    return mmap(where, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (where ? MAP_FIXED : 0),
+                -1, 0);
 }
 
 void open_arena(Arena& arena) {
@@ -126,8 +127,8 @@ Ref<Storage> map_storage(void* where, size_t size) {
         return storage;
     }
     for (size_t offset = 0; offset < storage->length; offset += pattern_size) {
-        const void* mapped = mmap(storage->bytes + offset, std::min(pattern_size, storage->length - offset), access,
-                                  MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, pattern_file(), 0);
+        const void* mapped = mmap(storage->bytes + offset, std::min(pattern_size, storage->length - offset),
+                                  access, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, pattern_file(), 0);
         require(mapped != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
     }
     return storage;
@@ -138,16 +139,10 @@ std::string describe(Origin origin, CUdeviceptr address, size_t size) {
     return format("%s memory at 0x%llx (%zu bytes)", names[int(origin)], address, size);
 }
 
-void note_use(Allocation& allocation, const Point& point) {
-    auto& uses = allocation.uses;
-    const auto superseded = [&](const Point& use) { return use.progress == point.progress || use.observed(); };
-    uses.erase(std::remove_if(uses.begin(), uses.end(), superseded), uses.end());
-    uses.push_back(point);
-}
-
 // Empty if the operation is guaranteed to fall inside the allocation's life.
 std::string fault_in_order(const Allocation& allocation, const Operation& operation) {
-    if (allocation.origin == Origin::graph) return allocation.storage ? "" : "which is freed or not yet allocated";
+    if (allocation.origin == Origin::graph)
+        return allocation.storage ? "" : "which is freed or not yet allocated";
     if (allocation.freed_by && !allocation.freed_at.follows(operation.mark.point))
         return format("which was freed by %s with no ordering after this use", allocation.freed_by);
     const bool seen = allocation.allocation_observed && allocation.allocation_observed < operation.id;
@@ -196,7 +191,8 @@ void drop_storage(Allocation& allocation) {
 
 void release(Allocation& allocation) {
     drop_storage(allocation);
-    if (allocation.allocated_at.progress) allocation.allocated_at.progress->watchers.erase(allocation.allocated_at.count);
+    if (allocation.allocated_at.progress)
+        allocation.allocated_at.progress->watchers.erase(allocation.allocated_at.count);
     auto found = addresses().live.find(allocation.address);
     if (found == addresses().live.end() || found->second.get() != &allocation) return;
     auto& freed = addresses().freed;
@@ -222,7 +218,8 @@ std::string describe_stale(CUdeviceptr address) {
     if (!issued(addresses().device) && !issued(addresses().pinned)) return "";
     for (const Freed& freed : addresses().freed)
         if (address - freed.address < freed.size)
-            return format("%s, which was freed by %s", describe(freed.origin, freed.address, freed.size).c_str(),
+            return format("%s, which was freed by %s",
+                          describe(freed.origin, freed.address, freed.size).c_str(),
                           freed.by ? freed.by : "its graph");
     return format("0x%llx, which is past the end of an allocation or was freed long ago", address);
 }
@@ -230,8 +227,8 @@ std::string describe_stale(CUdeviceptr address) {
 Ref<Allocation> live_allocation_at(CUdeviceptr address) {
     auto allocation = allocation_at(address);
     if (allocation && allocation->freed_by)
-        violate(CUDA_ERROR_INVALID_VALUE,
-                format("use of %s, which was freed by %s", allocation->describe().c_str(), allocation->freed_by));
+        violate(CUDA_ERROR_INVALID_VALUE, format("use of %s, which was freed by %s",
+                                                 allocation->describe().c_str(), allocation->freed_by));
     if (allocation) return allocation;
     const std::string stale = describe_stale(address);
     if (!stale.empty()) violate(CUDA_ERROR_INVALID_VALUE, "use of " + stale);
@@ -239,20 +236,22 @@ Ref<Allocation> live_allocation_at(CUdeviceptr address) {
 }
 
 Ref<Storage> touch(Allocation& allocation, const Operation& operation) {
+    // A call that looks synchronous is safe to follow with cuMemFree, which has not yet taken the storage.
+    if (operation.work->from_plain_call && allocation.origin == Origin::device && allocation.storage)
+        return allocation.storage;
     const std::string fault = fault_in_order(allocation, operation);
     if (!fault.empty())
-        violation(format("%s uses %s, %s", operation.work->describe().c_str(), allocation.describe().c_str(), fault.c_str()));
-    if (!allocation.freed_by && allocation.origin != Origin::graph) note_use(allocation, operation.mark.point);
+        violation(format("%s uses %s, %s", operation.work->describe().c_str(), allocation.describe().c_str(),
+                         fault.c_str()));
+    if (!allocation.freed_by && allocation.origin != Origin::graph) allocation.uses.add(operation.mark.point);
     // Memory that is no longer registered may be gone altogether.
     return allocation.origin == Origin::registered && allocation.freed_by ? nullptr : allocation.storage;
 }
 
 void check_uses_precede(const Allocation& allocation, const Mark& mark) {
-    for (const Point& use : allocation.uses) {
-        if (use.observed() || mark.follows(use)) continue;
-        return violation(format("%s: %s is freed with no ordering after work that uses it", this_thread().call,
-                                allocation.describe().c_str()));
-    }
+    if (allocation.uses.precede(mark)) return;
+    violation(format("%s: %s is freed with no ordering after work that uses it", this_thread().call,
+                     allocation.describe().c_str()));
 }
 
 }  // namespace simcuda

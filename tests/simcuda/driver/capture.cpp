@@ -59,7 +59,8 @@ CUstreamCaptureStatus status_of(const Stream& stream) {
         for (auto& capture : captures())
             require(!blocks_legacy_stream(*capture, stream), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     if (!stream.capture) return CU_STREAM_CAPTURE_STATUS_NONE;
-    return stream.capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return stream.capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                       : CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
 void describe_capture(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
@@ -88,7 +89,8 @@ void forbid_unsafe_call() {
     if (thread.capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
     invalidate_all(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [&](const Capture& capture) {
         if (capture.thread == thread.id) return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
-        return capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+        return capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+               thread.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
     });
 }
 
@@ -127,7 +129,8 @@ void join_capture(const Ref<Stream>& stream, const Event& event) {
 }
 
 void abandon_capture(Stream& stream) {
-    if (stream.capture && stream.capture->streams.front().get() == &stream) destroy_graph(*finish(stream.capture));
+    if (stream.capture && stream.capture->streams.front().get() == &stream)
+        destroy_graph(*finish(stream.capture));
 }
 
 OFFER(cuThreadExchangeStreamCaptureMode, 10010, init, (CUstreamCaptureMode* mode)) {
@@ -160,7 +163,7 @@ OFFER(cuStreamEndCapture, 10000, health, (CUstream handle, CUgraph* result)) {
     if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture->thread != this_thread().id)
         invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
 
-    const CUresult status = capture->invalidated  ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+    const CUresult status = capture->invalidated   ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
                             : all_joined(*capture) ? CUDA_SUCCESS
                                                    : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
     Ref<Graph> graph = finish(capture);
@@ -175,14 +178,14 @@ OFFER(cuStreamIsCapturing, 10000, health, (CUstream handle, CUstreamCaptureStatu
 }
 
 OFFER(cuStreamGetCaptureInfo, 11030, health,
-      (CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph, const CUgraphNode** tail,
-       size_t* tail_length)) {
+      (CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+       const CUgraphNode** tail, size_t* tail_length)) {
     describe_capture(handle, status, id, graph, tail, nullptr, tail_length);
 }
 
 OFFER(cuStreamGetCaptureInfo, 12030, health,
-      (CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph, const CUgraphNode** tail,
-       const CUgraphEdgeData** edges, size_t* tail_length)) {
+      (CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+       const CUgraphNode** tail, const CUgraphEdgeData** edges, size_t* tail_length)) {
     describe_capture(handle, status, id, graph, tail, edges, tail_length);
 }
 

@@ -41,7 +41,9 @@ void deactivate(Ref<Context> context) {
     if (context->primary) device_at(context->device).peers = 0;
 }
 
-Ref<Context> given_or_current(CUcontext handle) { return handle ? usable_context(handle) : current_context(); }
+Ref<Context> given_or_current(CUcontext handle) {
+    return handle ? usable_context(handle) : current_context();
+}
 
 std::vector<Mark> tails_of(const Context& context) {
     std::vector<Mark> tails;
@@ -107,7 +109,8 @@ OFFER(cuDevicePrimaryCtxGetState, 7000, init, (CUdevice ordinal, unsigned* flags
     out(active) = context.active;
 }
 
-OFFER(cuCtxCreate, 12050, health, (CUcontext* handle, CUctxCreateParams* extras, unsigned flags, CUdevice ordinal)) {
+OFFER(cuCtxCreate, 12050, health,
+      (CUcontext* handle, CUctxCreateParams* extras, unsigned flags, CUdevice ordinal)) {
     device_at(ordinal);
     require(handle != nullptr);
     check_flags(flags);
@@ -162,7 +165,9 @@ OFFER(cuCtxGetDevice, 13000, init, (CUdevice* device, CUcontext handle)) {
 
 OFFER(cuCtxGetFlags, 7000, init, (unsigned* flags)) { out(flags) = current_context()->flags; }
 
-OFFER(cuCtxGetId, 12000, init, (CUcontext handle, unsigned long long* id)) { out(id) = given_or_current(handle)->id; }
+OFFER(cuCtxGetId, 12000, init, (CUcontext handle, unsigned long long* id)) {
+    out(id) = given_or_current(handle)->id;
+}
 
 OFFER(cuCtxGetApiVersion, 3020, init, (CUcontext handle, unsigned* version)) {
     given_or_current(handle);

@@ -113,7 +113,6 @@ int simcuda_inject_fault(int status, int in_next_kernel) {
         raise_fault(CUresult(status));
     return 1;
 }
-
 }
 #pragma GCC visibility pop
 

@@ -51,11 +51,13 @@ Ref<CopyWork> plan(const End& to, const End& from, size_t width, size_t height =
 void stage(CopyWork& work) {
     const auto* source = reinterpret_cast<const std::byte*>(work.from.address);
     for (size_t row = 0; row < work.height; ++row)
-        work.staged.insert(work.staged.end(), source + row * work.from.pitch, source + row * work.from.pitch + work.width);
+        work.staged.insert(work.staged.end(), source + row * work.from.pitch,
+                           source + row * work.from.pitch + work.width);
 }
 
 void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
     if (!work) return;
+    work->from_plain_call = mode == Mode::plain && !stream.capture;
     const Region &to = work->to, &from = work->from;
     if (stream.capture) return submit(stream, work);
     if (from.pageable() && to.on_device() && work->width * work->height <= staging_size) {
@@ -86,7 +88,8 @@ void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext
                Mode mode, CUstream handle = nullptr) {
     current_context();
     auto stream = working_stream(handle);
-    const int to_device = usable_context(to_context)->device, from_device = usable_context(from_context)->device;
+    const int to_device = usable_context(to_context)->device,
+              from_device = usable_context(from_context)->device;
     auto work = plan(device(to), device(from), size);
     if (!work) return;
     require(work->to.on_device() && work->to.allocation->device == to_device);
@@ -94,12 +97,14 @@ void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext
     issue(*stream, work, mode);
 }
 
-End corner(CUmemorytype type, const void* host_base, CUdeviceptr device_base, size_t pitch, size_t x, size_t y,
-           const CUDA_MEMCPY2D& shape) {
+End corner(CUmemorytype type, const void* host_base, CUdeviceptr device_base, size_t pitch, size_t x,
+           size_t y, const CUDA_MEMCPY2D& shape) {
     if (type == CU_MEMORYTYPE_ARRAY) not_simulated("a copy with a CUDA array");
     require(type == CU_MEMORYTYPE_HOST || type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED);
     require(pitch <= limits::pitch && (shape.Height <= 1 || (x <= pitch && shape.WidthInBytes <= pitch - x)));
-    End end = type == CU_MEMORYTYPE_HOST ? host(host_base) : type == CU_MEMORYTYPE_DEVICE ? device(device_base) : any(device_base);
+    End end = type == CU_MEMORYTYPE_HOST     ? host(host_base)
+              : type == CU_MEMORYTYPE_DEVICE ? device(device_base)
+                                             : any(device_base);
     end.address += y * pitch + x;
     end.pitch = pitch;
     return end;
@@ -134,14 +139,16 @@ void check_independent(const std::vector<Ref<CopyWork>>& batch) {
 Region::Region(CUdeviceptr address, size_t pitch, size_t width, size_t height)
     : allocation(live_allocation_at(address)), address(address), pitch(pitch) {
     size_t span;
-    require(address && !__builtin_mul_overflow(pitch, height - 1, &span) && !__builtin_add_overflow(span, width, &span));
+    require(address && !__builtin_mul_overflow(pitch, height - 1, &span) &&
+            !__builtin_add_overflow(span, width, &span));
     require(span <= SIZE_MAX - address);
     require(allocation ? allocation->holds(address, span) : !overlaps_allocation(address, span));
 }
 
 bool Region::same_kind_as(const Region& other) const {
     if (pageable() || other.pageable()) return pageable() == other.pageable();
-    return on_device() == other.on_device() && (!on_device() || allocation->device == other.allocation->device);
+    return on_device() == other.on_device() &&
+           (!on_device() || allocation->device == other.allocation->device);
 }
 
 std::byte* Region::open(const Operation& operation, Ref<Storage>& hold) const {
@@ -157,7 +164,8 @@ void CopyWork::run(const Operation& operation) const {
     const size_t source_pitch = staged.empty() ? from.pitch : width;
     if (!target || !source) return;
     run_transfer(operation, width * height, [&] {
-        for (size_t row = 0; row < height; ++row) memcpy(target + row * to.pitch, source + row * source_pitch, width);
+        for (size_t row = 0; row < height; ++row)
+            memcpy(target + row * to.pitch, source + row * source_pitch, width);
     });
 }
 
@@ -166,7 +174,9 @@ bool CopyWork::can_become(const Work& other) const {
     return to.same_kind_as(copy.to) && from.same_kind_as(copy.from);
 }
 
-OFFER(cuMemcpy, 4000, health, (CUdeviceptr to, CUdeviceptr from, size_t size)) { copy(any(to), any(from), size, Mode::plain); }
+OFFER(cuMemcpy, 4000, health, (CUdeviceptr to, CUdeviceptr from, size_t size)) {
+    copy(any(to), any(from), size, Mode::plain);
+}
 
 OFFER(cuMemcpyAsync, 4000, health, (CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)) {
     copy(any(to), any(from), size, Mode::async, stream);
@@ -202,7 +212,8 @@ OFFER(cuMemcpyPeer, 4000, health,
 }
 
 OFFER(cuMemcpyPeerAsync, 4000, health,
-      (CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size, CUstream stream)) {
+      (CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
+       CUstream stream)) {
     copy_peer(to, to_context, from, from_context, size, Mode::async, stream);
 }
 
@@ -210,11 +221,13 @@ OFFER(cuMemcpy2D, 3020, health, (const CUDA_MEMCPY2D* shape)) { copy_2d(shape, M
 
 OFFER(cuMemcpy2DUnaligned, 3020, health, (const CUDA_MEMCPY2D* shape)) { copy_2d(shape, Mode::plain); }
 
-OFFER(cuMemcpy2DAsync, 3020, health, (const CUDA_MEMCPY2D* shape, CUstream stream)) { copy_2d(shape, Mode::async, stream); }
+OFFER(cuMemcpy2DAsync, 3020, health, (const CUDA_MEMCPY2D* shape, CUstream stream)) {
+    copy_2d(shape, Mode::async, stream);
+}
 
 OFFER(cuMemcpyBatchAsync, 13000, health,
-      (CUdeviceptr* targets, CUdeviceptr* sources, size_t* sizes, size_t count, CUmemcpyAttributes* attributes,
-       size_t* first_copies, size_t attribute_count, CUstream handle)) {
+      (CUdeviceptr* targets, CUdeviceptr* sources, size_t* sizes, size_t count,
+       CUmemcpyAttributes* attributes, size_t* first_copies, size_t attribute_count, CUstream handle)) {
     current_context();
     auto stream = working_stream(handle);
     require(!stream->is_legacy && targets && sources && sizes && attributes && first_copies);

@@ -114,7 +114,18 @@ std::string take_violations();
 // Handles
 
 enum class Kind {
-    context, stream, event, pool, module, function, library, kernel, graph, node, executable, user_object,
+    context,
+    stream,
+    event,
+    pool,
+    module,
+    function,
+    library,
+    kernel,
+    graph,
+    node,
+    executable,
+    user_object,
 };
 
 struct Object {
@@ -191,11 +202,11 @@ struct Binding<CUresult (*)(Arguments...), Body, entry> {
 
 // Defines one ABI version of a driver function, checked against NVIDIA's prototype. The body runs
 // under the lock, and succeeds unless it calls fail().
-#define OFFER(name, version, needs, parameters)                                             \
-    static void name##_body##version parameters;                                            \
-    static EntryPoint name##_entry##version(#name, version, Needs::needs);                  \
-    static Binding<PFN_##name##_v##version, name##_body##version, name##_entry##version>    \
-        name##_binding##version;                                                            \
+#define OFFER(name, version, needs, parameters)                                          \
+    static void name##_body##version parameters;                                         \
+    static EntryPoint name##_entry##version(#name, version, Needs::needs);               \
+    static Binding<PFN_##name##_v##version, name##_body##version, name##_entry##version> \
+        name##_binding##version;                                                         \
     static void name##_body##version parameters
 
 }  // namespace simcuda

@@ -106,7 +106,8 @@ bool is_fault(CUresult status) {
 
 std::vector<EntryPoint*>& entry_points() { return immortal<std::vector<EntryPoint*>>(); }
 
-EntryPoint::EntryPoint(const char* name, int version, Needs needs) : name(name), version(version), needs(needs) {
+EntryPoint::EntryPoint(const char* name, int version, Needs needs)
+    : name(name), version(version), needs(needs) {
     entry_points().push_back(this);
 }
 
@@ -131,16 +132,19 @@ CUresult invoke(EntryPoint& entry, bool per_thread, void (*body)(void*), void* c
     }
     if (settings().trace) {
         const char* name = status_name(status);
-        fprintf(stderr, "simcuda: thread %lu: %s: %s\n", thread.id, entry.name, name ? name : "unknown status");
+        fprintf(stderr, "simcuda: thread %lu: %s: %s\n", thread.id, entry.name,
+                name ? name : "unknown status");
     }
     if (status == CUDA_ERROR_NOT_READY) sched_yield();  // a spinning caller must not starve the workers
     return status;
 }
 
 OFFER(cuGetProcAddress, 12000, nothing,
-      (const char* name, void** function, int version, cuuint64_t flags, CUdriverProcAddressQueryResult* result)) {
+      (const char* name, void** function, int version, cuuint64_t flags,
+       CUdriverProcAddressQueryResult* result)) {
     out(function) = nullptr;
-    require(name && version <= settings().driver_version && flags <= CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM);
+    require(name && version <= settings().driver_version &&
+            flags <= CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM);
     set_optional(result, CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
     const Symbol* best = nullptr;
     for (const Symbol& symbol : symbols) {
@@ -152,7 +156,8 @@ OFFER(cuGetProcAddress, 12000, nothing,
     *function = reinterpret_cast<void*>(best->stub);
     for (const EntryPoint* entry : entry_points())
         if (entry->version == best->version && strcmp(entry->name, name) == 0)
-            *function = flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM ? entry->per_thread : entry->legacy;
+            *function =
+                flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM ? entry->per_thread : entry->legacy;
 }
 
 OFFER(cuInit, 2000, nothing, (unsigned flags)) {
@@ -196,11 +201,12 @@ CUresult cuGetProcAddress_v2(const char* name, void** function, int version, cuu
 
 CUresult cuInit(unsigned flags) { return simcuda::cuInit_binding2000.call<false>(flags); }
 
-CUresult cuDriverGetVersion(int* version) { return simcuda::cuDriverGetVersion_binding2020.call<false>(version); }
+CUresult cuDriverGetVersion(int* version) {
+    return simcuda::cuDriverGetVersion_binding2020.call<false>(version);
+}
 
 CUresult cuGetExportTable(const void** table, const CUuuid* id) {
     return simcuda::cuGetExportTable_binding3000.call<false>(table, id);
 }
-
 }
 #pragma GCC visibility pop

@@ -7,7 +7,9 @@ namespace {
 
 struct Timestamp : Work {
     Ref<Record> record = std::make_shared<Record>();
-    void run(const Operation& operation) const override { record->time = operation.queue->progress->device_time; }
+    void run(const Operation& operation) const override {
+        record->time = operation.queue->progress->device_time;
+    }
 };
 
 // As graph nodes, these two take the event as it is when the graph is launched.
@@ -49,7 +51,8 @@ void record(CUevent event_handle, CUstream stream_handle, unsigned flags) {
     require(event->context_id == stream->context_id, CUDA_ERROR_INVALID_HANDLE);
     require(flags <= CU_EVENT_RECORD_EXTERNAL);
     require(flags == CU_EVENT_RECORD_DEFAULT || stream->capture, CUDA_ERROR_ILLEGAL_STATE);
-    if (!stream->capture || flags == CU_EVENT_RECORD_EXTERNAL) return submit(*stream, std::make_shared<RecordWork>(event));
+    if (!stream->capture || flags == CU_EVENT_RECORD_EXTERNAL)
+        return submit(*stream, std::make_shared<RecordWork>(event));
     event->record.reset();
     event->capture = stream->capture;
     event->capture_tail = stream->capture_tail;

@@ -29,7 +29,9 @@ struct Executable : Object {
     Mark last_launch;
 };
 
-Ref<Executable> find_executable(CUgraphExec handle) { return find<Executable>(handle, CUDA_ERROR_INVALID_VALUE); }
+Ref<Executable> find_executable(CUgraphExec handle) {
+    return find<Executable>(handle, CUDA_ERROR_INVALID_VALUE);
+}
 
 std::vector<Step> steps_of(const Graph& graph) {
     std::map<const Node*, size_t> positions;
@@ -105,12 +107,14 @@ void prepare_memory(const Executable& executable) {
     std::set<Allocation*> made;
     for (size_t i : executable.order) {
         const Work& work = *executable.steps[i].work;
-        if (work.type() != CU_GRAPH_NODE_TYPE_MEM_ALLOC && work.type() != CU_GRAPH_NODE_TYPE_MEM_FREE) continue;
+        if (work.type() != CU_GRAPH_NODE_TYPE_MEM_ALLOC && work.type() != CU_GRAPH_NODE_TYPE_MEM_FREE)
+            continue;
         Allocation* allocation = static_cast<const GraphMemoryWork&>(work).allocation.get();
         if (work.type() == CU_GRAPH_NODE_TYPE_MEM_FREE) {
             require(allocation->outstanding || made.count(allocation));
         } else {
-            require(!allocation->outstanding || executable.flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+            require(!allocation->outstanding ||
+                    executable.flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
             made.insert(allocation);
         }
     }
@@ -127,17 +131,20 @@ CUgraphExecUpdateResultInfo compare(const std::vector<Step>& before, const std::
     const auto node = [&](size_t i) { return reinterpret_cast<CUgraphNode>(after[i].node); };
     for (size_t i = 0; i < after.size(); ++i) {
         const auto &old_edges = before[i].dependencies, &new_edges = after[i].dependencies;
-        if (old_edges.size() != new_edges.size()) return {CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node(i), nullptr};
+        if (old_edges.size() != new_edges.size())
+            return {CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node(i), nullptr};
         for (size_t edge = 0; edge < new_edges.size(); ++edge)
             if (old_edges[edge] != new_edges[edge])
                 return {CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node(i), node(new_edges[edge])};
     }
     for (size_t i = 0; i < after.size(); ++i) {
         const Work &old_work = *before[i].work, &new_work = *after[i].work;
-        if (old_work.type() != new_work.type()) return {CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED, node(i), nullptr};
+        if (old_work.type() != new_work.type())
+            return {CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED, node(i), nullptr};
         if (old_work.can_become(new_work)) continue;
         const bool kernel = old_work.type() == CU_GRAPH_NODE_TYPE_KERNEL;
-        return {kernel ? CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE : CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED,
+        return {kernel ? CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE
+                       : CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED,
                 node(i), nullptr};
     }
     return {CU_GRAPH_EXEC_UPDATE_SUCCESS, nullptr, nullptr};
@@ -145,16 +152,20 @@ CUgraphExecUpdateResultInfo compare(const std::vector<Step>& before, const std::
 
 }  // namespace
 
-OFFER(cuGraphInstantiateWithFlags, 11040, health, (CUgraphExec* handle, CUgraph graph, unsigned long long flags)) {
+OFFER(cuGraphInstantiateWithFlags, 11040, health,
+      (CUgraphExec* handle, CUgraph graph, unsigned long long flags)) {
     require(handle && !(flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD));
     *handle = instantiate(graph, flags)->as<CUgraphExec>();
 }
 
-OFFER(cuGraphInstantiateWithParams, 12000, health, (CUgraphExec* handle, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS* options)) {
+OFFER(cuGraphInstantiateWithParams, 12000, health,
+      (CUgraphExec* handle, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS* options)) {
     out(options).result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
     options->hErrNode_out = nullptr;
     require(handle != nullptr);
-    auto stream = options->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD ? stream_for_graph(options->hUploadStream) : nullptr;
+    auto stream = options->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD
+                      ? stream_for_graph(options->hUploadStream)
+                      : nullptr;
     auto executable = instantiate(graph, options->flags);
     *handle = executable->as<CUgraphExec>();
     options->result_out = CUDA_GRAPH_INSTANTIATE_SUCCESS;
@@ -180,7 +191,8 @@ OFFER(cuGraphLaunch, 10000, health, (CUgraphExec handle, CUstream stream_handle)
     finish_launch(*executable, *stream, executable->end);
 }
 
-OFFER(cuGraphExecUpdate, 12000, health, (CUgraphExec handle, CUgraph graph_handle, CUgraphExecUpdateResultInfo* result)) {
+OFFER(cuGraphExecUpdate, 12000, health,
+      (CUgraphExec handle, CUgraph graph_handle, CUgraphExecUpdateResultInfo* result)) {
     out(result) = {CU_GRAPH_EXEC_UPDATE_ERROR, nullptr, nullptr};
     auto executable = find_executable(handle);
     auto graph = find_graph(graph_handle);
@@ -191,11 +203,13 @@ OFFER(cuGraphExecUpdate, 12000, health, (CUgraphExec handle, CUgraph graph_handl
     executable->end = launch_end(*graph);
 }
 
-OFFER(cuGraphExecKernelNodeSetParams, 12000, health, (CUgraphExec handle, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* shape)) {
+OFFER(cuGraphExecKernelNodeSetParams, 12000, health,
+      (CUgraphExec handle, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* shape)) {
     auto executable = find_executable(handle);
     auto& steps = executable->steps;
     const uintptr_t wanted = find_node(node)->handle;
-    auto step = std::find_if(steps.begin(), steps.end(), [&](const Step& step) { return step.node == wanted; });
+    auto step =
+        std::find_if(steps.begin(), steps.end(), [&](const Step& step) { return step.node == wanted; });
     require(step != steps.end() && step->work->type() == CU_GRAPH_NODE_TYPE_KERNEL);
     auto work = plan_kernel_node(shape);
     require(step->work->can_become(*work));

@@ -8,7 +8,8 @@ namespace simcuda {
 namespace {
 
 // The driver's way with lists: count them if there is no array, else fill it and pad it with nulls.
-void report_nodes(const std::vector<Node*>& nodes, CUgraphNode* array, CUgraphEdgeData* edges, size_t* count) {
+void report_nodes(const std::vector<Node*>& nodes, CUgraphNode* array, CUgraphEdgeData* edges,
+                  size_t* count) {
     const size_t room = out(count);
     require(array || !edges);
     *count = array ? std::min(room, nodes.size()) : nodes.size();
@@ -33,7 +34,8 @@ const T& work_of(CUgraphNode handle, CUgraphNodeType type) {
     return static_cast<const T&>(work);
 }
 
-void add(CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count, Ref<const Work> work) {
+void add(CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
+         Ref<const Work> work) {
     require(node != nullptr);
     *node = add_node(*find_graph(graph), std::move(work), dependencies, count);
 }
@@ -42,7 +44,8 @@ void add(CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size
 
 bool Graph::has_memory_nodes() const {
     return std::any_of(nodes.begin(), nodes.end(), [](const Ref<Node>& node) {
-        return node->work->type() == CU_GRAPH_NODE_TYPE_MEM_ALLOC || node->work->type() == CU_GRAPH_NODE_TYPE_MEM_FREE;
+        return node->work->type() == CU_GRAPH_NODE_TYPE_MEM_ALLOC ||
+               node->work->type() == CU_GRAPH_NODE_TYPE_MEM_FREE;
     });
 }
 
@@ -51,7 +54,8 @@ CUgraphNode add_node(Graph& graph, Ref<const Work> work, const CUgraphNode* depe
     std::vector<Node*> before;
     for (size_t i = 0; i < count; ++i) {
         Node* dependency = find_node(dependencies[i]).get();
-        require(dependency->graph == &graph && std::find(before.begin(), before.end(), dependency) == before.end());
+        require(dependency->graph == &graph &&
+                std::find(before.begin(), before.end(), dependency) == before.end());
         before.push_back(dependency);
     }
     auto node = create<Node>();
@@ -103,22 +107,26 @@ OFFER(cuGraphClone, 10000, health, (CUgraph* result, CUgraph handle)) {
 
 OFFER(cuGraphNodeFindInClone, 10000, health, (CUgraphNode* result, CUgraphNode original, CUgraph clone)) {
     const uintptr_t handle = find_node(original)->handle;
-    const auto found = nodes_where(*find_graph(clone), [&](const Node& node) { return node.cloned_from == handle; });
+    const auto found =
+        nodes_where(*find_graph(clone), [&](const Node& node) { return node.cloned_from == handle; });
     require(!found.empty());
     out(result) = found.front()->as<CUgraphNode>();
 }
 
-OFFER(cuGraphAddEmptyNode, 10000, health, (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count)) {
+OFFER(cuGraphAddEmptyNode, 10000, health,
+      (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count)) {
     add(node, graph, dependencies, count, std::make_shared<Work>());
 }
 
 OFFER(cuGraphAddKernelNode, 12000, health,
-      (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count, const CUDA_KERNEL_NODE_PARAMS* shape)) {
+      (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
+       const CUDA_KERNEL_NODE_PARAMS* shape)) {
     add(node, graph, dependencies, count, plan_kernel_node(shape));
 }
 
 OFFER(cuGraphAddHostNode, 10000, health,
-      (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count, const CUDA_HOST_NODE_PARAMS* call)) {
+      (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
+       const CUDA_HOST_NODE_PARAMS* call)) {
     require(call && call->fn);
     add(node, graph, dependencies, count, std::make_shared<HostWork>(call->fn, call->userData));
 }
@@ -130,7 +138,8 @@ OFFER(cuGraphDestroyNode, 10000, health, (CUgraphNode handle)) {
     require(!graph.has_memory_nodes());
     for (auto& other : graph.nodes) {
         auto& dependencies = other->dependencies;
-        dependencies.erase(std::remove(dependencies.begin(), dependencies.end(), node.get()), dependencies.end());
+        dependencies.erase(std::remove(dependencies.begin(), dependencies.end(), node.get()),
+                           dependencies.end());
     }
     graph.nodes.erase(std::find(graph.nodes.begin(), graph.nodes.end(), node));
     retire(*node);
@@ -145,7 +154,8 @@ OFFER(cuGraphGetRootNodes, 10000, health, (CUgraph graph, CUgraphNode* nodes, si
     report_nodes(nodes_where(*find_graph(graph), is_root), nodes, nullptr, count);
 }
 
-OFFER(cuGraphGetEdges, 12030, health, (CUgraph graph, CUgraphNode* from, CUgraphNode* to, CUgraphEdgeData* edges, size_t* count)) {
+OFFER(cuGraphGetEdges, 12030, health,
+      (CUgraph graph, CUgraphNode* from, CUgraphNode* to, CUgraphEdgeData* edges, size_t* count)) {
     require(!from == !to);
     std::vector<Node*> sources, targets;
     for (auto& node : find_graph(graph)->nodes) {
@@ -157,11 +167,13 @@ OFFER(cuGraphGetEdges, 12030, health, (CUgraph graph, CUgraphNode* from, CUgraph
     report_nodes(targets, to, edges, count);
 }
 
-OFFER(cuGraphNodeGetDependencies, 12030, health, (CUgraphNode node, CUgraphNode* nodes, CUgraphEdgeData* edges, size_t* count)) {
+OFFER(cuGraphNodeGetDependencies, 12030, health,
+      (CUgraphNode node, CUgraphNode* nodes, CUgraphEdgeData* edges, size_t* count)) {
     report_nodes(find_node(node)->dependencies, nodes, edges, count);
 }
 
-OFFER(cuGraphNodeGetDependentNodes, 12030, health, (CUgraphNode handle, CUgraphNode* nodes, CUgraphEdgeData* edges, size_t* count)) {
+OFFER(cuGraphNodeGetDependentNodes, 12030, health,
+      (CUgraphNode handle, CUgraphNode* nodes, CUgraphEdgeData* edges, size_t* count)) {
     auto node = find_node(handle);
     const auto depends = [&](const Node& other) {
         return std::count(other.dependencies.begin(), other.dependencies.end(), node.get()) > 0;
@@ -169,7 +181,9 @@ OFFER(cuGraphNodeGetDependentNodes, 12030, health, (CUgraphNode handle, CUgraphN
     report_nodes(nodes_where(*node->graph, depends), nodes, edges, count);
 }
 
-OFFER(cuGraphNodeGetType, 10000, health, (CUgraphNode node, CUgraphNodeType* type)) { out(type) = find_node(node)->work->type(); }
+OFFER(cuGraphNodeGetType, 10000, health, (CUgraphNode node, CUgraphNodeType* type)) {
+    out(type) = find_node(node)->work->type();
+}
 
 OFFER(cuGraphKernelNodeGetParams, 12000, health, (CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* shape)) {
     out(shape) = work_of<KernelWork>(node, CU_GRAPH_NODE_TYPE_KERNEL).shape;

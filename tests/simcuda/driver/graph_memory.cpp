@@ -101,12 +101,15 @@ OFFER(cuDeviceGraphMemTrim, 11040, health, (CUdevice device)) {
     memory.reserved = memory.used;
 }
 
-OFFER(cuDeviceGetGraphMemAttribute, 11040, health, (CUdevice device, CUgraphMem_attribute attribute, void* value)) {
+OFFER(cuDeviceGetGraphMemAttribute, 11040, health,
+      (CUdevice device, CUgraphMem_attribute attribute, void* value)) {
     device_at(device);
-    if (attribute != CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT && attribute != CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT)
+    if (attribute != CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT &&
+        attribute != CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT)
         not_simulated("a high watermark of graph memory");
     const GraphMemory& memory = graph_memory(device);
-    out(static_cast<cuuint64_t*>(value)) = attribute == CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT ? memory.used : memory.reserved;
+    out(static_cast<cuuint64_t*>(value)) =
+        attribute == CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT ? memory.used : memory.reserved;
 }
 
 }  // namespace simcuda

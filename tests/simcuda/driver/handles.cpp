@@ -8,7 +8,7 @@ namespace simcuda {
 namespace {
 
 constexpr const char* kind_names[] = {
-    "context", "stream", "event", "pool", "module", "function",
+    "context", "stream", "event", "pool", "module",     "function",
     "library", "kernel", "graph", "node", "executable", "user_object",
 };
 

@@ -13,14 +13,16 @@ public:
     // Hardware need not fault on memory that is gone, so the kernel stops and the device stays usable.
     bool stopped_by_violation = false;
 
-    bool resolve(uint64_t address, size_t size, bool write, kernels::Range& range, std::string& why) override {
+    bool resolve(uint64_t address, size_t size, bool write, kernels::Range& range,
+                 std::string& why) override {
         std::lock_guard lock(driver_mutex());
         auto allocation = allocation_at(address);
         if (!allocation || !allocation->holds(address, size)) {
             why = allocation ? "bytes past the end of " + allocation->describe() : describe_stale(address);
             stopped_by_violation = !why.empty();
             if (stopped_by_violation)
-                violation(format("%s %s %s", operation_.work->describe().c_str(), write ? "writes" : "reads", why.c_str()));
+                violation(format("%s %s %s", operation_.work->describe().c_str(), write ? "writes" : "reads",
+                                 why.c_str()));
             else
                 why = "no device can reach that address";
             return false;
@@ -44,7 +46,8 @@ private:
     bool may_access(const Allocation& allocation, bool write) const {
         if (write && allocation.read_only) return false;
         if (allocation.on_host() || allocation.device == device_) return true;
-        if (allocation.pool) return (write ? allocation.pool->writers : allocation.pool->readers) >> device_ & 1;
+        if (allocation.pool)
+            return (write ? allocation.pool->writers : allocation.pool->readers) >> device_ & 1;
         return allocation.origin != Origin::graph && device_at(device_).peers >> allocation.device & 1;
     }
 
@@ -82,7 +85,8 @@ void copy_packed_arguments(std::vector<std::byte>& parameters, void** extra) {
     if (parameters.empty()) return;
     require(buffer && size);
     require(*size <= round_up(parameters.size(), 16), CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
-    if (*size < parameters.size()) violate(CUDA_ERROR_INVALID_VALUE, "the argument buffer is shorter than the parameters");
+    if (*size < parameters.size())
+        violate(CUDA_ERROR_INVALID_VALUE, "the argument buffer is shorter than the parameters");
     memcpy(parameters.data(), buffer, parameters.size());
 }
 
@@ -107,7 +111,8 @@ Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAM
     require(!(shape.kernelParams && shape.extra));
     require(shape.kernelParams || shape.extra || kernel.parameters.empty());
     if (!kernel.cannot_run.empty())
-        violate(CUDA_ERROR_NOT_SUPPORTED, format("kernel %s cannot run: %s", kernel.name.c_str(), kernel.cannot_run.c_str()));
+        violate(CUDA_ERROR_NOT_SUPPORTED,
+                format("kernel %s cannot run: %s", kernel.name.c_str(), kernel.cannot_run.c_str()));
 
     auto work = std::make_shared<KernelWork>();
     work->parameters.resize(kernel.parameter_bytes);
@@ -132,15 +137,18 @@ Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAM
 Ref<KernelWork> plan_kernel_node(const CUDA_KERNEL_NODE_PARAMS* given) {
     const CUDA_KERNEL_NODE_PARAMS& shape = out(given);
     const CUfunction handle = shape.func ? shape.func : reinterpret_cast<CUfunction>(shape.kern);
-    return plan_launch(find_function(handle, !shape.func && shape.ctx ? usable_context(shape.ctx) : nullptr), shape);
+    return plan_launch(find_function(handle, !shape.func && shape.ctx ? usable_context(shape.ctx) : nullptr),
+                       shape);
 }
 
 void KernelWork::run(const Operation& operation) const {
-    const Module& module = *function->module;
+    Module& module = *function->module;
     if (module.unloaded_by)
-        return violation(format("%s runs after %s unloaded its module", describe().c_str(), module.unloaded_by));
+        return violation(
+            format("%s runs after %s unloaded its module", describe().c_str(), module.unloaded_by));
     if (process().next_kernel_fault) return raise_fault(process().next_kernel_fault);
 
+    module.launches.add(operation.mark.point);
     CheckedMemory memory(operation, module.context->device);
     const kernels::Launch launch{
         {shape.gridDimX, shape.gridDimY, shape.gridDimZ},
@@ -157,13 +165,13 @@ void KernelWork::run(const Operation& operation) const {
         outcome = module.image->run(function->index, launch);
     }
     if (process().exiting || process().fault) return;
-    if (module.unloaded_by) violation(format("%s was running when %s unloaded its module", describe().c_str(), module.unloaded_by));
     if (outcome.ok() || memory.stopped_by_violation) return;
     if (outcome.status == kernels::Status::not_supported) {
         violation(format("%s cannot run: %s", describe().c_str(), outcome.message.c_str()));
         return raise_fault(CUDA_ERROR_LAUNCH_FAILED);
     }
-    if (settings().trace) fprintf(stderr, "simcuda: device fault in %s: %s\n", describe().c_str(), outcome.message.c_str());
+    if (settings().trace)
+        fprintf(stderr, "simcuda: device fault in %s: %s\n", describe().c_str(), outcome.message.c_str());
     raise_fault(CUresult(outcome.status));
 }
 
@@ -172,12 +180,15 @@ bool KernelWork::can_become(const Work& other) const {
 }
 
 OFFER(cuLaunchKernel, 4000, health,
-      (CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-       unsigned block_z, unsigned shared, CUstream stream, void** arguments, void** extra)) {
-    launch(stream, {function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, arguments, extra, nullptr, nullptr});
+      (CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+       unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void** arguments,
+       void** extra)) {
+    launch(stream, {function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, arguments, extra,
+                    nullptr, nullptr});
 }
 
-OFFER(cuLaunchKernelEx, 11060, health, (const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra)) {
+OFFER(cuLaunchKernelEx, 11060, health,
+      (const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra)) {
     const CUlaunchConfig& c = out(config);
     require(c.attrs || c.numAttrs == 0);
     for (unsigned i = 0; i < c.numAttrs; ++i)

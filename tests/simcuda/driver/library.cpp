@@ -31,7 +31,8 @@ struct Kernel : Object {
             function.module = std::make_shared<Module>();
             function.module->image = library->image;
             function.index = index;
-            function.max_dynamic_shared = std::max(0, limits::shared_default - int(kernel().static_shared_bytes));
+            function.max_dynamic_shared =
+                std::max(0, limits::shared_default - int(kernel().static_shared_bytes));
         }
         return function;
     }
@@ -72,14 +73,14 @@ Ref<Function> function_of_kernel(CUkernel handle, const Ref<Context>& context) {
 }
 
 OFFER(cuLibraryLoadData, 12000, health,
-      (CUlibrary* handle, const void* data, CUjit_option* options, void** values, unsigned count, CUlibraryOption*,
-       void**, unsigned)) {
+      (CUlibrary* handle, const void* data, CUjit_option* options, void** values, unsigned count,
+       CUlibraryOption*, void**, unsigned)) {
     open_library(handle, load_image(data, count, options, values));
 }
 
 OFFER(cuLibraryLoadFromFile, 12000, health,
-      (CUlibrary* handle, const char* path, CUjit_option* options, void** values, unsigned count, CUlibraryOption*,
-       void**, unsigned)) {
+      (CUlibrary* handle, const char* path, CUjit_option* options, void** values, unsigned count,
+       CUlibraryOption*, void**, unsigned)) {
     open_library(handle, load_image_file(path, count, options, values));
 }
 
@@ -104,14 +105,16 @@ OFFER(cuLibraryGetKernelCount, 12040, health, (unsigned* count, CUlibrary librar
 OFFER(cuLibraryEnumerateKernels, 12040, health, (CUkernel* handles, unsigned count, CUlibrary handle)) {
     auto library = find<Library>(handle);
     require(handles != nullptr);
-    for (size_t i = 0; i < count && i < library->kernels.size(); ++i) handles[i] = library->kernels[i]->as<CUkernel>();
+    for (size_t i = 0; i < count && i < library->kernels.size(); ++i)
+        handles[i] = library->kernels[i]->as<CUkernel>();
 }
 
 OFFER(cuLibraryGetModule, 12000, health, (CUmodule* module, CUlibrary library)) {
     out(module) = find<Library>(library)->module_in(current_context())->as<CUmodule>();
 }
 
-OFFER(cuLibraryGetGlobal, 12000, health, (CUdeviceptr* address, size_t* size, CUlibrary library, const char* name)) {
+OFFER(cuLibraryGetGlobal, 12000, health,
+      (CUdeviceptr* address, size_t* size, CUlibrary library, const char* name)) {
     locate_variable(*find<Library>(library)->module_in(current_context()), name, address, size);
 }
 
@@ -133,11 +136,13 @@ OFFER(cuKernelGetParamInfo, 12040, health, (CUkernel kernel, size_t index, size_
     locate_parameter(find<Kernel>(kernel)->kernel(), index, offset, size);
 }
 
-OFFER(cuKernelGetAttribute, 12000, health, (int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice device)) {
+OFFER(cuKernelGetAttribute, 12000, health,
+      (int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice device)) {
     out(value) = attribute_of(find<Kernel>(kernel)->on_device(device), attribute);
 }
 
-OFFER(cuKernelSetAttribute, 12000, health, (CUfunction_attribute attribute, int value, CUkernel handle, CUdevice device)) {
+OFFER(cuKernelSetAttribute, 12000, health,
+      (CUfunction_attribute attribute, int value, CUkernel handle, CUdevice device)) {
     auto kernel = find<Kernel>(handle);
     set_attribute(kernel->on_device(device), attribute, value);
     for (auto& [context, module] : kernel->library->modules)

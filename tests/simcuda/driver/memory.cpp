@@ -21,7 +21,8 @@ std::map<std::string, uint64_t> total_by_kind(Measure measure) {
     std::map<std::string, uint64_t> totals;
     for (auto& [address, allocation] : allocations()) {
         const char* kind = kind_name(allocation->origin);
-        const bool live = allocation->origin == Origin::graph ? allocation->outstanding : !allocation->freed_by;
+        const bool live =
+            allocation->origin == Origin::graph ? allocation->outstanding : !allocation->freed_by;
         if (kind && live) totals[kind] += measure(*allocation);
     }
     return totals;
@@ -31,8 +32,9 @@ Ref<Allocation> allocate(Origin origin, size_t size, unsigned flags = 0, CUdevic
     auto context = current_context();
     forbid_unsafe_call();
     require(size > 0);
-    const uint64_t room = origin == Origin::device ? settings().device_memory - device_at(context->device).bytes_taken
-                                                   : settings().pinned_memory - pinned_bytes;
+    const uint64_t room = origin == Origin::device
+                              ? settings().device_memory - device_at(context->device).bytes_taken
+                              : settings().pinned_memory - pinned_bytes;
     require(size <= room && cost_of(size) <= room, CUDA_ERROR_OUT_OF_MEMORY);
     auto allocation = new_allocation(origin, size, context->device, address);
     allocation->flags = flags;
@@ -140,7 +142,8 @@ OFFER(cuMemAlloc, 3020, health, (CUdeviceptr* pointer, size_t size)) {
     *pointer = allocate(Origin::device, size)->address;
 }
 
-OFFER(cuMemAllocPitch, 3020, health, (CUdeviceptr* pointer, size_t* pitch, size_t width, size_t height, unsigned element)) {
+OFFER(cuMemAllocPitch, 3020, health,
+      (CUdeviceptr* pointer, size_t* pitch, size_t width, size_t height, unsigned element)) {
     require(pointer && pitch && width > 0 && height > 0 && (element == 4 || element == 8 || element == 16));
     require(width <= limits::pitch && height <= SIZE_MAX / round_up(width, 512), CUDA_ERROR_OUT_OF_MEMORY);
     *pointer = allocate(Origin::device, round_up(width, 512) * height)->address;
@@ -185,7 +188,8 @@ OFFER(cuMemHostRegister, 6050, health, (void* pointer, size_t size, unsigned fla
     current_context();
     const auto address = CUdeviceptr(pointer);
     require(pointer && size > 0 && flags < 2 * CU_MEMHOSTREGISTER_READ_ONLY);
-    require(!(flags & (CU_MEMHOSTREGISTER_IOMEMORY | CU_MEMHOSTREGISTER_READ_ONLY)), CUDA_ERROR_NOT_SUPPORTED);
+    require(!(flags & (CU_MEMHOSTREGISTER_IOMEMORY | CU_MEMHOSTREGISTER_READ_ONLY)),
+            CUDA_ERROR_NOT_SUPPORTED);
     auto existing = live_allocation_at(address);
     require(!existing || existing->origin == Origin::registered);
     require(!overlaps_allocation(address, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
@@ -196,13 +200,14 @@ OFFER(cuMemHostUnregister, 4000, health, (void* pointer)) {
     current_context();
     forbid_unsafe_call();
     auto allocation = allocation_at(CUdeviceptr(pointer));
-    require(allocation && allocation->origin == Origin::registered && allocation->address == CUdeviceptr(pointer) &&
-                !allocation->freed_by,
+    require(allocation && allocation->origin == Origin::registered &&
+                allocation->address == CUdeviceptr(pointer) && !allocation->freed_by,
             CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
     free_and_wait(allocation);
 }
 
-OFFER(cuMemHostGetDevicePointer, 3020, health, (CUdeviceptr* device_pointer, void* pointer, unsigned flags)) {
+OFFER(cuMemHostGetDevicePointer, 3020, health,
+      (CUdeviceptr* device_pointer, void* pointer, unsigned flags)) {
     host_allocation_at(pointer);
     require(flags == 0);
     out(device_pointer) = CUdeviceptr(pointer);

@@ -43,7 +43,7 @@ struct Allocation {
     Point allocated_at;
     uint64_t allocation_observed = 0;  // a unique_id(), from when the host saw allocated_at
     Mark freed_at;
-    std::vector<Point> uses;  // the last on each queue
+    Uses uses;
 
     // Graph memory lives from each launch to its free, always at the same address.
     bool outstanding = false;

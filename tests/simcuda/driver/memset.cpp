@@ -14,12 +14,12 @@ void fill(std::byte* row, size_t bytes, unsigned value, size_t element_size) {
     }
 }
 
-// Returns the stream if the memset went to host memory, which the plain calls wait for.
 template <class Element>
-Ref<Stream> set(CUdeviceptr address, size_t pitch, Element value, size_t width, size_t height, CUstream handle) {
+void set(CUdeviceptr address, size_t pitch, Element value, size_t width, size_t height, CUstream handle,
+         bool plain = false) {
     current_context();
     auto stream = working_stream(handle);
-    if (width == 0 || height == 0) return nullptr;
+    if (width == 0 || height == 0) return;
     constexpr size_t element_size = sizeof(Element);
     require(width <= SIZE_MAX / element_size && address % element_size == 0);
     require(height == 1 || (pitch % element_size == 0 && pitch >= width * element_size));
@@ -30,13 +30,14 @@ Ref<Stream> set(CUdeviceptr address, size_t pitch, Element value, size_t width, 
     work->height = height;
     work->value = value;
     work->element_size = element_size;
+    work->from_plain_call = plain && !stream->capture;
     submit(*stream, work);
-    return work->to.on_device() || stream->capture ? nullptr : stream;
+    if (work->from_plain_call && !work->to.on_device()) synchronize(*stream);
 }
 
 template <class Element>
 void set_plain(CUdeviceptr address, size_t pitch, Element value, size_t width, size_t height) {
-    if (auto stream = set(address, pitch, value, width, height, nullptr)) synchronize(*stream);
+    set(address, pitch, value, width, height, nullptr, true);
 }
 
 }  // namespace
@@ -47,7 +48,8 @@ void MemsetWork::run(const Operation& operation) const {
     if (!target) return;
     const size_t row_bytes = width * element_size;
     run_transfer(operation, row_bytes * height, [&] {
-        for (size_t row = 0; row < height; ++row) fill(target + row * to.pitch, row_bytes, value, element_size);
+        for (size_t row = 0; row < height; ++row)
+            fill(target + row * to.pitch, row_bytes, value, element_size);
     });
 }
 
@@ -66,7 +68,8 @@ OFFER(cuMemsetD8Async, 3020, health, (CUdeviceptr to, unsigned char value, size_
     set(to, 0, value, count, 1, stream);
 }
 
-OFFER(cuMemsetD2D8, 3020, health, (CUdeviceptr to, size_t pitch, unsigned char value, size_t width, size_t height)) {
+OFFER(cuMemsetD2D8, 3020, health,
+      (CUdeviceptr to, size_t pitch, unsigned char value, size_t width, size_t height)) {
     set_plain(to, pitch, value, width, height);
 }
 
@@ -83,7 +86,8 @@ OFFER(cuMemsetD16Async, 3020, health, (CUdeviceptr to, unsigned short value, siz
     set(to, 0, value, count, 1, stream);
 }
 
-OFFER(cuMemsetD2D16, 3020, health, (CUdeviceptr to, size_t pitch, unsigned short value, size_t width, size_t height)) {
+OFFER(cuMemsetD2D16, 3020, health,
+      (CUdeviceptr to, size_t pitch, unsigned short value, size_t width, size_t height)) {
     set_plain(to, pitch, value, width, height);
 }
 
@@ -100,7 +104,8 @@ OFFER(cuMemsetD32Async, 3020, health, (CUdeviceptr to, unsigned value, size_t co
     set(to, 0, value, count, 1, stream);
 }
 
-OFFER(cuMemsetD2D32, 3020, health, (CUdeviceptr to, size_t pitch, unsigned value, size_t width, size_t height)) {
+OFFER(cuMemsetD2D32, 3020, health,
+      (CUdeviceptr to, size_t pitch, unsigned value, size_t width, size_t height)) {
     set_plain(to, pitch, value, width, height);
 }
 

@@ -39,13 +39,15 @@ int resident_blocks(const Function& function, int threads, size_t dynamic_shared
     const kernels::Kernel& kernel = function.kernel();
     if (threads > int(kernel.max_threads) || dynamic_shared > size_t(function.max_dynamic_shared)) return 0;
     const int warps = (threads + 31) / 32;
-    const int warps_by_registers = 4 * (limits::registers / 4 / round_up(std::max(kernel.registers, 1u) * 32, 256));
+    const int warps_by_registers =
+        4 * (limits::registers / 4 / round_up(std::max(kernel.registers, 1u) * 32, 256));
     const int shared = round_up(kernel.static_shared_bytes + dynamic_shared + limits::shared_reserved, 128);
     return std::min({limits::blocks_per_multiprocessor, limits::threads_per_multiprocessor / 32 / warps,
                      warps_by_registers / warps, limits::shared_per_multiprocessor / shared});
 }
 
-void suggest_block(int* grid, int* block, CUfunction handle, CUoccupancyB2DSize shared_for, size_t shared, int limit) {
+void suggest_block(int* grid, int* block, CUfunction handle, CUoccupancyB2DSize shared_for, size_t shared,
+                   int limit) {
     current_context();
     auto function = find_function(handle);
     require(grid && block && limit >= 0);
@@ -83,13 +85,15 @@ Ref<const kernels::Image> load_image(const void* data, unsigned count, CUjit_opt
         image = kernels::Image::load(data, {limits::architecture, settings().driver_version}, outcome);
     }
     write_log("", CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, count, options, values);
-    write_log(image ? "" : outcome.message, CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, count, options, values);
+    write_log(image ? "" : outcome.message, CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+              count, options, values);
     if (outcome.status == kernels::Status::not_supported) violate(CUDA_ERROR_NOT_SUPPORTED, outcome.message);
     require(image != nullptr, CUresult(outcome.status));
     return image;
 }
 
-Ref<const kernels::Image> load_image_file(const char* path, unsigned count, CUjit_option* options, void** values) {
+Ref<const kernels::Image> load_image_file(const char* path, unsigned count, CUjit_option* options,
+                                          void** values) {
     require(path != nullptr);
     std::ifstream file(path, std::ios::binary);
     require(file.is_open(), CUDA_ERROR_FILE_NOT_FOUND);
@@ -107,7 +111,8 @@ Ref<Module> load_module(Ref<const kernels::Image> image, Ref<Context> context) {
     module->context = context;
     module->context_id = context->id;
     for (const kernels::Variable& variable : image->variables()) {
-        auto allocation = new_allocation(Origin::variable, std::max<size_t>(variable.size, 1), context->device);
+        auto allocation =
+            new_allocation(Origin::variable, std::max<size_t>(variable.size, 1), context->device);
         allocation->context = context->as<CUcontext>();
         allocation->read_only = variable.constant;
         module->variables.push_back(allocation);
@@ -129,6 +134,9 @@ Ref<Module> load_module(Ref<const kernels::Image> image, Ref<Context> context) {
 void unload(Module& module) {
     if (module.unloaded_by) return;
     module.unloaded_by = this_thread().call;
+    if (!module.launches.precede({}) && !process().fault)
+        violation(
+            format("%s: the module is unloaded with no ordering after its kernels", module.unloaded_by));
     for (auto& function : std::exchange(module.functions, {})) retire(*function);
     for (auto& variable : module.variables) {
         variable->freed_by = module.unloaded_by;
@@ -231,7 +239,9 @@ OFFER(cuModuleUnload, 2000, health, (CUmodule handle)) {
     drain(module->context);
 }
 
-OFFER(cuModuleGetLoadingMode, 11070, init, (CUmoduleLoadingMode* mode)) { out(mode) = CU_MODULE_LAZY_LOADING; }
+OFFER(cuModuleGetLoadingMode, 11070, init, (CUmoduleLoadingMode* mode)) {
+    out(mode) = CU_MODULE_LAZY_LOADING;
+}
 
 OFFER(cuModuleGetFunction, 2000, health, (CUfunction* handle, CUmodule module_handle, const char* name)) {
     auto module = find_module(module_handle);
@@ -244,13 +254,16 @@ OFFER(cuModuleGetFunctionCount, 12040, health, (unsigned* count, CUmodule module
     out(count) = unsigned(find_module(module)->functions.size());
 }
 
-OFFER(cuModuleEnumerateFunctions, 12040, health, (CUfunction* handles, unsigned count, CUmodule module_handle)) {
+OFFER(cuModuleEnumerateFunctions, 12040, health,
+      (CUfunction* handles, unsigned count, CUmodule module_handle)) {
     auto module = find_module(module_handle);
     require(handles != nullptr);
-    for (size_t i = 0; i < count && i < module->functions.size(); ++i) handles[i] = module->functions[i]->as<CUfunction>();
+    for (size_t i = 0; i < count && i < module->functions.size(); ++i)
+        handles[i] = module->functions[i]->as<CUfunction>();
 }
 
-OFFER(cuModuleGetGlobal, 3020, health, (CUdeviceptr* address, size_t* size, CUmodule module, const char* name)) {
+OFFER(cuModuleGetGlobal, 3020, health,
+      (CUdeviceptr* address, size_t* size, CUmodule module, const char* name)) {
     locate_variable(*find_module(module), name, address, size);
 }
 
@@ -265,7 +278,8 @@ OFFER(cuFuncGetModule, 11000, health, (CUmodule* module, CUfunction function)) {
 OFFER(cuFuncLoad, 12040, health, (CUfunction function)) { find<Function>(function)->loaded = true; }
 
 OFFER(cuFuncIsLoaded, 12040, health, (CUfunctionLoadingState* state, CUfunction function)) {
-    out(state) = find<Function>(function)->loaded ? CU_FUNCTION_LOADING_STATE_LOADED : CU_FUNCTION_LOADING_STATE_UNLOADED;
+    out(state) = find<Function>(function)->loaded ? CU_FUNCTION_LOADING_STATE_LOADED
+                                                  : CU_FUNCTION_LOADING_STATE_UNLOADED;
 }
 
 OFFER(cuFuncGetParamInfo, 12040, health, (CUfunction function, size_t index, size_t* offset, size_t* size)) {
@@ -288,12 +302,14 @@ OFFER(cuOccupancyMaxPotentialBlockSize, 6050, health,
 }
 
 OFFER(cuOccupancyMaxPotentialBlockSizeWithFlags, 7000, health,
-      (int* grid, int* block, CUfunction function, CUoccupancyB2DSize shared_for, size_t shared, int limit, unsigned flags)) {
+      (int* grid, int* block, CUfunction function, CUoccupancyB2DSize shared_for, size_t shared, int limit,
+       unsigned flags)) {
     require(flags <= CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE);
     suggest_block(grid, block, function, shared_for, shared, limit);
 }
 
-OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050, health, (int* blocks, CUfunction function, int threads, size_t shared)) {
+OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050, health,
+      (int* blocks, CUfunction function, int threads, size_t shared)) {
     count_resident_blocks(blocks, function, threads, shared);
 }
 

@@ -16,6 +16,7 @@ struct Module : Object {
     std::vector<uint64_t> variable_addresses;
     std::vector<Ref<Function>> functions;
     Ref<Context> context;
+    Uses launches;
     const char* unloaded_by = nullptr;
 };
 
@@ -35,8 +36,10 @@ Ref<Function> find_function(CUfunction handle, Ref<Context> context = nullptr);
 
 Ref<Function> function_of_kernel(CUkernel handle, const Ref<Context>& context);
 
-Ref<const kernels::Image> load_image(const void* data, unsigned option_count, CUjit_option* options, void** values);
-Ref<const kernels::Image> load_image_file(const char* path, unsigned option_count, CUjit_option* options, void** values);
+Ref<const kernels::Image> load_image(const void* data, unsigned option_count, CUjit_option* options,
+                                     void** values);
+Ref<const kernels::Image> load_image_file(const char* path, unsigned option_count, CUjit_option* options,
+                                          void** values);
 Ref<Module> load_module(Ref<const kernels::Image> image, Ref<Context> context);
 void unload(Module& module);
 void unload_modules_of(uint64_t context_id);

@@ -33,7 +33,8 @@ void set_reserved(const Ref<Pool>& pool, uint64_t bytes) {
 // Keeps whatever the host has not yet seen freed.
 void trim(const Ref<Pool>& pool, uint64_t keep) {
     auto& frees = pool->recent_frees;
-    frees.erase(std::remove_if(frees.begin(), frees.end(), [](auto& free) { return free.first.observed(); }), frees.end());
+    frees.erase(std::remove_if(frees.begin(), frees.end(), [](auto& free) { return free.first.observed(); }),
+                frees.end());
     if (pool->reserved <= keep) return;
     uint64_t needed = pool->used;
     for (auto& [when, bytes] : frees) needed += bytes;
@@ -120,7 +121,8 @@ OFFER(cuMemAllocAsync, 11020, health, (CUdeviceptr* pointer, size_t size, CUstre
     allocate(pointer, size, Ref<Pool>(device_at(stream->context->device).current_pool), *stream);
 }
 
-OFFER(cuMemAllocFromPoolAsync, 11020, health, (CUdeviceptr* pointer, size_t size, CUmemoryPool pool, CUstream handle)) {
+OFFER(cuMemAllocFromPoolAsync, 11020, health,
+      (CUdeviceptr* pointer, size_t size, CUmemoryPool pool, CUstream handle)) {
     auto stream = working_stream(handle);
     allocate(pointer, size, find_pool(pool), *stream);
 }
@@ -186,7 +188,8 @@ OFFER(cuMemPoolTrimTo, 11020, health, (CUmemoryPool handle, size_t keep)) {
     trim(pool, keep);
 }
 
-OFFER(cuMemPoolSetAttribute, 11020, health, (CUmemoryPool handle, CUmemPool_attribute attribute, void* value)) {
+OFFER(cuMemPoolSetAttribute, 11020, health,
+      (CUmemoryPool handle, CUmemPool_attribute attribute, void* value)) {
     auto pool = find_pool(handle);
     forbid_unsafe_call();
     require(value != nullptr);
@@ -204,7 +207,8 @@ OFFER(cuMemPoolSetAttribute, 11020, health, (CUmemoryPool handle, CUmemPool_attr
     figure = &figure == &pool->used_high ? pool->used : pool->reserved;
 }
 
-OFFER(cuMemPoolGetAttribute, 11020, health, (CUmemoryPool handle, CUmemPool_attribute attribute, void* value)) {
+OFFER(cuMemPoolGetAttribute, 11020, health,
+      (CUmemoryPool handle, CUmemPool_attribute attribute, void* value)) {
     auto pool = find_pool(handle);
     forbid_unsafe_call();
     if (is_reuse_policy(attribute))
@@ -213,7 +217,8 @@ OFFER(cuMemPoolGetAttribute, 11020, health, (CUmemoryPool handle, CUmemPool_attr
         out(static_cast<cuuint64_t*>(value)) = figure_of(*pool, attribute);
 }
 
-OFFER(cuMemPoolSetAccess, 11020, health, (CUmemoryPool handle, const CUmemAccessDesc* changes, size_t count)) {
+OFFER(cuMemPoolSetAccess, 11020, health,
+      (CUmemoryPool handle, const CUmemAccessDesc* changes, size_t count)) {
     auto pool = find_pool(handle);
     require(changes || count == 0);
     for (size_t i = 0; i < count; ++i) {
@@ -226,12 +231,13 @@ OFFER(cuMemPoolSetAccess, 11020, health, (CUmemoryPool handle, const CUmemAccess
     }
 }
 
-OFFER(cuMemPoolGetAccess, 11020, health, (CUmemAccess_flags* flags, CUmemoryPool handle, CUmemLocation* location)) {
+OFFER(cuMemPoolGetAccess, 11020, health,
+      (CUmemAccess_flags* flags, CUmemoryPool handle, CUmemLocation* location)) {
     auto pool = find_pool(handle);
     const int device = device_of(out(location));
     out(flags) = device == pool->device || pool->writers >> device & 1 ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                 : pool->readers >> device & 1                          ? CU_MEM_ACCESS_FLAGS_PROT_READ
-                                                                        : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+                 : pool->readers >> device & 1                         ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                                       : CU_MEM_ACCESS_FLAGS_PROT_NONE;
 }
 
 OFFER(cuDeviceGetDefaultMemPool, 11020, health, (CUmemoryPool* pool, CUdevice device)) {
@@ -248,11 +254,13 @@ OFFER(cuDeviceSetMemPool, 11020, health, (CUdevice device, CUmemoryPool handle))
     device_at(device).current_pool = pool;
 }
 
-OFFER(cuMemGetDefaultMemPool, 13000, health, (CUmemoryPool* pool, CUmemLocation* location, CUmemAllocationType type)) {
+OFFER(cuMemGetDefaultMemPool, 13000, health,
+      (CUmemoryPool* pool, CUmemLocation* location, CUmemAllocationType type)) {
     out(pool) = device_with_pools(location, type).default_pool->as<CUmemoryPool>();
 }
 
-OFFER(cuMemGetMemPool, 13000, health, (CUmemoryPool* pool, CUmemLocation* location, CUmemAllocationType type)) {
+OFFER(cuMemGetMemPool, 13000, health,
+      (CUmemoryPool* pool, CUmemLocation* location, CUmemAllocationType type)) {
     out(pool) = device_with_pools(location, type).current_pool->as<CUmemoryPool>();
 }
 

@@ -152,13 +152,15 @@ bool python_is_exiting() {
 void keep_time() {
     Scheduler& s = scheduler();
     for (;;) {
-        s.timer_parked = true;
-        while (s.busy.empty()) sleep_on(s.work_queued);
-        s.timer_parked = false;
+        while (s.busy.empty()) {
+            s.timer_parked = true;
+            sleep_on(s.work_queued);
+        }
         for (auto& queue : s.busy) queue->submitted_by_last_tick = queue->progress->submitted;
         {
             Unlocked unlocked;
-            std::this_thread::sleep_for(std::chrono::milliseconds(settings().delay_ms) + std::chrono::microseconds(50));
+            std::this_thread::sleep_for(std::chrono::milliseconds(settings().delay_ms) +
+                                        std::chrono::microseconds(50));
             if (python_is_exiting()) continue;
         }
         for (auto& queue : s.busy) want({queue->progress, queue->submitted_by_last_tick});
@@ -198,7 +200,9 @@ void merge(std::vector<Point>& clock, const Point& point) {
 
 }  // namespace
 
-int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+int64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 bool Mark::follows(const Point& other) const {
     if (point.progress == other.progress) return point.count >= other.count;
@@ -206,6 +210,19 @@ bool Mark::follows(const Point& other) const {
         for (const Point& known : *after)
             if (known.progress == other.progress) return known.count >= other.count;
     return false;
+}
+
+void Uses::add(const Point& point) {
+    const auto superseded = [&](const Point& use) {
+        return use.progress == point.progress || use.observed();
+    };
+    points_.erase(std::remove_if(points_.begin(), points_.end(), superseded), points_.end());
+    points_.push_back(point);
+}
+
+bool Uses::precede(const Mark& mark) const {
+    const auto over = [&](const Point& use) { return use.observed() || mark.follows(use); };
+    return std::all_of(points_.begin(), points_.end(), over);
 }
 
 void Queue::order_after(const Mark& mark) {
@@ -228,7 +245,8 @@ void Queue::push(Ref<const Work> work) {
     Scheduler& s = scheduler();
     if (operations.empty()) s.busy.push_back(shared_from_this());
     ++progress->submitted;
-    operations.push_back({std::move(work), this, tail(), std::move(next_waits), unique_id(), now_ns(), false});
+    operations.push_back(
+        {std::move(work), this, tail(), std::move(next_waits), unique_id(), now_ns(), false});
     next_waits.clear();
     if (!std::exchange(s.timer_started, true)) start_thread("simcuda-timer", keep_time);
     if (std::exchange(s.timer_parked, false)) s.work_queued.notify_one();

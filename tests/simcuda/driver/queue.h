@@ -12,9 +12,9 @@ int64_t now_ns();
 // How far one queue has got. Each figure is a number of operations.
 struct Progress {
     uint64_t submitted = 0;
-    uint64_t wanted = 0;     // may run now; the rest is held back
+    uint64_t wanted = 0;  // may run now; the rest is held back
     uint64_t completed = 0;
-    uint64_t observed = 0;   // known by the host, through the API, to be complete
+    uint64_t observed = 0;  // known by the host, through the API, to be complete
     uint64_t wake_at = UINT64_MAX;
     int64_t device_time = 0;  // when the completed work would have ended, had it not been held back
 
@@ -39,11 +39,25 @@ struct Mark {
     bool follows(const Point& other) const;
 };
 
+// The last work on each queue to have used something.
+class Uses {
+public:
+    void add(const Point& point);
+
+    // Whether all of it is sure to be over by `mark`, or the host has seen it end.
+    bool precede(const Mark& mark) const;
+
+private:
+    std::vector<Point> points_;
+};
+
 struct Operation;
 struct Stream;
 
 // One thing for a stream to do. It never changes, so graphs and queues share it.
 struct Work : std::enable_shared_from_this<Work> {
+    bool from_plain_call = false;  // a copy or memset with no Async in its name
+
     virtual ~Work() = default;
     virtual CUgraphNodeType type() const { return CU_GRAPH_NODE_TYPE_EMPTY; }
     virtual std::string describe() const { return "an operation"; }

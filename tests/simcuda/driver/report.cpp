@@ -38,7 +38,8 @@ void report_leaks() {
     auto counts = live_handles();
     counts.merge(live_allocations());
     std::string leaks;
-    for (auto& [kind, count] : counts) leaks += format("%s%lu %s", leaks.empty() ? "" : ", ", count, kind.c_str());
+    for (auto& [kind, count] : counts)
+        leaks += format("%s%lu %s", leaks.empty() ? "" : ", ", count, kind.c_str());
     if (!leaks.empty()) violation("leaked at exit: " + leaks);
 }
 
@@ -49,7 +50,8 @@ void at_exit(int status, void*) {
     // Nothing can be released after a fault or a fork.
     if (settings().check_leaks && !process().fault && !process().forked) report_leaks();
     if (violations().count == 0) return;
-    fprintf(stderr, "simcuda: exiting with %zu violation(s):\n%s", violations().count, violations().lines.c_str());
+    fprintf(stderr, "simcuda: exiting with %zu violation(s):\n%s", violations().count,
+            violations().lines.c_str());
     if (status != 0) return;
     fflush(nullptr);
     _exit(failing_exit_status);

@@ -153,9 +153,13 @@ OFFER(cuStreamGetPriority, 5050, health, (CUstream handle, int* priority)) {
     out(priority) = find_stream(handle)->priority;
 }
 
-OFFER(cuStreamGetFlags, 5050, health, (CUstream handle, unsigned* flags)) { out(flags) = find_stream(handle)->flags; }
+OFFER(cuStreamGetFlags, 5050, health, (CUstream handle, unsigned* flags)) {
+    out(flags) = find_stream(handle)->flags;
+}
 
-OFFER(cuStreamGetId, 12000, health, (CUstream handle, unsigned long long* id)) { out(id) = find_stream(handle)->id; }
+OFFER(cuStreamGetId, 12000, health, (CUstream handle, unsigned long long* id)) {
+    out(id) = find_stream(handle)->id;
+}
 
 OFFER(cuStreamGetDevice, 12080, health, (CUstream handle, CUdevice* device)) {
     out(device) = find_stream(handle)->context->device;
@@ -189,7 +193,8 @@ OFFER(cuLaunchHostFunc, 10000, health, (CUstream handle, CUhostFn function, void
     submit(*stream, std::make_shared<HostWork>(function, data));
 }
 
-OFFER(cuStreamAddCallback, 5000, health, (CUstream handle, CUstreamCallback function, void* data, unsigned flags)) {
+OFFER(cuStreamAddCallback, 5000, health,
+      (CUstream handle, CUstreamCallback function, void* data, unsigned flags)) {
     auto stream = working_stream(handle);
     require(function && flags == 0);
     if (stream->capture) invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);

@@ -19,7 +19,8 @@ Ref<UserObject> find_object(CUuserObject handle, unsigned count) {
 }
 
 void give_up(UserObject& object, unsigned count) {
-    if (count > object.callers_references) violate(CUDA_ERROR_INVALID_VALUE, "the caller does not own that many references");
+    if (count > object.callers_references)
+        violate(CUDA_ERROR_INVALID_VALUE, "the caller does not own that many references");
     object.callers_references -= count;
     if (object.callers_references == 0) object.callers_hold.reset();
 }
@@ -31,8 +32,10 @@ UserResource::~UserResource() {
     destroy_later(destructor, data);
 }
 
-OFFER(cuUserObjectCreate, 11030, health, (CUuserObject* handle, void* data, CUhostFn destructor, unsigned count, unsigned flags)) {
-    require(handle && destructor && count > 0 && count <= INT_MAX && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+OFFER(cuUserObjectCreate, 11030, health,
+      (CUuserObject* handle, void* data, CUhostFn destructor, unsigned count, unsigned flags)) {
+    require(handle && destructor && count > 0 && count <= INT_MAX &&
+            flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     auto object = create<UserObject>();
     object->resource = object->callers_hold = std::make_shared<UserResource>();
     object->callers_hold->destructor = destructor;
@@ -48,9 +51,12 @@ OFFER(cuUserObjectRetain, 11030, health, (CUuserObject handle, unsigned count)) 
     object->callers_references += count;
 }
 
-OFFER(cuUserObjectRelease, 11030, health, (CUuserObject handle, unsigned count)) { give_up(*find_object(handle, count), count); }
+OFFER(cuUserObjectRelease, 11030, health, (CUuserObject handle, unsigned count)) {
+    give_up(*find_object(handle, count), count);
+}
 
-OFFER(cuGraphRetainUserObject, 11030, health, (CUgraph graph_handle, CUuserObject handle, unsigned count, unsigned flags)) {
+OFFER(cuGraphRetainUserObject, 11030, health,
+      (CUgraph graph_handle, CUuserObject handle, unsigned count, unsigned flags)) {
     auto graph = find_graph(graph_handle);
     auto object = find_object(handle, count);
     require(flags <= CU_GRAPH_USER_OBJECT_MOVE);
