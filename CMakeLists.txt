@@ -9,6 +9,13 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-plt")
 
+set(RTCORE_SANITIZE "" CACHE STRING "Build with -fsanitize=<this>: address, undefined or thread")
+if(RTCORE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
+  add_compile_options(-fsanitize=${RTCORE_SANITIZE})
+  add_link_options(-fsanitize=${RTCORE_SANITIZE})
+endif()
+
 # cuda.h comes from the runtime wheel, or else from a system toolkit.
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import sys; print(';'.join(p + '/nvidia/cu13/include' for p in sys.path if p))"
@@ -18,7 +25,7 @@ find_path(cuda_include cuda.h NO_CACHE NO_DEFAULT_PATH REQUIRED
 
 # Modules cimport each other as rtcore._name, so Cython must find their .pxd files in such a package.
 set(pxd_root "${PROJECT_BINARY_DIR}/pxd")
-file(GLOB pxd_files CONFIGURE_DEPENDS src/*.pxd)
+file(GLOB pxd_files CONFIGURE_DEPENDS src/*.pxd src/pjrt/*.pxd)
 file(CONFIGURE OUTPUT "${pxd_root}/rtcore/__init__.pxd" CONTENT "")
 foreach(pxd IN LISTS pxd_files)
   configure_file("${pxd}" "${pxd_root}/rtcore/" COPYONLY)
@@ -26,8 +33,8 @@ endforeach()
 
 function(add_extension name)
   python_add_library(${name} MODULE WITH_SOABI ${ARGN})
-  target_include_directories(${name} PRIVATE src/include)
-  target_link_libraries(${name} PRIVATE Threads::Threads)
+  target_include_directories(${name} PRIVATE src/include src)
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   install(TARGETS ${name} DESTINATION rtcore)
 endfunction()
 
@@ -44,10 +51,12 @@ function(add_cython_extension source)
     WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
     VERBATIM)
   add_extension(${name} "${generated}")
+  cmake_path(GET source PARENT_PATH folder)
+  target_include_directories(${name} PRIVATE "${folder}")
   target_compile_options(${name} PRIVATE -fno-strict-aliasing -fwrapv)
 endfunction()
 
-file(GLOB front_sources CONFIGURE_DEPENDS src/*.pyx)
+file(GLOB front_sources CONFIGURE_DEPENDS src/*.pyx src/pjrt/*.pyx)
 foreach(source IN LISTS front_sources)
   add_cython_extension("${source}")
 endforeach()
@@ -59,4 +68,7 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})
 target_include_directories(_cpu PRIVATE python/rtcore/_compiler/host/include)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
-target_link_libraries(_cpu PRIVATE ${CMAKE_DL_LIBS})
+
+# What other packages build against. The other .pxd files hold class layouts, which are not promised.
+install(FILES src/_backend.pxd DESTINATION rtcore)
+install(DIRECTORY src/include DESTINATION rtcore)

@@ -1,0 +1,52 @@
+# Every target sets up what it needs, in .venv and build/. docs/testing.md describes them.
+PYTHON ?= python3
+JOBS ?= auto
+TESTS ?=
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+PYTEST := scripts/simulate $(BIN)/python -m pytest
+BUILD := --no-build-isolation --no-deps --no-cache-dir
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+.PHONY: demo test pytest lint format install clean
+
+demo: install
+	$(BIN)/python examples/mlp.py $${WEIGHTS:+--weights "$$WEIGHTS"} $${INPUTS:+--inputs "$$INPUTS"}
+
+test: lint pytest
+
+pytest: .venv/test.txt install
+	$(PYTEST) -n $(JOBS) --dist loadfile --durations 15 $(TESTS)
+
+lint: .venv/test.txt install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint $$(find src tests -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/mypy
+
+format: .venv/test.txt
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# The tests run against the installed wheel, so they see what users get.
+install: .venv/build.txt
+	@echo "Building rtcore. The first time takes a few minutes."
+	@rm -rf build/wheel
+	$(PIP) wheel $(BUILD) --config-settings build-dir=build/native --wheel-dir build/wheel .
+	$(PIP) install --no-deps --force-reinstall build/wheel/*.whl
+
+.venv/build.txt: pyproject.toml
+	@$(PYTHON) scripts/requirements build >/dev/null
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python scripts/requirements build tools run >$@
+	$(PIP) install -r $@
+
+.venv/test.txt: .venv/build.txt
+	$(BIN)/python scripts/requirements build run test lint >$@
+	$(PIP) install -r $@
+
+clean:
+	rm -rf .venv build dist gpu-report
