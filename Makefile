@@ -5,7 +5,7 @@ TESTS ?=
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
-PYTEST := scripts/simulate $(BIN)/python -m pytest
+PYTEST := JAX_PLATFORMS=cpu scripts/simulate $(BIN)/python -m pytest
 BUILD := --no-build-isolation --no-deps --no-cache-dir
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -45,7 +45,7 @@ install: .venv/build.txt
 	$(PIP) install -r $@
 
 .venv/test.txt: .venv/build.txt
-	$(BIN)/python scripts/requirements build run test lint >$@
+	$(BIN)/python scripts/requirements build run pjrt test examples lint >$@
 	$(PIP) install -r $@
 
 clean:
