@@ -1,0 +1,67 @@
+"""`rtcore compile`."""
+
+import argparse
+from pathlib import Path
+
+import rtcore as rt
+from rtcore._cli.outcome import CommandError, Status, check_output, open_device, show_json, show_log
+from rtcore.bench._text import show, visible
+
+SUMMARY = "compile CUDA C++ into a program that dev.load reads on a machine with no compiler"
+
+_FOREIGN_SUFFIXES = (".cubin", ".fatbin", ".ptx", ".so", ".o", ".cu", ".cuh")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the source")
+    add("--arch", help="sm_90 or the like, compute_90 for PTX, or cpu (default: this machine's device)")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="where to write it (default: the source's name with .rtc, here)",
+    )
+    for flags, name, metavar, meaning in [
+        (["-k", "--kernel"], "kernels", "INSTANCE", "a template instance to build, such as 'axpy<float>'"),
+        (["-D"], "macros", "NAME[=VALUE]", "define a macro"),
+        (["-I"], "include_dirs", "FOLDER", "search this folder for headers"),
+        (["--option"], "options", "OPTION", "pass an option to the compiler: --option=--use_fast_math"),
+    ]:
+        add(*flags, dest=name, metavar=metavar, action="append", default=[], help=f"{meaning} (repeatable)")
+    add("--name", help="the program's name (default: the source's)")
+
+
+def run(arguments: argparse.Namespace) -> Status:
+    source = Path(arguments.file)
+    source.stat()
+    output = f"{source.stem}.rtc" if arguments.output is None else arguments.output
+    check_output(output, arguments.file)
+    if output.lower().endswith(_FOREIGN_SUFFIXES):
+        raise CommandError(
+            f"{output} would hold an rtcore program, which is not what its name says: use .rtc"
+        )
+    try:
+        compiler = open_device(None).compiler if arguments.arch is None else rt.Compiler(arguments.arch)
+        program = compiler.compile(
+            source,
+            name=arguments.name,
+            kernels=arguments.kernels,
+            options=[*(f"-D{macro}" for macro in arguments.macros), *arguments.options],
+            include_dirs=arguments.include_dirs,
+        )
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    except rt.CompileError as error:
+        if not error.log:  # no compiler ran
+            raise CommandError(str(error), Status.UNAVAILABLE) from None
+        raise CommandError(f"{source} does not compile", Status.FAILED, error.log) from None
+    program.save(output)
+    show_log(program.log)
+    if arguments.json:
+        facts = {name: getattr(program, name) for name in ("name", "arch", "kernels", "variables", "log")}
+        show_json("compile", {"output": output, **facts})
+    else:
+        kernels = ", ".join(program.kernels) or "none (name template instances with --kernel)"
+        show(visible(f"Wrote {output} for {program.arch}. Kernels: {kernels}"))
+    return Status.OK

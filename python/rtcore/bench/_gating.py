@@ -1,0 +1,96 @@
+"""Holding a stream while a sample is queued, and explaining a function that blocks meanwhile."""
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+
+import rtcore as rt
+from rtcore._gate import Gate, count_operations
+from rtcore.bench._errors import BlockedError, is_users
+
+# A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.
+_FULL_QUEUE = 1000
+
+
+class Gatekeeper:
+    """Gates one benchmark's samples.
+
+    A sample whose gate had to open itself is spoiled. Once may be a stall of the machine; after that a
+    second thread watches for where the function blocks, and the next time is an error.
+    """
+
+    def __init__(self, stream: rt.Stream, timeout: float) -> None:
+        self.timeout = timeout
+        self.escapes = 0
+        self._stream = stream
+        self._gate: Gate | None = None
+        self._operations = 0
+        self._place = ""
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """The block begins when earlier work is done, and what it queues starts when it ends."""
+        self._gate = gate = Gate(self._stream, self.timeout)
+        watcher = None
+        try:
+            # A stream that has faulted never gets to the gate, and the query raises.
+            while not (self._stream.query() or gate.reached()):
+                pass
+            if self.escapes:
+                watcher = threading.Timer(self.timeout / 2, self._note_place, [gate, threading.get_ident()])
+                watcher.start()
+            before = count_operations(self._stream)
+            yield
+            self._operations = count_operations(self._stream) - before
+        except TimeoutError as error:
+            error.add_note("The benchmark's stream was held at a gate. To time a wait, pass gate=False.")
+            raise
+        finally:
+            if watcher is not None:
+                watcher.cancel()
+            gate.open()
+
+    def spoiled(self) -> bool:
+        """Whether the latest sample, now finished, must be dropped."""
+        if self._gate is None or not self._gate.escaped:
+            return False
+        self.escapes += 1
+        if self.escapes > 1:
+            raise BlockedError(self._explanation())
+        return True
+
+    def _note_place(self, gate: Gate, thread: int) -> None:
+        frame = sys._current_frames().get(thread)
+        if frame is None or gate.escaped:  # it blocked with the GIL held, and has moved on since
+            return
+        for call in reversed(traceback.extract_stack(frame)):
+            if is_users(call):
+                self._place = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
+                return
+            if os.path.dirname(call.filename) == os.path.dirname(
+                __file__
+            ):  # the rest is the harness's caller
+                return
+
+    def _explanation(self) -> str:
+        if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1" and self._stream.device.kind == "cuda":
+            cause = "CUDA_LAUNCH_BLOCKING=1 makes every launch wait: unset it."
+        elif self._operations >= _FULL_QUEUE:
+            cause = (
+                f"It queued {self._operations:,} operations in one sample, and a full launch queue blocks. "
+                "Queue fewer, or use mode='graph'."
+            )
+        else:
+            cause = (
+                "The usual causes are a wait (synchronize, numpy, upload, zeros), a copy with pageable "
+                "memory, and a full launch queue. Move waits into reset or check, and copy with dev.pinned "
+                "memory."
+            )
+        return (
+            f"The function blocked for {self.timeout:.3g} s{self._place} while its stream was held at the "
+            f"gate, which keeps Python out of the time. {cause} Or pass gate=False to time it as it is, "
+            "Python included. If it is only slow at times, raise gate_timeout."
+        )

@@ -1,0 +1,109 @@
+"""The stored format of results. docs/benchmarking.md describes it.
+
+Readers pass over fields that they do not know, so the version changes only when a meaning does.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rtcore.bench._errors import FormatError
+from rtcore.bench._result import Omission, Result
+from rtcore.bench._text import visible
+
+if TYPE_CHECKING:
+    from rtcore.bench._results import Results
+
+FORMAT = "rtcore.bench"
+VERSION = 1
+# Written for other tools. The reader works them out again from the samples.
+STATISTICS = ("median_ms", "q1_ms", "q3_ms", "p99_ms", "min_ms", "noise", "bytes_per_s", "flops_per_s")
+
+Entry = TypeVar("Entry", Result, Omission)
+
+
+def statistics(result: Result) -> dict[str, float | None]:
+    values = {name: getattr(result, name) for name in STATISTICS}
+    return {name: None if value == math.inf else value for name, value in values.items()}
+
+
+def _fields(entry: Result | Omission) -> dict[str, Any]:
+    fields = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
+    if isinstance(entry, Result):
+        fields |= statistics(entry)
+        fields["samples_ms"] = fields.pop("samples_ms")  # last, as it is long
+    return fields
+
+
+def encode(results: "Results") -> str:
+    """One benchmark to a line."""
+    head = {"format": FORMAT, "version": VERSION}
+    head |= {name: getattr(results, name) for name in ("name", "created", "device", "versions")}
+    lines = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
+    for name in ("results", "failures", "skipped"):
+        entries = ",".join(f"\n    {json.dumps(_fields(entry))}" for entry in getattr(results, name))
+        lines.append(f'"{name}": [{entries}\n  ]' if entries else f'"{name}": []')
+    return "{\n  " + ",\n  ".join(lines) + "\n}\n"
+
+
+def decode(data: bytes, origin: str, build: Callable[..., "Results"]) -> "Results":
+    document = _parse(data, origin)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise FormatError(f'{origin} is JSON, but not rtcore\'s results: it lacks "format": "{FORMAT}".')
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise FormatError(
+            f"{origin} is in version {version!s:.20} of the results format, and this rtcore reads up to "
+            f"version {VERSION}. Upgrade rtcore."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no valid version")
+        return build(
+            _entries(document.get("results"), "results", Result, "samples_ms"),
+            failures=_entries(document.get("failures", []), "failures", Omission, "reason"),
+            skipped=_entries(document.get("skipped", []), "skipped", Omission, "reason"),
+            **{
+                name: document[name] for name in ("name", "created", "device", "versions") if name in document
+            },
+        )
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{origin} is damaged: {visible(error)}.") from None
+
+
+def _parse(data: bytes, origin: str) -> object:
+    if not data.strip():
+        raise FormatError(f"{origin} is empty.")
+    try:
+        return json.loads(data)  # which tells UTF-8 from UTF-16, with or without a byte order mark
+    except json.JSONDecodeError as error:
+        if "format_version" in error.doc[:20]:
+            raise FormatError(f"{origin} is CSV, which has no samples. Save the results as JSON.") from None
+        cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+    except UnicodeDecodeError as error:
+        cause = f"byte {error.start} is not Unicode text"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except ValueError:
+        cause = "a number has too many digits"
+    raise FormatError(f"{origin} is damaged, or is not JSON: {cause}.")
+
+
+def _entries(entries: object, where: str, kind: type[Entry], content: str) -> list[Entry]:
+    if not isinstance(entries, list):
+        raise TypeError(f'"{where}" must be a list')
+    known = [field.name for field in dataclasses.fields(kind)]
+    built = []
+    for index, entry in enumerate(entries):
+        try:
+            if not isinstance(entry, dict):
+                raise TypeError("it must be an object")
+            for name in ("name", "params", "mode", content):
+                if name not in entry:
+                    raise ValueError(f'"{name}" is missing')
+            built.append(kind(**{name: entry[name] for name in known if name in entry}))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in {where}[{index}], {error}") from None
+    return built

@@ -1,0 +1,106 @@
+"""The settings of one measurement, checked before anything is queued."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
+
+Mode = Literal["hot", "cold", "graph", "host"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+MAX_SAMPLES = 1_000_000
+MAX_CALLS = 1_000_000
+MAX_WORK = 1e30
+
+
+def real(value: object, name: str, low: float, high: float = math.inf) -> float:
+    """`value` as a float, if it is a number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.nan
+    if not low <= number <= high:
+        span = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be {span}, not {number:g}")
+    return number
+
+
+def whole(value: object, name: str, low: int, high: int) -> int:
+    """`value` as an int, if it is an integer from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high:,}")
+    return int(value)
+
+
+def check_mode(mode: object) -> None:
+    if not isinstance(mode, str):
+        raise TypeError(f"mode must be a string, not {type(mode).__name__}")
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode[:40]!r}")
+
+
+def check_function(function: object, name: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+    # Calling one of these runs none of its body, and would give a fine time or a passed check.
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_lazy(function) for is_lazy in lazy):
+        raise TypeError(f"{name} must be a plain function, not a coroutine or generator function")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """`measure` documents each."""
+
+    mode: Mode = "hot"
+    reset: Callable[..., object] | None = None
+    check: Callable[..., object] | None = None
+    noise: float = 0.005
+    max_time: float = 5.0
+    min_samples: int = 20
+    max_samples: int = 2000
+    warmup: float = 0.025
+    calls: int | None = None
+    bytes: float | None = None
+    flops: float | None = None
+    gate: bool = True
+    gate_timeout: float = 1.0
+    min_clock: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_mode(self.mode)
+        for name in ("reset", "check"):
+            if getattr(self, name) is not None:
+                check_function(getattr(self, name), name)
+        real(self.noise, "noise", 0)
+        real(self.max_time, "max_time", 0)
+        whole(self.min_samples, "min_samples", 1, MAX_SAMPLES)
+        whole(self.max_samples, "max_samples", 1, MAX_SAMPLES)
+        real(self.warmup, "warmup", 0, 3600)
+        real(self.gate_timeout, "gate_timeout", 0.001, 3600)
+        real(self.min_clock, "min_clock", 0, 1)
+        for name in ("bytes", "flops"):
+            if getattr(self, name) is not None:
+                real(getattr(self, name), name, 0, MAX_WORK)
+        if not isinstance(self.gate, bool):
+            raise TypeError(f"gate must be True or False, not {type(self.gate).__name__}")
+        if self.calls is not None and whole(self.calls, "calls", 1, MAX_CALLS) > 1 and self.mode == "cold":
+            raise ValueError("a cold sample has one call, as a second would find the cache warm")
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of `measure`'s options, as a suite or a case gives them."""
+    known = [field.name for field in dataclasses.fields(Options) if field.name != "mode"]
+    for name in options:
+        if name == "mode":
+            raise TypeError("the mode belongs to the case: use @suite.case(mode=...)")
+        if name not in known:
+            raise TypeError(f"{name!r} is not an option. They are {', '.join(known)}.")
+    Options(**options)
+    return dict(options)
