@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from cuda.bindings import driver as cu
 
@@ -10,14 +12,19 @@ def pytest_configure(config):
     )
 
 
+def no_driver(cause):
+    """CI has the simulator, so there this is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs a GPU or scripts/simulate: {cause}")
+
+
 @pytest.fixture(scope="session")
 def device_name():
     try:
         started = status(cu.cuInit(0))
     except (RuntimeError, OSError) as error:
-        pytest.skip(f"needs a GPU or scripts/simulate: no CUDA driver ({str(error).splitlines()[0]})")
+        no_driver(f"no CUDA driver ({str(error).splitlines()[0]})")
     if started in ("NO_DEVICE", "STUB_LIBRARY"):
-        pytest.skip(f"needs a GPU or scripts/simulate: cuInit gives {started}")
+        no_driver(f"cuInit gives {started}")
     assert started == "SUCCESS"
     # Held for the session, because a context is slow to create.
     ok(cu.cuDevicePrimaryCtxRetain(0))

@@ -66,6 +66,14 @@ def host_function(stream, function, data=None):
     return status(raw("cuLaunchHostFunc", 10000, *[ctypes.c_void_p] * 3)(int(stream), function, data))
 
 
+StreamCallback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+
+
+def add_callback(stream, callback, data=None, flags=0):
+    add = raw("cuStreamAddCallback", 5000, *[ctypes.c_void_p] * 3, ctypes.c_uint)
+    return status(add(int(stream), callback, data, flags))
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

@@ -9,8 +9,11 @@ from cuda.bindings import driver as cu
 from driver.support import (
     GLOBAL,
     LEGACY,
+    PER_THREAD,
     RELAXED,
     THREAD_LOCAL,
+    StreamCallback,
+    add_callback,
     copy,
     nodes_of,
     ok,
@@ -257,6 +260,14 @@ def test_captured_copy_rereads_its_source(gpu, pinned):
 
 
 def test_stream_callback_cannot_be_captured(gpu):
-    add_callback = raw("cuStreamAddCallback", 5000, *[ctypes.c_void_p] * 3, ctypes.c_uint)
-    never_called = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(lambda *_: None)
-    assert status(add_callback(int(capturing(gpu)), never_called, None, 0)) == UNSUPPORTED
+    assert add_callback(capturing(gpu), StreamCallback(lambda *_: None)) == UNSUPPORTED
+
+
+def test_per_thread_stream_can_capture_and_counts_as_blocking(gpu):
+    def work():
+        assert state(PER_THREAD) == ACTIVE
+        assert status(cu.cuStreamIsCapturing(LEGACY)) == "STREAM_CAPTURE_IMPLICIT"
+        ok(cu.cuMemsetD32Async(data, 1, 1, PER_THREAD))
+
+    data = gpu.zeros()
+    assert len(nodes_of(gpu.capture(PER_THREAD, work))) == 1

@@ -1,12 +1,14 @@
 """Executable graphs, their memory nodes and their user objects."""
 
 import ctypes
+import threading
 import time
 
 import pytest
 from cuda.bindings import driver as cu
 
 from driver.support import (
+    PATIENCE,
     RELAXED,
     Arguments,
     Semaphore,
@@ -24,6 +26,7 @@ from driver.support import (
 Update = cu.CUgraphExecUpdateResult
 AUTO_FREE = int(cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)
 NO_DESTRUCTOR_SYNC = MOVE = 1
+DESTRUCTORS = []  # kept for good, since nothing says when the driver has left one
 
 
 def run(executable, stream):
@@ -118,6 +121,18 @@ def test_update_needs_the_same_topology_and_node_types(gpu):
     assert update(executable, memset) == (failure, Update.CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED)
     run(executable, stream)
     assert read(data) == [1]
+
+
+def test_update_needs_the_same_order_of_edges(gpu):
+    def join(step):
+        graph = gpu.own(cu.cuGraphCreate(0), cu.cuGraphDestroy)
+        roots = [ok(cu.cuGraphAddEmptyNode(graph, None, 0)) for _ in range(2)]
+        ok(cu.cuGraphAddEmptyNode(graph, roots[::step], 2))
+        return graph
+
+    executable = gpu.instantiate(join(1))
+    assert update(executable, join(1))[0] == "SUCCESS"
+    assert update(executable, join(-1))[1] == Update.CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
 
 
 def test_update_needs_the_same_kinds_of_memory(gpu):
@@ -217,6 +232,26 @@ def test_graph_with_memory_nodes_is_restricted(gpu):
 
 def test_user_object_needs_its_flag(gpu):
     assert create_user_object(Semaphore(), flags=0)[0] == "INVALID_VALUE"
+
+
+def test_destructor_runs_on_another_thread_and_no_sync_waits_for_it(gpu):
+    threads, leave, left = [], threading.Event(), []
+
+    def destroy(_):
+        threads.append(threading.get_ident())
+        left.append(leave.wait(PATIENCE))
+
+    DESTRUCTORS.append(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy))
+    handle = ctypes.c_void_p()
+    create = raw("cuUserObjectCreate", 11030, *[ctypes.c_void_p] * 3, ctypes.c_uint, ctypes.c_uint)
+    assert create(ctypes.byref(handle), None, DESTRUCTORS[-1], 1, NO_DESTRUCTOR_SYNC) == 0
+    ok(cu.cuUserObjectRelease(cu.CUuserObject(handle.value), 1))
+    eventually(lambda: threads)
+    ok(cu.cuCtxSynchronize())
+    leave.set()
+    eventually(lambda: left)
+    assert left == [True]
+    assert threads != [threading.get_ident()]
 
 
 def test_clones_executables_and_launches_keep_a_user_object(gpu):

@@ -182,3 +182,19 @@ def test_nvrtc_gives_no_cubin_for_a_virtual_target_and_lowers_only_registered_na
     assert ok(nvrtc.nvrtcGetLoweredName(program, b"k<1>")) == b"_Z1kILi1EEvv"
     assert nvrtc.nvrtcGetLoweredName(program, b"k< 1 >")[0].name == "NVRTC_ERROR_NAME_EXPRESSION_NOT_VALID"
     ok(nvrtc.nvrtcDestroyProgram(program))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "parameter_bytes", "expected"),
+    [
+        ("sm_90", 32764, "NVRTC_SUCCESS"),
+        ("sm_90", 32765, "NVRTC_ERROR_COMPILATION"),
+        ("sm_70", 4, "NVRTC_ERROR_INVALID_OPTION"),
+    ],
+)
+def test_nvrtc_limits_parameters_and_architectures(architecture, parameter_bytes, expected):
+    source = f"struct Block {{ char bytes[{parameter_bytes}]; }}; __global__ void k(Block) {{}}"
+    program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"k.cu", 0, [], []))
+    (result,) = nvrtc.nvrtcCompileProgram(program, 2, [f"-arch={architecture}".encode(), b"--no-cache"])
+    ok(nvrtc.nvrtcDestroyProgram(program))
+    assert result.name == expected

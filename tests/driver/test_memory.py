@@ -8,7 +8,6 @@ from cuda.bindings import driver as cu
 
 from driver.support import LEGACY, copy, ok, read, status
 
-Attribute = cu.CUpointer_attribute
 Order = cu.CUmemcpySrcAccessOrder
 HOST, DEVICE = cu.CUmemorytype.CU_MEMORYTYPE_HOST, cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
 
@@ -29,18 +28,6 @@ def test_offsets_past_four_gibibytes(gpu):
     ok(cu.cuMemsetD32(base, 1, 1))
     ok(cu.cuMemsetD32(base + (4 << 30), 2, 1))
     assert read(base) + read(base + (4 << 30)) == [1, 2]
-
-
-def test_pointers_describe_themselves(gpu):
-    device, pinned, pageable = gpu.zeros(64), gpu.pinned(0), np.zeros(1)
-    kind = Attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    assert ok(cu.cuPointerGetAttribute(kind, int(device) + 8)) == DEVICE
-    assert ok(cu.cuPointerGetAttribute(kind, pinned.ctypes.data)) == HOST
-    assert status(cu.cuPointerGetAttribute(kind, pageable.ctypes.data)) == "INVALID_VALUE"
-    assert ok(cu.cuPointerGetAttributes(1, [kind], pageable.ctypes.data)) == [0]
-    base, size = ok(cu.cuMemGetAddressRange(int(device) + 8))
-    assert (int(base), size) == (int(device), 256)
-    assert int(ok(cu.cuMemHostGetDevicePointer(pinned.ctypes.data, 0))) == pinned.ctypes.data
 
 
 def test_pinned_copy_touches_memory_when_the_stream_gets_there(gpu):
@@ -133,6 +120,23 @@ def test_two_dimensional_copies_follow_the_pitch(gpu):
     assert status(cu.cuMemcpy2D(down)) == "INVALID_VALUE"
     ok(cu.cuMemFree(data))
     assert target.tolist() == [[5, 6], [9, 10]]
+
+
+def test_three_dimensional_copies_follow_pitch_and_height(gpu):
+    source, target = np.arange(60, dtype=np.int32).reshape(3, 4, 5), np.zeros((2, 2, 3), np.int32)
+    data, up, down = gpu.zeros(3 * 6 * 8), cu.CUDA_MEMCPY3D(), cu.CUDA_MEMCPY3D()
+    up.srcMemoryType, up.srcHost, up.srcPitch, up.srcHeight = HOST, source.ctypes.data, 20, 4
+    up.dstMemoryType, up.dstDevice, up.dstPitch, up.dstHeight = DEVICE, data, 32, 6
+    up.WidthInBytes, up.Height, up.Depth = 20, 4, 3
+    down.srcMemoryType, down.srcDevice, down.srcPitch, down.srcHeight = DEVICE, data, 32, 6
+    down.dstMemoryType, down.dstHost, down.dstPitch, down.dstHeight = HOST, target.ctypes.data, 12, 2
+    down.srcXInBytes, down.srcY, down.srcZ = 8, 2, 1
+    down.WidthInBytes, down.Height, down.Depth = 12, 2, 2
+    ok(cu.cuMemcpy3DAsync(up, LEGACY))
+    ok(cu.cuMemcpy3D(down))
+    np.testing.assert_array_equal(target, source[1:, 2:, 2:])
+    down.dstHeight = 1
+    assert status(cu.cuMemcpy3D(down)) == "INVALID_VALUE"
 
 
 def batch(targets, sources, order, stream):

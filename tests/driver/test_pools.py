@@ -60,13 +60,17 @@ def test_plain_free_of_pool_memory_waits_for_nothing(gpu):
     gate.open()
 
 
-def test_new_pool_reuses_across_streams_and_shrinks_at_a_sync(gpu):
+@pytest.mark.parametrize("sync", ["stream", "event", "context"])
+def test_new_pool_reuses_across_streams_and_shrinks_at_a_sync(gpu, sync):
     stream, pool = gpu.stream(), gpu.pool()
     assert pool_figure(pool, "RELEASE_THRESHOLD") == 0
     assert pool_figure(pool, "REUSE_ALLOW_INTERNAL_DEPENDENCIES") == 1
     allocate_and_free(pool, stream)
     assert pool_figure(pool, "RESERVED_MEM_HIGH") >= MIB
-    ok(cu.cuStreamSynchronize(stream))
+    if sync == "event":
+        ok(cu.cuEventSynchronize(gpu.event(stream)))
+    else:
+        ok(cu.cuStreamSynchronize(stream) if sync == "stream" else cu.cuCtxSynchronize())
     assert pool_figure(pool, "RESERVED_MEM_CURRENT") == 0
 
 

@@ -1,7 +1,9 @@
 """Initialisation, fork, device faults and the lookup of functions."""
 
 import ctypes
+import faulthandler
 import os
+import sys
 import time
 
 import pytest
@@ -13,13 +15,15 @@ from driver.support import (
     PER_THREAD,
     Gpu,
     Semaphore,
+    StreamCallback,
+    add_callback,
     compile_cuda,
     eventually,
     host_function,
     launch,
     ok,
     own_process,
-    raw,
+    run_alone,
     status,
 )
 
@@ -71,26 +75,25 @@ def test_fault_is_sticky_and_stops_host_functions_but_not_callbacks():
     gpu = Gpu()
     stream, other, add = gpu.stream(), gpu.stream(), gpu.kernel("add")
     called, statuses = Semaphore(), []
-    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
-        lambda _stream, code, _data: statuses.append(status(code))
-    )
-    add_callback = raw("cuStreamAddCallback", 5000, *[ctypes.c_void_p] * 3, ctypes.c_uint)
+    callback = StreamCallback(lambda _stream, code, _data: statuses.append(status(code)))
 
     gate = gpu.gate(stream)
     ok(launch(add, stream, cu.CUdeviceptr(16), 1))
     assert host_function(stream, Semaphore.POST, called.address) == "SUCCESS"
-    assert add_callback(int(stream), callback, None, 0) == 0
+    assert add_callback(stream, callback) == "SUCCESS"
     event = gpu.event(stream)
+    ok(cu.cuStreamWaitEvent(other, event, 0))
+    assert add_callback(other, callback) == "SUCCESS"
     gate.open()
 
+    eventually(lambda: len(statuses) == 2)  # with nobody waiting
     assert status(cu.cuStreamSynchronize(stream)) == "ILLEGAL_ADDRESS"
     assert status(cu.cuEventSynchronize(event)) == "ILLEGAL_ADDRESS"
     assert status(cu.cuCtxSynchronize()) == "ILLEGAL_ADDRESS"
     assert status(cu.cuMemAlloc(4)) == "ILLEGAL_ADDRESS"
     assert status(launch(add, other, cu.CUdeviceptr(16), 1)) == "ILLEGAL_ADDRESS"
-    eventually(lambda: statuses)
     time.sleep(0.05)
-    assert statuses == ["ILLEGAL_ADDRESS"]
+    assert statuses == ["ILLEGAL_ADDRESS"] * 2
     assert called.value == 0
 
 
@@ -105,7 +108,7 @@ def test_failed_assertion_kills_the_context():
 @own_process
 def test_misaligned_access_is_a_fault():
     gpu = Gpu()
-    ok(launch(gpu.kernel("add"), gpu.stream(), cu.CUdeviceptr(int(gpu.zeros(2)) + 1), 1))
+    ok(launch(gpu.kernel("add"), gpu.stream(), cu.CUdeviceptr(int(gpu.zeros(33)) + 1), 1, block=(32, 1, 1)))
     assert status(cu.cuCtxSynchronize()) == "MISALIGNED_ADDRESS"
 
 
@@ -121,7 +124,41 @@ def test_what_still_works_after_a_fault():
     assert gpu.attribute("WARP_SIZE") == 32
     assert status(cu.cuStreamQuery(stream)) == fault
     assert status(cu.cuMemFree(pointer)) == fault
+    assert add_callback(stream, StreamCallback(lambda *_: None)) == fault
     assert status(cu.cuStreamDestroy(stream)) == fault
+
+
+def wait_for_a_python_function_with_the_gil():
+    gpu = Gpu()
+    stream, function = gpu.stream(), ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None)
+    addresses = (
+        ok(cu.cuGetProcAddress(name, 10000, 0))[0] for name in (b"cuLaunchHostFunc", b"cuStreamSynchronize")
+    )
+    queue, wait = (ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(at)) for at in addresses)
+    sys.setswitchinterval(1000)
+    faulthandler.dump_traceback_later(0.2, exit=True)
+    queue(int(stream), function, None)
+    wait(int(stream), None, None)
+    faulthandler.cancel_dump_traceback_later()
+
+
+def test_callback_that_takes_the_gil_deadlocks_with_a_waiter_that_holds_it():
+    assert "Timeout (0:00:00.2" in run_alone(wait_for_a_python_function_with_the_gil).stderr
+
+
+def call_the_driver_after_its_exit_handler():
+    libc = ctypes.CDLL(None)
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(
+        lambda *_: print(status(cu.cuMemAlloc(4)), flush=True)
+    )
+    libc.on_exit(handler, None)  # before the driver is loaded, so it runs after the driver's own
+    Gpu().zeros()
+    libc.exit(0)
+
+
+@pytest.mark.unconfirmed
+def test_calls_during_shutdown_give_deinitialized():
+    assert run_alone(call_the_driver_after_its_exit_handler).stdout == "DEINITIALIZED\n"
 
 
 def test_statuses_have_names_and_descriptions():
@@ -145,11 +182,23 @@ def test_lookup_refuses_a_version_above_the_drivers():
 
 @pytest.mark.parametrize(
     ("name", "old", "new"),
-    [(b"cuCtxGetDevice", 2000, 13000), (b"cuCtxSynchronize", 2000, 13000), (b"cuStreamGetCtx", 9020, 12050)],
+    [
+        (b"cuCtxGetDevice", 2000, 13000),
+        (b"cuCtxSynchronize", 2000, 13000),
+        (b"cuStreamGetCtx", 9020, 12050),
+        (b"cuStreamGetCaptureInfo", 11030, 12030),
+        (b"cuGraphExecUpdate", 10020, 12000),
+        (b"cuCtxCreate", 11040, 12050),
+        (b"cuMemcpyBatchAsync", 12080, 13000),
+    ],
 )
 def test_lookup_picks_the_abi_from_the_version(name, old, new):
     first, last_before, second = (int(ok(cu.cuGetProcAddress(name, v, 0))[0]) for v in (old, new - 10, new))
     assert first == last_before != second
+
+
+def test_cuda_13_0_cannot_count_a_kernels_parameters():
+    assert int(ok(cu.cuGetProcAddress(b"cuKernelGetParamCount", 13000, 0))[0]) == 0
 
 
 def test_per_thread_variant_takes_null_for_the_per_thread_stream(gpu):

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from cuda.bindings import driver as cu
@@ -10,16 +11,21 @@ from cuda.bindings import driver as cu
 from driver.support import (
     LEGACY,
     NON_BLOCKING,
+    PATIENCE,
     PER_THREAD,
     Semaphore,
+    StreamCallback,
+    add_callback,
     copy,
     eventually,
     host_function,
     ok,
+    on_thread,
     read,
     status,
 )
 
+BLOCKING_SYNC = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 DISABLE_TIMING = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
@@ -49,6 +55,29 @@ def test_non_blocking_stream_ignores_the_legacy_stream(gpu):
     ok(copy(host, data, 1, stream))
     ok(cu.cuStreamSynchronize(stream))
     assert host[0] == 0
+
+
+def test_legacy_stream_is_shared_and_the_per_thread_stream_is_not(gpu):
+    def ids():
+        ok(cu.cuCtxSetCurrent(gpu.context))
+        return [ok(cu.cuStreamGetId(handle)) for handle in (0, LEGACY, PER_THREAD)]
+
+    (null, legacy, own), (_, others_legacy, others_own) = ids(), on_thread(ids)
+    assert null == legacy == others_legacy
+    assert len({legacy, own, others_own}) == 3
+
+
+@pytest.mark.parametrize("special", [LEGACY, PER_THREAD], ids=["legacy", "per-thread"])
+@pytest.mark.parametrize("special_first", [True, False])
+def test_event_orders_a_special_stream_against_a_non_blocking_one(gpu, special, special_first):
+    first, second = (special, gpu.stream()) if special_first else (gpu.stream(), special)
+    data, host = gpu.zeros(), gpu.pinned(0)
+    gate = gpu.gate(first)
+    ok(cu.cuMemsetD32Async(data, 1, 1, first))
+    ok(cu.cuStreamWaitEvent(second, gpu.event(first), 0))
+    ok(copy(host, data, 1, second))
+    assert gate.holds_up(lambda: cu.cuStreamSynchronize(second))
+    assert host[0] == 1
 
 
 def test_destroy_returns_at_once_and_work_goes_on(gpu):
@@ -134,6 +163,43 @@ def test_elapsed_time_needs_two_finished_timing_records(gpu):
     gate.open()
     ok(cu.cuEventSynchronize(end))
     assert ok(cu.cuEventElapsedTime(start, end)) >= 19
+
+
+@pytest.mark.parametrize(("flags", "state"), [(0, "R"), (BLOCKING_SYNC, "S")], ids=["spins", "sleeps"])
+def test_event_wait_spins_unless_the_event_is_blocking(gpu, flags, state):
+    stream = gpu.stream()
+    gate = gpu.gate(stream)
+    waiter = threading.Thread(target=cu.cuEventSynchronize, args=[gpu.event(stream, flags)])
+    waiter.start()
+
+    def waiters_state():
+        time.sleep(0.002)
+        return Path(f"/proc/self/task/{waiter.native_id}/stat").read_text().rpartition(")")[2].split()[0]
+
+    eventually(lambda: all(waiters_state() == state for _ in range(10)))
+    gate.open()
+    waiter.join()
+
+
+def test_callback_runs_once_in_order_with_its_arguments_and_stalls_its_stream(gpu):
+    stream, data, host, seen, leave = gpu.stream(), gpu.zeros(), gpu.pinned(0), [], threading.Event()
+
+    @StreamCallback
+    def callback(*arguments):
+        seen.append((*arguments, host[0]))
+        leave.wait(PATIENCE)
+
+    ok(cu.cuMemsetD32Async(data, 3, 1, stream))
+    ok(copy(host, data, 1, stream))
+    assert add_callback(stream, callback, flags=1) == "INVALID_VALUE"
+    assert add_callback(stream, callback, 1234) == "SUCCESS"
+    after = gpu.event(stream)
+    eventually(lambda: seen)
+    stalled = stays_unfinished(after)
+    leave.set()
+    ok(cu.cuStreamSynchronize(stream))
+    assert stalled
+    assert seen == [(int(stream), 0, 1234, 3)]
 
 
 def test_host_function_runs_in_order_on_another_thread(gpu):

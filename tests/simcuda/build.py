@@ -10,16 +10,41 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 SOURCES = Path(__file__).resolve().parent
 CHECKOUT = SOURCES.parent.parent
 DRIVER = "lib/libcuda.so.1"
 RECORDER = "libsimcuda_ptx_recorder.so"
 
-_COMPILE = ["-std=c++17", "-fPIC", "-pthread", "-ffp-contract=off", "-Wall", "-Wextra"]
-_LINK = ["-shared", "-pthread", "-Wl,-z,nodelete", "-Wl,-Bsymbolic", "-ldl"]
-_FOLDER_FLAGS = {"driver": ["-O1", "-fvisibility-inlines-hidden"], "kernels": ["-O2"], "nvrtc_shim": ["-O2"]}
+_COMPILE = [
+    "-std=c++17",
+    "-fPIC",
+    "-pthread",
+    "-ffp-contract=off",
+    "-fno-semantic-interposition",
+    "-Wall",
+    "-Wextra",
+]
 _WHEEL_HEADERS = "nvidia/cu13/include"
+_LINK = ["-shared", "-pthread", "-Wl,-z,nodelete", "-Wl,-Bsymbolic", "-ldl"]
+
+
+def _vector_flags():
+    """The interpreter works on 32 lanes at a time, so it gains much from wide vectors."""
+    with open("/proc/cpuinfo") as processors:
+        features = next((line.split() for line in processors if line.startswith("flags")), [])
+    return [f"-m{name}" for name in ("avx2", "fma") if name in features]
+
+
+# The sources of a unit are compiled as one file, because most of a small file's time goes on its headers.
+# So their private names must differ. A source belongs to the first unit with a pattern that matches it.
+_UNITS = {
+    "driver": (DRIVER, ["driver/*.cpp"], ["-O1", "-fvisibility-inlines-hidden"]),
+    "interpreter": (DRIVER, ["kernels/ops_*.cpp", "kernels/machine.cpp"], ["-O2", *_vector_flags()]),
+    "loader": (DRIVER, ["kernels/*.cpp"], ["-O1"]),
+    "recorder": (RECORDER, ["nvrtc_shim/*.cpp"], ["-O0"]),
+}
 
 
 class BuildError(Exception):
@@ -97,13 +122,13 @@ def _local_inputs(source, seen):
     return seen
 
 
-def _compiler(arguments, output):
+def _compiler(arguments, output, source=""):
     """Runs the compiler, and puts its output in place only when it is whole."""
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     partial = output.with_name(output.name + ".partial")
     try:
         result = subprocess.run(
-            [*compiler, *arguments, "-o", partial], stdin=subprocess.DEVNULL, capture_output=True, text=True
+            [*compiler, *arguments, "-o", partial], input=source, capture_output=True, text=True
         )
     except FileNotFoundError:
         raise BuildError(f"cannot run {compiler[0]}; install g++ or set CXX") from None
@@ -113,25 +138,31 @@ def _compiler(arguments, output):
     partial.replace(output)
 
 
-def _plan(folder, name):
-    """Maps each object file of one source folder, named for its inputs, to its source and flags."""
-    flags = _COMPILE + _FOLDER_FLAGS[name]
-    objects = {}
-    for source in sorted((SOURCES / name).glob("*.cpp")):
-        key = _digest(flags, list(_local_inputs(source, {}).values()))
-        objects[folder / "objects" / f"{name}-{source.stem}-{key}.o"] = (source, flags)
+class _Unit(NamedTuple):
+    target: str
+    sources: list[Path]
+    flags: list[str]
+
+
+def _plan(folder):
+    """Maps each object file, named for its inputs, to its unit."""
+    objects, taken = {}, set()
+    for name, (target, patterns, flags) in _UNITS.items():
+        sources = sorted({source for pattern in patterns for source in SOURCES.glob(pattern)} - taken)
+        taken.update(sources)
+        inputs = {}
+        for source in sources:
+            _local_inputs(source, inputs)
+        if sources:
+            key = _digest(_COMPILE, flags, list(inputs.values()))
+            objects[folder / "objects" / f"{name}-{key}.o"] = _Unit(target, sources, _COMPILE + flags)
     return objects
 
 
 def build(headers, root):
     """Brings the build under `root` up to date, and returns the folder that holds DRIVER and RECORDER."""
     folder = root / f"cuda-{_header_version(headers)}"
-    plans = {name: _plan(folder, name) for name in _FOLDER_FLAGS}
-    targets = {
-        DRIVER: [*plans["driver"], *plans["kernels"], "-Wl,-soname,libcuda.so.1"],
-        RECORDER: [*plans["nvrtc_shim"]],
-    }
-    objects = {path: job for plan in plans.values() for path, job in plan.items()}
+    objects = _plan(folder)
     stamp, state = folder / "stamp", _digest(_LINK, [path.name for path in objects])
 
     def up_to_date():
@@ -147,19 +178,22 @@ def build(headers, root):
             return folder
         stamp.unlink(missing_ok=True)
         missing = [path for path in objects if not path.exists()]
-        print(f"simulate: building the simulated driver ({len(missing)} files)", file=sys.stderr, flush=True)
+        count = sum(len(objects[path].sources) for path in missing)
+        print(f"simulate: building the simulated driver ({count} files)", file=sys.stderr, flush=True)
         _write_tables(headers, folder)
 
         def compile_one(path):
-            source, flags = objects[path]
-            _compiler([*flags, "-isystem", headers, "-I", folder, "-c", source], path)
+            _, sources, flags = objects[path]
+            text = "".join(f'#include "{source.relative_to(SOURCES)}"\n' for source in sources)
+            folders = ["-isystem", headers, "-I", folder, "-iquote", SOURCES]
+            _compiler([*flags, *folders, "-c", "-x", "c++", "-"], path, text)
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             for job in [pool.submit(compile_one, path) for path in missing]:
                 job.result()
-        for target, inputs in targets.items():
-            if inputs:
-                _compiler([*inputs, *_LINK], folder / target)
+        for target in {unit.target for unit in objects.values()}:
+            inputs = [path for path, unit in objects.items() if unit.target == target]
+            _compiler([*inputs, *_LINK, f"-Wl,-soname,{Path(target).name}"], folder / target)
         for old in set((folder / "objects").iterdir()) - set(objects):
             old.unlink()
         stamp.write_text(state)

@@ -27,7 +27,6 @@ from driver.support import (
 
 import simcuda
 
-pytestmark = pytest.mark.skipif(not simcuda.active(), reason="needs scripts/simulate")
 MIB = 1 << 20
 
 

@@ -1,12 +1,9 @@
 """NVIDIA's cuda.core, unmodified, on the simulator: a client that knows nothing of it."""
 
 import numpy as np
-import pytest
 from driver.support import own_process
 
 import simcuda
-
-pytestmark = pytest.mark.skipif(not simcuda.active(), reason="needs scripts/simulate")
 
 SOURCE = "template <class T> __global__ void scale(T* x, T by) { x[threadIdx.x] *= by; }"
 

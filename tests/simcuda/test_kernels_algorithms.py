@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from simcuda.kernels.harness import Module, needs_simulator
-
-pytestmark = needs_simulator
+from simcuda.kernels.harness import Module
 
 SOURCE = r"""
 #define KERNEL extern "C" __global__ void

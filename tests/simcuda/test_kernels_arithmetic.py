@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from simcuda.kernels.harness import Module, needs_simulator
+from simcuda.kernels.harness import Module
 
-pytestmark = [needs_simulator, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 C_TYPES = {
     np.uint32: "unsigned",

@@ -12,9 +12,7 @@ import pytest
 from cuda.bindings import driver
 
 import simcuda
-from simcuda.kernels.harness import Module, check, compile_source, download, needs_simulator, upload
-
-pytestmark = needs_simulator
+from simcuda.kernels.harness import Module, check, compile_source, download, upload
 
 SOURCE = r"""
 #define KERNEL extern "C" __global__ void

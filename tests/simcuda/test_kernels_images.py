@@ -10,10 +10,8 @@ import pytest
 from cuda.bindings import driver
 
 import simcuda
-from simcuda.kernels.harness import DriverError, Module, check, compile_source, download, needs_simulator
+from simcuda.kernels.harness import DriverError, Module, check, compile_source, download
 from simcuda.nvrtc_shim import register_ptx
-
-pytestmark = needs_simulator
 
 SOURCE = """
 struct Big { char bytes[5000]; };

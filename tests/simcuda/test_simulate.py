@@ -8,10 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import simcuda
 from simcuda import build
-
-pytestmark = pytest.mark.skipif(not simcuda.active(), reason="needs scripts/simulate")
 
 SIMULATE = [sys.executable, build.CHECKOUT / "scripts/simulate"]
 VIOLATE = """
@@ -79,6 +76,8 @@ def test_build_is_incremental_and_silent_when_there_is_nothing_to_do(tmp_path, m
     (sources / "driver/shared.h").write_text("")
     (sources / "driver/a.cpp").write_text('#include "shared.h"\n')
     (sources / "driver/b.cpp").write_text("")
+    (sources / "kernels").mkdir()
+    (sources / "kernels/c.cpp").write_text("")
     monkeypatch.setattr(build, "SOURCES", sources)
 
     def report():
@@ -86,10 +85,10 @@ def test_build_is_incremental_and_silent_when_there_is_nothing_to_do(tmp_path, m
         assert (folder / build.DRIVER).exists()
         return capsys.readouterr().err
 
-    assert "(2 files)" in report()
+    assert "(3 files)" in report()
     assert report() == ""
     (sources / "driver/shared.h").write_text("// changed\n")
-    assert "(1 files)" in report()
+    assert "(2 files)" in report()
     (sources / "driver/b.cpp").write_text("not C++")
     with pytest.raises(build.BuildError, match="could not build"):
         report()

@@ -13,10 +13,14 @@ from driver.support import (
     RELAXED,
     Gpu,
     Semaphore,
+    StreamCallback,
+    add_callback,
+    compile_cuda,
     copy,
     eventually,
     host_function,
     launch,
+    nodes_of,
     ok,
     raw,
     read,
@@ -26,8 +30,6 @@ from driver.support import (
 
 import simcuda
 from simcuda import expect_violations
-
-pytestmark = pytest.mark.skipif(not simcuda.active(), reason="needs scripts/simulate")
 
 
 @pytest.fixture
@@ -48,12 +50,11 @@ def use(request, gpu):
     }[request.param]
 
 
-@pytest.fixture(
-    params=[("cuMemAlloc", "cuMemFree"), ("cuMemAllocHost", "cuMemFreeHost")], ids=["device", "pinned"]
-)
+@pytest.fixture(params=["device", "pinned", "managed"])
 def plain(request):
-    allocate, free = request.param
-    return ok(getattr(cu, allocate)(4)), getattr(cu, free)
+    if request.param == "pinned":
+        return ok(cu.cuMemAllocHost(4)), cu.cuMemFreeHost
+    return ok(cu.cuMemAlloc(4) if request.param == "device" else cu.cuMemAllocManaged(4, 1)), cu.cuMemFree
 
 
 def test_free_under_queued_work(gpu, use, plain):
@@ -217,6 +218,68 @@ def test_host_function_that_calls_the_driver(gpu):
     with expect_violations("cuStreamQuery: called from a host function"):
         host_function(stream, query, int(stream))
         ok(cu.cuStreamSynchronize(stream))
+
+
+def test_callback_and_destructor_that_call_the_driver(gpu):
+    stream, query, answers = gpu.stream(), raw("cuStreamQuery", 2000, ctypes.c_void_p), []
+    callback = StreamCallback(lambda handle, *_: answers.append(status(query(handle))))
+    with expect_violations("called from a host function"):
+        add_callback(stream, callback)
+        ok(cu.cuStreamSynchronize(stream))
+    assert answers == ["NOT_PERMITTED"]
+
+    handle, create = ctypes.c_void_p(), raw("cuUserObjectCreate", 11030, *[ctypes.c_void_p] * 5)
+    assert create(ctypes.byref(handle), int(stream), query, 1, 1) == 0
+    ok(cu.cuUserObjectRelease(cu.CUuserObject(handle.value), 1))
+    eventually(lambda: any("or destructor" in violation for violation in simcuda.take_violations()))
+
+
+def test_copies_in_a_batch_that_depend_on_each_other(gpu):
+    first, second, third = (gpu.zeros() for _ in range(3))
+    attributes = cu.CUmemcpyAttributes()
+    attributes.srcAccessOrder = cu.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    with expect_violations("depend on each other"):
+        cu.cuMemcpyBatchAsync([second, third], [first, second], [4, 4], 2, [attributes], [0], 1, gpu.stream())
+
+
+def test_asking_about_a_pointer_whose_free_is_queued(gpu):
+    stream = gpu.stream()
+    pointer = ok(cu.cuMemAllocAsync(4, stream))
+    gpu.gate(stream)
+    ok(cu.cuMemFreeAsync(pointer, stream))
+    with expect_violations("freed by cuMemFreeAsync"):
+        cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pointer)
+
+
+def test_updating_a_node_that_has_left_its_graph(gpu):
+    stream, bump = gpu.stream(), gpu.kernel("bump")
+    graph = gpu.capture(stream, lambda: ok(launch(bump, stream)))
+    executable, [node] = gpu.instantiate(graph), nodes_of(graph)
+    shape = ok(cu.cuGraphKernelNodeGetParams(node))
+    ok(cu.cuGraphDestroyNode(node))
+    with expect_violations("use of destroyed node"):
+        assert status(cu.cuGraphExecKernelNodeSetParams(executable, node, shape)) == "INVALID_VALUE"
+
+
+@pytest.mark.parametrize("stray", [0, 17, 31])
+@pytest.mark.parametrize("index", [-1, 32])
+def test_one_stray_lane_of_a_whole_warp(gpu, stray, index):
+    source = """extern "C" __global__ void k(int* data, int stray, int index) {
+        data[threadIdx.x == stray ? index : int(threadIdx.x)] = 1;
+    }"""
+    module = gpu.own(cu.cuModuleLoadData(compile_cuda(source, "sm_90")), cu.cuModuleUnload)
+    with expect_violations("kernel k writes"):
+        ok(
+            launch(
+                ok(cu.cuModuleGetFunction(module, b"k")),
+                LEGACY,
+                gpu.zeros(32),
+                stray,
+                index,
+                block=(32, 1, 1),
+            )
+        )
+        ok(cu.cuCtxSynchronize())
 
 
 def test_any_other_call_fails_by_name(gpu):

@@ -135,7 +135,8 @@ Ref<Storage> map_storage(void* where, size_t size) {
 }
 
 std::string describe(Origin origin, CUdeviceptr address, size_t size) {
-    constexpr const char* names[] = {"device", "stream-ordered", "graph", "module", "pinned", "registered"};
+    constexpr const char* names[] = {"device", "stream-ordered", "graph",  "module",
+                                     "pinned", "registered",     "managed"};
     return format("%s memory at 0x%llx (%zu bytes)", names[int(origin)], address, size);
 }
 
@@ -155,6 +156,13 @@ std::string fault_in_order(const Allocation& allocation, const Operation& operat
 
 std::string Allocation::describe() const { return simcuda::describe(origin, address, size); }
 
+bool Allocation::reachable_from(int accessor, bool write) const {
+    if (write && read_only) return false;
+    if (on_host() || origin == Origin::managed || device == accessor) return true;
+    if (pool) return (write ? pool->writers : pool->readers) >> accessor & 1;
+    return origin != Origin::graph && device_at(accessor).peers >> device & 1;
+}
+
 const std::map<CUdeviceptr, Ref<Allocation>>& allocations() { return addresses().live; }
 
 std::atomic<uint64_t>& memory_epoch() { return addresses().epoch; }
@@ -168,7 +176,7 @@ Ref<Allocation> new_allocation(Origin origin, size_t size, int device, CUdevicep
     if (origin == Origin::registered) {
         allocation->storage = std::make_shared<Storage>();
         allocation->storage->bytes = reinterpret_cast<std::byte*>(address);
-    } else if (origin == Origin::pinned) {
+    } else if (origin == Origin::pinned || origin == Origin::managed) {
         address = place(addresses().pinned, size, page_size());
         allocation->storage = map_storage(reinterpret_cast<void*>(address), size);
     } else {

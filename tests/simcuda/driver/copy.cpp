@@ -12,23 +12,23 @@ enum class Mode { plain, async };
 struct End {
     CUdeviceptr address;
     Side side;
-    size_t pitch = 0;
+    size_t pitch = 0, plane_pitch = 0;
 };
 
 End host(const void* pointer) { return {CUdeviceptr(pointer), Side::host}; }
 End device(CUdeviceptr address) { return {address, Side::device}; }
 End any(CUdeviceptr address) { return {address, Side::any}; }
 
-Region region_of(const End& end, size_t width, size_t height) {
-    Region region(end.address, end.pitch, width, height);
+Region region_of(const End& end, size_t width, size_t height, size_t depth) {
+    Region region(end.address, end.pitch, width, height, end.plane_pitch, depth);
     require(end.side != Side::device || !region.pageable());
-    require(end.side != Side::host || !region.on_device());
+    require(end.side != Side::host || !region.on_device() || region.managed());
     return region;
 }
 
-bool overlap(const Region& a, const Region& b, size_t width, size_t height) {
-    for (size_t i = 0, j = 0; i < height && j < height;) {
-        const CUdeviceptr row_a = a.address + i * a.pitch, row_b = b.address + j * b.pitch;
+bool overlap(const Region& a, const Region& b, size_t width, size_t rows) {
+    for (size_t i = 0, j = 0; i < rows && j < rows;) {
+        const CUdeviceptr row_a = a.address + a.offset_of(i), row_b = b.address + b.offset_of(j);
         if (row_a < row_b + width && row_b < row_a + width) return true;
         ++(row_a < row_b ? i : j);
     }
@@ -36,23 +36,24 @@ bool overlap(const Region& a, const Region& b, size_t width, size_t height) {
 }
 
 // Null if there is nothing to copy.
-Ref<CopyWork> plan(const End& to, const End& from, size_t width, size_t height = 1) {
-    if (width == 0 || height == 0) return nullptr;
+Ref<CopyWork> plan(const End& to, const End& from, size_t width, size_t height = 1, size_t depth = 1) {
+    if (width == 0 || height == 0 || depth == 0) return nullptr;
     auto work = std::make_shared<CopyWork>();
-    work->to = region_of(to, width, height);
-    work->from = region_of(from, width, height);
+    work->to = region_of(to, width, height, depth);
+    work->from = region_of(from, width, height, depth);
     work->width = width;
-    work->height = height;
-    if (overlap(work->to, work->from, width, height))
+    work->rows = height * depth;
+    if (overlap(work->to, work->from, width, work->rows))
         violate(CUDA_ERROR_INVALID_VALUE, "the source and the destination overlap");
     return work;
 }
 
 void stage(CopyWork& work) {
     const auto* source = reinterpret_cast<const std::byte*>(work.from.address);
-    for (size_t row = 0; row < work.height; ++row)
-        work.staged.insert(work.staged.end(), source + row * work.from.pitch,
-                           source + row * work.from.pitch + work.width);
+    for (size_t row = 0; row < work.rows; ++row) {
+        const std::byte* start = source + work.from.offset_of(row);
+        work.staged.insert(work.staged.end(), start, start + work.width);
+    }
 }
 
 void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
@@ -60,7 +61,7 @@ void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
     work->from_plain_call = mode == Mode::plain && !stream.capture;
     const Region &to = work->to, &from = work->from;
     if (stream.capture) return submit(stream, work);
-    if (from.pageable() && to.on_device() && work->width * work->height <= staging_size) {
+    if (from.pageable() && to.on_device() && !to.managed() && work->width * work->rows <= staging_size) {
         // Blocks behind earlier work, then returns before the data has arrived.
         if (mode == Mode::plain)
             synchronize(stream);
@@ -70,7 +71,8 @@ void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
         return submit(stream, work);
     }
     const bool host_to_host = !to.on_device() && !from.on_device();
-    const bool promised = host_to_host || (mode == Mode::plain && !(to.on_device() && from.on_device()));
+    const bool device_to_device = to.on_device() && from.on_device() && !to.managed() && !from.managed();
+    const bool promised = host_to_host || (mode == Mode::plain && !device_to_device);
     if (!promised && !to.pageable() && !from.pageable()) return submit(stream, work);
     enqueue(stream, work);
     const Mark mark = stream.queue->tail();
@@ -97,26 +99,51 @@ void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext
     issue(*stream, work, mode);
 }
 
-End corner(CUmemorytype type, const void* host_base, CUdeviceptr device_base, size_t pitch, size_t x,
-           size_t y, const CUDA_MEMCPY2D& shape) {
-    if (type == CU_MEMORYTYPE_ARRAY) not_simulated("a copy with a CUDA array");
-    require(type == CU_MEMORYTYPE_HOST || type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED);
-    require(pitch <= limits::pitch && (shape.Height <= 1 || (x <= pitch && shape.WidthInBytes <= pitch - x)));
-    End end = type == CU_MEMORYTYPE_HOST     ? host(host_base)
-              : type == CU_MEMORYTYPE_DEVICE ? device(device_base)
-                                             : any(device_base);
-    end.address += y * pitch + x;
-    end.pitch = pitch;
+// One end of a 2D or 3D copy, in the order of the fields of CUDA_MEMCPY3D.
+struct Box {
+    size_t x, y, z;
+    CUmemorytype type;
+    const void* host_base;
+    CUdeviceptr device_base;
+    size_t pitch, plane_height;
+};
+
+End corner(const Box& box, size_t width, size_t height, size_t depth) {
+    if (box.type == CU_MEMORYTYPE_ARRAY) not_simulated("a copy with a CUDA array");
+    require(box.type == CU_MEMORYTYPE_HOST || box.type == CU_MEMORYTYPE_DEVICE ||
+            box.type == CU_MEMORYTYPE_UNIFIED);
+    require(box.pitch <= limits::pitch);
+    require((height <= 1 && depth <= 1) || (box.x <= box.pitch && width <= box.pitch - box.x));
+    require(depth <= 1 || (box.y <= box.plane_height && height <= box.plane_height - box.y));
+    End end = box.type == CU_MEMORYTYPE_HOST     ? host(box.host_base)
+              : box.type == CU_MEMORYTYPE_DEVICE ? device(box.device_base)
+                                                 : any(box.device_base);
+    end.pitch = box.pitch;
+    require(!__builtin_mul_overflow(box.pitch, box.plane_height, &end.plane_pitch));
+    end.address += box.z * end.plane_pitch + box.y * box.pitch + box.x;
     return end;
 }
 
-void copy_2d(const CUDA_MEMCPY2D* shape, Mode mode, CUstream handle = nullptr) {
+void copy_box(const Box& to, const Box& from, size_t width, size_t height, size_t depth, Mode mode,
+              CUstream handle) {
     current_context();
     auto stream = working_stream(handle);
+    const End target = corner(to, width, height, depth), source = corner(from, width, height, depth);
+    issue(*stream, plan(target, source, width, height, depth), mode);
+}
+
+void copy_2d(const CUDA_MEMCPY2D* shape, Mode mode, CUstream handle = nullptr) {
     const CUDA_MEMCPY2D& s = out(shape);
-    const End to = corner(s.dstMemoryType, s.dstHost, s.dstDevice, s.dstPitch, s.dstXInBytes, s.dstY, s);
-    const End from = corner(s.srcMemoryType, s.srcHost, s.srcDevice, s.srcPitch, s.srcXInBytes, s.srcY, s);
-    issue(*stream, plan(to, from, s.WidthInBytes, s.Height), mode);
+    copy_box({s.dstXInBytes, s.dstY, 0, s.dstMemoryType, s.dstHost, s.dstDevice, s.dstPitch, 0},
+             {s.srcXInBytes, s.srcY, 0, s.srcMemoryType, s.srcHost, s.srcDevice, s.srcPitch, 0},
+             s.WidthInBytes, s.Height, 1, mode, handle);
+}
+
+void copy_3d(const CUDA_MEMCPY3D& s, Mode mode, CUstream handle = nullptr) {
+    require(s.srcLOD == 0 && s.dstLOD == 0);
+    copy_box({s.dstXInBytes, s.dstY, s.dstZ, s.dstMemoryType, s.dstHost, s.dstDevice, s.dstPitch, s.dstHeight},
+             {s.srcXInBytes, s.srcY, s.srcZ, s.srcMemoryType, s.srcHost, s.srcDevice, s.srcPitch, s.srcHeight},
+             s.WidthInBytes, s.Height, s.Depth, mode, handle);
 }
 
 // No copy in a batch may read or write what another writes.
@@ -136,11 +163,16 @@ void check_independent(const std::vector<Ref<CopyWork>>& batch) {
 
 }  // namespace
 
-Region::Region(CUdeviceptr address, size_t pitch, size_t width, size_t height)
-    : allocation(live_allocation_at(address)), address(address), pitch(pitch) {
-    size_t span;
+Region::Region(CUdeviceptr address, size_t pitch, size_t width, size_t height, size_t plane_pitch, size_t depth)
+    : allocation(live_allocation_at(address)),
+      address(address),
+      pitch(pitch),
+      plane_pitch(plane_pitch),
+      rows_per_plane(height) {
+    size_t span, planes;
     require(address && !__builtin_mul_overflow(pitch, height - 1, &span) &&
-            !__builtin_add_overflow(span, width, &span));
+            !__builtin_mul_overflow(plane_pitch, depth - 1, &planes) &&
+            !__builtin_add_overflow(span, planes, &span) && !__builtin_add_overflow(span, width, &span));
     require(span <= SIZE_MAX - address);
     require(allocation ? allocation->holds(address, span) : !overlaps_allocation(address, span));
 }
@@ -161,11 +193,11 @@ void CopyWork::run(const Operation& operation) const {
     Ref<Storage> hold_to, hold_from;
     std::byte* target = to.open(operation, hold_to);
     const std::byte* source = staged.empty() ? from.open(operation, hold_from) : staged.data();
-    const size_t source_pitch = staged.empty() ? from.pitch : width;
     if (!target || !source) return;
-    run_transfer(operation, width * height, [&] {
-        for (size_t row = 0; row < height; ++row)
-            memcpy(target + row * to.pitch, source + row * source_pitch, width);
+    run_transfer(operation, width * rows, [&] {
+        for (size_t row = 0; row < rows; ++row)
+            memcpy(target + to.offset_of(row), source + (staged.empty() ? from.offset_of(row) : row * width),
+                   width);
     });
 }
 
@@ -223,6 +255,12 @@ OFFER(cuMemcpy2DUnaligned, 3020, health, (const CUDA_MEMCPY2D* shape)) { copy_2d
 
 OFFER(cuMemcpy2DAsync, 3020, health, (const CUDA_MEMCPY2D* shape, CUstream stream)) {
     copy_2d(shape, Mode::async, stream);
+}
+
+OFFER(cuMemcpy3D, 3020, health, (const CUDA_MEMCPY3D* shape)) { copy_3d(out(shape), Mode::plain); }
+
+OFFER(cuMemcpy3DAsync, 3020, health, (const CUDA_MEMCPY3D* shape, CUstream stream)) {
+    copy_3d(out(shape), Mode::async, stream);
 }
 
 OFFER(cuMemcpyBatchAsync, 13000, health,

@@ -50,6 +50,8 @@ int attribute_of(CUdevice_attribute attribute, CUdevice ordinal) {
         IS(COMPUTE_PREEMPTION_SUPPORTED):
         IS(HOST_REGISTER_SUPPORTED):
         IS(CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM):
+        IS(MANAGED_MEMORY):
+        IS(CONCURRENT_MANAGED_ACCESS):
         IS(MEMORY_POOLS_SUPPORTED): return 1;
         default:
             require(attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX);

@@ -1,4 +1,6 @@
 // Events.
+#include <sched.h>
+
 #include "capture.h"
 #include "memory.h"
 
@@ -64,6 +66,14 @@ Ref<Record> record_of(const Event& event) {
     return event.record;
 }
 
+void spin_until(const Point& point) {
+    while (!poll(point) && !process().fault) {
+        require(!process().exiting, CUDA_ERROR_DEINITIALIZED);
+        Unlocked unlocked;
+        sched_yield();
+    }
+}
+
 }  // namespace
 
 OFFER(cuEventCreate, 2000, health, (CUevent* handle, unsigned flags)) {
@@ -99,9 +109,11 @@ OFFER(cuEventQuery, 2000, health, (CUevent handle)) {
 }
 
 OFFER(cuEventSynchronize, 2000, health, (CUevent handle)) {
-    auto record = record_of(*find<Event>(handle));
+    auto event = find<Event>(handle);
+    auto record = record_of(*event);
     forbid_unsafe_call();
     if (!record) return;
+    if (!(event->flags & CU_EVENT_BLOCKING_SYNC)) spin_until(record->mark.point);
     wait(record->mark.point);
     observe(record->mark);
     shrink_pools();

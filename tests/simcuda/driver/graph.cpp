@@ -213,8 +213,11 @@ OFFER(cuGraphMemcpyNodeGetParams, 10000, health, (CUgraphNode node, CUDA_MEMCPY3
     shape.dstDevice = work.to.address;
     shape.dstPitch = work.to.pitch;
     shape.WidthInBytes = work.width;
-    shape.Height = work.height;
-    shape.Depth = 1;
+    shape.Height = work.to.rows_per_plane;
+    shape.Depth = work.rows / shape.Height;
+    if (shape.Depth == 1) return;
+    shape.srcHeight = work.from.plane_pitch / work.from.pitch;
+    shape.dstHeight = work.to.plane_pitch / work.to.pitch;
 }
 
 }  // namespace simcuda

@@ -11,11 +11,11 @@ struct GraphMemory {
 
 GraphMemory& graph_memory(int device) { return immortal<std::map<int, GraphMemory>>()[device]; }
 
-uint64_t cost_of(const Allocation& allocation) { return round_up(allocation.size, 2 << 20); }
+uint64_t graph_cost_of(const Allocation& allocation) { return round_up(allocation.size, 2 << 20); }
 
 void mark_freed(Allocation& allocation) {
     allocation.outstanding = false;
-    if (std::exchange(allocation.charged, false)) graph_memory(allocation.device).used -= cost_of(allocation);
+    if (std::exchange(allocation.charged, false)) graph_memory(allocation.device).used -= graph_cost_of(allocation);
 }
 
 void drop_contents(Allocation& allocation) {
@@ -76,7 +76,7 @@ Ref<GraphMemoryWork> graph_free(Ref<Allocation> allocation) {
 void charge_graph_memory(Allocation& allocation) {
     if (allocation.charged) return;
     GraphMemory& memory = graph_memory(allocation.device);
-    const uint64_t used = memory.used + cost_of(allocation);
+    const uint64_t used = memory.used + graph_cost_of(allocation);
     if (used > memory.reserved) {
         take_device_bytes(allocation.device, used - memory.reserved);
         memory.reserved = used;

@@ -27,7 +27,7 @@ public:
                 why = "no device can reach that address";
             return false;
         }
-        if (!may_access(*allocation, write)) {
+        if (!allocation->reachable_from(device_, write)) {
             why = format("device %d may not %s %s", device_, write ? "write" : "read",
                          allocation->describe().c_str());
             return false;
@@ -36,21 +36,13 @@ public:
         stopped_by_violation = !storage;
         if (!storage) return false;
         range = {allocation->address, allocation->address + allocation->size, storage->bytes,
-                 may_access(*allocation, true), storage};
+                 allocation->reachable_from(device_, true), storage};
         return true;
     }
 
     const std::atomic<uint64_t>& epoch() const override { return memory_epoch(); }
 
 private:
-    bool may_access(const Allocation& allocation, bool write) const {
-        if (write && allocation.read_only) return false;
-        if (allocation.on_host() || allocation.device == device_) return true;
-        if (allocation.pool)
-            return (write ? allocation.pool->writers : allocation.pool->readers) >> device_ & 1;
-        return allocation.origin != Origin::graph && device_at(device_).peers >> allocation.device & 1;
-    }
-
     const Operation& operation_;
     int device_;
 };

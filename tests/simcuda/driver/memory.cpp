@@ -1,4 +1,4 @@
-// Device, pinned and registered memory, and questions about pointers.
+// Device, pinned, registered and managed memory.
 #include "memory.h"
 
 #include "capture.h"
@@ -6,13 +6,13 @@
 namespace simcuda {
 namespace {
 
-uint64_t pinned_bytes = 0;
+uint64_t pinned_bytes = 0;  // with managed memory, which here never leaves the host
 
 uint64_t cost_of(size_t size) { return round_up(size, 512); }
 
 const char* kind_name(Origin origin) {
-    constexpr const char* names[] = {"device_memory", "pool_memory",   "graph_memory",
-                                     nullptr,         "pinned_memory", "registered_memory"};
+    constexpr const char* names[] = {"device_memory", "pool_memory",       "graph_memory",  nullptr,
+                                     "pinned_memory", "registered_memory", "managed_memory"};
     return names[int(origin)];
 }
 
@@ -71,35 +71,6 @@ Ref<Allocation> host_allocation_at(const void* pointer) {
     return allocation;
 }
 
-template <class T>
-void store(void* data, T value) {
-    memcpy(data, &value, sizeof value);
-}
-
-// `a` is null for memory that is not the driver's, which gets the defaults.
-void read_attribute(void* data, CUpointer_attribute attribute, const Allocation* a, CUdeviceptr pointer) {
-    require(data != nullptr);
-#define IS(name) case CU_POINTER_ATTRIBUTE_##name
-    switch (attribute) {
-        IS(CONTEXT): return store(data, a ? a->context : nullptr);
-        IS(MEMORY_TYPE): return store<unsigned>(data, !a ? 0 : a->on_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
-        IS(DEVICE_POINTER): return store<CUdeviceptr>(data, a ? pointer : 0);
-        IS(HOST_POINTER): return store<CUdeviceptr>(data, a && a->on_host() ? pointer : 0);
-        IS(BUFFER_ID): return store<uint64_t>(data, a ? a->id : 0);
-        IS(DEVICE_ORDINAL): return store<int>(data, a ? a->device : CU_DEVICE_INVALID);
-        IS(RANGE_START_ADDR): return store<CUdeviceptr>(data, a ? a->address : 0);
-        IS(RANGE_SIZE): return store<size_t>(data, a ? a->size : 0);
-        IS(MEMPOOL_HANDLE): return store(data, a && a->pool ? a->pool->as<CUmemoryPool>() : nullptr);
-        IS(MAPPED): return store<bool>(data, a != nullptr);
-        IS(IS_MANAGED): return store<unsigned>(data, 0);
-        IS(SYNC_MEMOPS):
-        IS(IS_LEGACY_CUDA_IPC_CAPABLE):
-        IS(IS_GPU_DIRECT_RDMA_CAPABLE): return store<bool>(data, false);
-        default: not_simulated(format("pointer attribute %d", attribute));
-    }
-#undef IS
-}
-
 }  // namespace
 
 void take_device_bytes(int device, uint64_t bytes) {
@@ -112,7 +83,7 @@ void give_device_bytes(int device, uint64_t bytes) { device_at(device).bytes_tak
 
 void refund(const Allocation& allocation) {
     if (allocation.origin == Origin::device) give_device_bytes(allocation.device, cost_of(allocation.size));
-    if (allocation.on_host()) pinned_bytes -= cost_of(allocation.size);
+    if (allocation.on_host() || allocation.origin == Origin::managed) pinned_bytes -= cost_of(allocation.size);
 }
 
 void free_memory_of(uint64_t context_id) {
@@ -150,6 +121,22 @@ OFFER(cuMemAllocPitch, 3020, health,
     *pitch = round_up(width, 512);
 }
 
+OFFER(cuMemAllocManaged, 6000, health, (CUdeviceptr* pointer, size_t size, unsigned flags)) {
+    require(pointer && (flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST));
+    *pointer = allocate(Origin::managed, size, flags)->address;
+}
+
+OFFER(cuMemPrefetchAsync, 12020, health,
+      (CUdeviceptr pointer, size_t size, CUmemLocation location, unsigned flags, CUstream handle)) {
+    auto stream = working_stream(handle);
+    if (stream->capture) not_simulated("capturing a prefetch");
+    auto allocation = live_allocation_at(pointer);
+    require(allocation && allocation->origin == Origin::managed && allocation->holds(pointer, size));
+    require(size > 0 && flags == 0 && location.type != CU_MEM_LOCATION_TYPE_INVALID);
+    if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) device_at(location.id);
+    submit(*stream, std::make_shared<Work>());
+}
+
 OFFER(cuMemFree, 3020, health, (CUdeviceptr pointer)) {
     current_context();
     if (!pointer) return;
@@ -157,7 +144,8 @@ OFFER(cuMemFree, 3020, health, (CUdeviceptr pointer)) {
     auto allocation = live_allocation_at(pointer);
     require(allocation && allocation->address == pointer);
     if (allocation->origin == Origin::graph) return free_graph_memory_now(*allocation);
-    if (allocation->origin == Origin::device) return free_and_wait(allocation);
+    if (allocation->origin == Origin::device || allocation->origin == Origin::managed)
+        return free_and_wait(allocation);
     require(allocation->origin == Origin::pool);
     check_uses_precede(*allocation, {});
     allocation->freed_by = this_thread().call;
@@ -215,34 +203,6 @@ OFFER(cuMemHostGetDevicePointer, 3020, health,
 
 OFFER(cuMemHostGetFlags, 2030, health, (unsigned* flags, void* pointer)) {
     out(flags) = host_allocation_at(pointer)->flags | CU_MEMHOSTALLOC_DEVICEMAP;
-}
-
-OFFER(cuMemGetAddressRange, 3020, health, (CUdeviceptr* base, size_t* size, CUdeviceptr pointer)) {
-    current_context();
-    auto allocation = allocation_at(pointer);
-    require(allocation && !allocation->freed_by, CUDA_ERROR_NOT_FOUND);
-    set_optional(base, allocation->address);
-    set_optional(size, allocation->size);
-}
-
-// Asking about a freed pointer is allowed, except after cuMemFreeAsync.
-static Ref<Allocation> queried_allocation(CUdeviceptr pointer) {
-    auto allocation = allocation_at(pointer);
-    if (!allocation || !allocation->freed_by) return allocation;
-    return allocation->freed_at.point.progress ? live_allocation_at(pointer) : nullptr;
-}
-
-OFFER(cuPointerGetAttribute, 4000, health, (void* data, CUpointer_attribute attribute, CUdeviceptr pointer)) {
-    auto allocation = queried_allocation(pointer);
-    require(allocation && (attribute != CU_POINTER_ATTRIBUTE_HOST_POINTER || allocation->on_host()));
-    read_attribute(data, attribute, allocation.get(), pointer);
-}
-
-OFFER(cuPointerGetAttributes, 7000, health,
-      (unsigned count, CUpointer_attribute* attributes, void** data, CUdeviceptr pointer)) {
-    require(count > 0 && attributes && data);
-    auto allocation = queried_allocation(pointer);
-    for (unsigned i = 0; i < count; ++i) read_attribute(data[i], attributes[i], allocation.get(), pointer);
 }
 
 }  // namespace simcuda

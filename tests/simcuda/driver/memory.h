@@ -11,7 +11,7 @@ struct Storage {
     std::byte* bytes = nullptr;
 };
 
-enum class Origin { device, pool, graph, variable, pinned, registered };
+enum class Origin { device, pool, graph, variable, pinned, registered, managed };
 
 struct Pool : Object {
     static constexpr Kind kind = Kind::pool;
@@ -51,6 +51,7 @@ struct Allocation {
     bool charged = false;
 
     bool on_host() const { return origin == Origin::pinned || origin == Origin::registered; }
+    bool reachable_from(int accessor, bool write) const;  // by that device's kernels
     bool holds(CUdeviceptr start, size_t length) const {
         return start >= address && start - address <= size && length <= size - (start - address);
     }

@@ -32,7 +32,7 @@ void set(CUdeviceptr address, size_t pitch, Element value, size_t width, size_t 
     work->element_size = element_size;
     work->from_plain_call = plain && !stream->capture;
     submit(*stream, work);
-    if (work->from_plain_call && !work->to.on_device()) synchronize(*stream);
+    if (work->from_plain_call && (!work->to.on_device() || work->to.managed())) synchronize(*stream);
 }
 
 template <class Element>

@@ -11,7 +11,7 @@ namespace {
 constexpr uint64_t granule = 2 << 20;
 constexpr size_t frees_tracked = 4096;
 
-uint64_t cost_of(size_t size) { return round_up(size, 512); }
+uint64_t pool_cost_of(size_t size) { return round_up(size, 512); }
 
 // The pools that hold device memory, destroyed ones included.
 std::vector<Ref<Pool>>& stocked_pools() { return immortal<std::vector<Ref<Pool>>>(); }
@@ -56,7 +56,7 @@ void allocate(CUdeviceptr* pointer, size_t size, const Ref<Pool>& pool, Stream& 
         *pointer = work->allocation->address;
         return submit(stream, work);
     }
-    const uint64_t used = pool->used + cost_of(size);
+    const uint64_t used = pool->used + pool_cost_of(size);
     require(!pool->max_size || used <= round_up(pool->max_size, granule), CUDA_ERROR_OUT_OF_MEMORY);
     if (used > pool->reserved) set_reserved(pool, round_up(used, granule));
     auto allocation = new_allocation(Origin::pool, size, pool->device);
@@ -110,8 +110,8 @@ void shrink_pools() {
 
 void return_to_pool(Allocation& allocation, const Point& when) {
     Pool& pool = *allocation.pool;
-    pool.used -= cost_of(allocation.size);
-    pool.recent_frees.emplace_back(when, cost_of(allocation.size));
+    pool.used -= pool_cost_of(allocation.size);
+    pool.recent_frees.emplace_back(when, pool_cost_of(allocation.size));
     if (pool.recent_frees.size() > frees_tracked) pool.recent_frees.pop_front();
     if (pool.destroyed) trim(allocation.pool, 0);
 }

@@ -5,15 +5,20 @@
 
 namespace simcuda {
 
-// Rows of bytes in one allocation, or in pageable memory if that is null.
+// Planes of rows of bytes in one allocation, or in pageable memory if that is null.
 struct Region {
     Region() = default;
-    Region(CUdeviceptr address, size_t pitch, size_t width, size_t height);
+    Region(CUdeviceptr address, size_t pitch, size_t width, size_t height, size_t plane_pitch = 0,
+           size_t depth = 1);
 
     Ref<Allocation> allocation;
     CUdeviceptr address = 0;
-    size_t pitch = 0;
+    size_t pitch = 0, plane_pitch = 0, rows_per_plane = 1;
 
+    size_t offset_of(size_t row) const {
+        return row / rows_per_plane * plane_pitch + row % rows_per_plane * pitch;
+    }
+    bool managed() const { return allocation && allocation->origin == Origin::managed; }
     bool pageable() const { return !allocation; }
     bool on_device() const { return allocation && !allocation->on_host(); }
     bool same_kind_as(const Region& other) const;
@@ -24,7 +29,7 @@ struct Region {
 
 struct CopyWork : Work {
     Region to, from;
-    size_t width = 0, height = 1;
+    size_t width = 0, rows = 1;  // of all planes together
     std::vector<std::byte> staged;  // if not empty, the source as it was during the call
 
     CUgraphNodeType type() const override { return CU_GRAPH_NODE_TYPE_MEMCPY; }

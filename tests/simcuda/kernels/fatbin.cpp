@@ -44,7 +44,7 @@ struct Entry {
     const char* payload = nullptr;
 };
 
-[[noreturn]] void damaged() { fail(Status::invalid_image, "the fatbin is truncated or damaged"); }
+[[noreturn]] void damaged_fatbin() { fail(Status::invalid_image, "the fatbin is truncated or damaged"); }
 
 bool starts_with(const void* data, const char* magic) {
     return std::strncmp(static_cast<const char*>(data), magic, 4) == 0;
@@ -64,7 +64,7 @@ std::string contents(const Entry& entry) {
     const EntryHeader& header = entry.header;
     if (!entry.payload) return {};
     if (!(header.flags & (EntryHeader::lz4 | EntryHeader::zstd))) return {entry.payload, header.padded_size};
-    if (header.uncompressed_size > largest_entry || header.compressed_size > header.padded_size) damaged();
+    if (header.uncompressed_size > largest_entry || header.compressed_size > header.padded_size) damaged_fatbin();
     std::string bytes(header.uncompressed_size, '\0');
     size_t size;
     if (header.flags & EntryHeader::zstd) {
@@ -74,7 +74,7 @@ std::string contents(const Entry& entry) {
         auto expand = decompressor<int(const char*, char*, int, int)>("liblz4.so.1", "LZ4_decompress_safe");
         size = expand(entry.payload, bytes.data(), header.compressed_size, bytes.size());
     }
-    if (size != bytes.size()) damaged();
+    if (size != bytes.size()) damaged_fatbin();
     return bytes;
 }
 
@@ -85,19 +85,19 @@ bool is_fatbin(const void* data) { return starts_with(data, fatbin_magic) || sta
 FatbinChoice read_fatbin(const void* data, const Target& target) {
     const char* at = static_cast<const char*>(data);
     if (starts_with(at, wrapper_magic)) std::memcpy(&at, at + 8, sizeof at);
-    if (!at || !starts_with(at, fatbin_magic)) damaged();
+    if (!at || !starts_with(at, fatbin_magic)) damaged_fatbin();
     Header header;
     std::memcpy(&header, at, sizeof header);
-    if (header.version != 1 || header.header_size < sizeof header) damaged();
+    if (header.version != 1 || header.header_size < sizeof header) damaged_fatbin();
     at += header.header_size;
 
     Entry cubin, ptx;
     for (uint64_t left = header.entries_size; left > 0;) {
         EntryHeader entry;
-        if (left < sizeof entry) damaged();
+        if (left < sizeof entry) damaged_fatbin();
         std::memcpy(&entry, at, sizeof entry);
         const uint64_t size = entry.header_size + entry.padded_size;
-        if (entry.header_size < sizeof entry || entry.padded_size > largest_entry || size > left) damaged();
+        if (entry.header_size < sizeof entry || entry.padded_size > largest_entry || size > left) damaged_fatbin();
         const int architecture = entry.architecture;
         Entry* best = nullptr;
         if (entry.kind == EntryHeader::cubin && runs_on(architecture, target)) best = &cubin;

@@ -5,14 +5,7 @@ import functools
 from pathlib import Path
 
 import numpy as np
-import pytest
 from cuda.bindings import driver, nvrtc
-
-import simcuda
-
-needs_simulator = pytest.mark.skipif(
-    not simcuda.active(), reason="tests the simulator: run under scripts/simulate"
-)
 
 
 class DriverError(Exception):

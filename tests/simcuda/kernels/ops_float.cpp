@@ -63,24 +63,6 @@ void binary(Decoder& d, Type type, Operation operation) {
     }));
 }
 
-// Without the host's own instruction this would be a library call for each lane.
-#if defined(__x86_64__)
-#define WITH_HARDWARE_FMA __attribute__((target("fma")))
-bool has_hardware_fma() { return __builtin_cpu_supports("fma"); }
-#else
-#define WITH_HARDWARE_FMA
-bool has_hardware_fma() { return true; }
-#endif
-
-WITH_HARDWARE_FMA void hardware_fma(Warp& warp, const Instruction& instruction) {
-    u64* out = warp[instruction.out[0]];
-    const u64 *a = warp[instruction.in[0]], *b = warp[instruction.in[1]], *c = warp[instruction.in[2]];
-    for_independent_lanes(warp.active, [&](int lane) {
-        out[lane] = to_register(__builtin_fmaf(from_register<float>(a[lane]), from_register<float>(b[lane]),
-                                               from_register<float>(c[lane])));
-    });
-}
-
 // For 16-bit operands, whose product is exact. An inexact sum is made odd, so that rounding it again
 // gives the same as rounding once.
 double fma_to_odd(double a, double b, double c) {
@@ -207,7 +189,6 @@ void float_multiply_add(Decoder& d, Type type) {
         using T = decltype(tag);
         return lanewise([](T a, T b, T c) { return std::fma(a, b, c); });
     });
-    if (type.is(Type::ieee, 32) && has_hardware_fma()) handler = hardware_fma;
     if (type.bits == 16) handler = lanewise([](double a, double b, double c) { return fma_to_odd(a, b, c); });
     arithmetic(d, type, 3, handler);
 }

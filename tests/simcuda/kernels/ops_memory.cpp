@@ -35,12 +35,43 @@ inline void for_each_access(Warp& warp, const Instruction& instruction, size_t b
     }
 }
 
+// The usual case: a whole warp, aligned and inside one window. The host address of each lane is then its
+// base register plus the result. Anything else gives zero, and is left to for_each_access.
+uintptr_t displacement(Warp& warp, const Instruction& instruction, size_t bytes, bool write) {
+    if (warp.active != all_lanes) return 0;
+    const u64* base = warp[instruction.in[0]];
+    const u64 address_mask = instruction.space == Space::shared ? window_size - 1 : ~u64{0};
+    const u64 first = (base[0] + instruction.offset) & address_mask;
+    if (first & (bytes - 1)) return 0;
+    const Window window = warp.window(instruction.space, first, bytes, write, 0);
+    if (window.lane_stride) return 0;
+    const u64 to_position = first - base[0] - window.begin, last_position = window.size - bytes;
+    u64 outside = 0, differences = 0;
+    for (int lane = 0; lane < warp_size; ++lane) {
+        const u64 position = base[lane] + to_position;
+        outside |= position | (last_position - position);  // sets the top bit unless it is in the window
+        differences |= base[lane] ^ base[0];
+    }
+    if (outside >> 63 || differences & (bytes - 1)) return 0;
+    return reinterpret_cast<uintptr_t>(window.host) + to_position;
+}
+
+// As for_each_access, but quicker for the usual case and larger.
+template <class Visit>
+inline void for_each_plain_access(Warp& warp, const Instruction& instruction, size_t bytes, bool write, Visit visit) {
+    const uintptr_t to_host = displacement(warp, instruction, bytes, write);
+    if (!to_host) return for_each_access(warp, instruction, bytes, write, visit);
+    const u64* base = warp[instruction.in[0]];
+#pragma GCC unroll 4
+    for (int lane = 0; lane < warp_size; ++lane) visit(lane, reinterpret_cast<std::byte*>(base[lane] + to_host));
+}
+
 // Relaxed atomics cost nothing, and other streams and the host may be using the same memory.
 template <class T, int count>
 void load(Warp& warp, const Instruction& instruction) {
     u64* out[count];
     for (int i = 0; i < count; ++i) out[i] = warp[instruction.out[i]];
-    for_each_access(warp, instruction, count * sizeof(T), false, [&](int lane, std::byte* host) {
+    for_each_plain_access(warp, instruction, count * sizeof(T), false, [&](int lane, std::byte* host) {
         for (int i = 0; i < count; ++i)
             out[i][lane] = __atomic_load_n(reinterpret_cast<T*>(host) + i, __ATOMIC_RELAXED);
     });
@@ -50,7 +81,7 @@ template <class T, int count>
 void store(Warp& warp, const Instruction& instruction) {
     const u64* in[count];
     for (int i = 0; i < count; ++i) in[i] = warp[instruction.in[i + 1]];
-    for_each_access(warp, instruction, count * sizeof(T), true, [&](int lane, std::byte* host) {
+    for_each_plain_access(warp, instruction, count * sizeof(T), true, [&](int lane, std::byte* host) {
         for (int i = 0; i < count; ++i)
             __atomic_store_n(reinterpret_cast<T*>(host) + i, T(in[i][lane]), __ATOMIC_RELAXED);
     });
@@ -175,7 +206,7 @@ Handler atomic_float_add(Type type, Space space) {
     });
 }
 
-enum AtomicOperation {
+enum class Atomic {
     add,
     bit_and,
     bit_or,
@@ -188,24 +219,24 @@ enum AtomicOperation {
     compare_and_swap
 };
 
-Handler atomic_integer(Type type, AtomicOperation operation) {
-    if (operation == least || operation == greatest) {
+Handler atomic_integer(Type type, Atomic operation) {
+    if (operation == Atomic::least || operation == Atomic::greatest) {
         return for_word(type, [&](auto tag) {
             using T = decltype(tag);
-            return operation == least ? atomically<T>([](T a, T b, T) { return std::min(a, b); })
-                                      : atomically<T>([](T a, T b, T) { return std::max(a, b); });
+            return operation == Atomic::least ? atomically<T>([](T a, T b, T) { return std::min(a, b); })
+                                              : atomically<T>([](T a, T b, T) { return std::max(a, b); });
         });
     }
     return for_integer(type, [&](auto tag) {
         using T = std::make_unsigned_t<decltype(tag)>;
         switch (operation) {
-        case add: return atomically<T>([](T a, T b, T) { return a + b; });
-        case bit_and: return atomically<T>([](T a, T b, T) { return a & b; });
-        case bit_or: return atomically<T>([](T a, T b, T) { return a | b; });
-        case bit_xor: return atomically<T>([](T a, T b, T) { return a ^ b; });
-        case increment: return atomically<T>([](T a, T b, T) { return a >= b ? 0 : a + 1; });
-        case decrement: return atomically<T>([](T a, T b, T) { return a == 0 || a > b ? b : a - 1; });
-        case exchange: return atomically<T>([](T, T b, T) { return b; });
+        case Atomic::add: return atomically<T>([](T a, T b, T) { return a + b; });
+        case Atomic::bit_and: return atomically<T>([](T a, T b, T) { return a & b; });
+        case Atomic::bit_or: return atomically<T>([](T a, T b, T) { return a | b; });
+        case Atomic::bit_xor: return atomically<T>([](T a, T b, T) { return a ^ b; });
+        case Atomic::increment: return atomically<T>([](T a, T b, T) { return a >= b ? 0 : a + 1; });
+        case Atomic::decrement: return atomically<T>([](T a, T b, T) { return a == 0 || a > b ? b : a - 1; });
+        case Atomic::exchange: return atomically<T>([](T, T b, T) { return b; });
         default: return atomically<T>([](T a, T b, T c) { return a == b ? c : a; });
         }
     });
@@ -221,10 +252,10 @@ void atomic_rule(Decoder& d) {
     ignore_cache_hints(d);
     d.take("noftz");
     const Space space = d.take_space();
-    const auto operation = static_cast<AtomicOperation>(
+    const auto operation = static_cast<Atomic>(
         d.require_one_of({"add", "and", "or", "xor", "inc", "dec", "min", "max", "exch", "cas"}));
     const Type type = d.take_type();
-    if (type.is_float() && operation != add) d.unsupported();
+    if (type.is_float() && operation != Atomic::add) d.unsupported();
     const Handler handler = type.is_float() ? atomic_float_add(type, space) : atomic_integer(type, operation);
     const Address address = d.address(returns_old, space);
     // Each element of a vector is atomic by itself.
@@ -233,7 +264,7 @@ void atomic_rule(Decoder& d) {
     std::vector<Slot> olds;
     for (const Operand& value : values) {
         const Slot b = d.source(value, type), old = d.temporary();
-        const Slot c = operation == compare_and_swap ? d.source(returns_old + 2, type) : b;
+        const Slot c = operation == Atomic::compare_and_swap ? d.source(returns_old + 2, type) : b;
         Instruction& instruction = emit_access(d, handler, space, address);
         instruction.offset += olds.size() * type.bytes();
         instruction.in[1] = b;

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+
+import simcuda
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _simulator():
+    if not simcuda.active():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "tests the simulator: run under scripts/simulate"
+        )
