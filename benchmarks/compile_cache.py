@@ -64,10 +64,13 @@ def in_a_new_process(arch: str, source: Path, name: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", nargs="+", default=["sm_90", "cpu"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
     met = True
+    print(
+        f"{os.uname().machine}, {os.cpu_count()} cores, no GPU used. Target: a hit is at most 1/20 of a compile."
+    )
     print(f"{'arch':8}{'source':20}{'process':10}{'compile ms':>12}{'hit ms':>10}{'ratio':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["RTCORE_CACHE_DIR"] = os.path.join(scratch, "cache")
@@ -89,6 +92,7 @@ def main() -> int:
                     print(f"{arch:8}{label:20}{process:10}{miss * 1e3:12.1f}{hit * 1e3:10.2f}{ratio:>9}")
                     met &= hit <= miss * TARGET
     print(f"Importing the compiler, once per process: {statistics.median(import_times) * 1e3:.1f} ms")
+    print("Target met" if met else "Target MISSED")
     return 0 if met else 1
 
 

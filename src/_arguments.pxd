@@ -14,8 +14,9 @@ cdef class Parameter:
     cdef Form form
     cdef uint32_t offset
     cdef uint32_t size
-    cdef int64_t lowest
+    cdef int64_t lowest     # of the integers that the fast path takes
     cdef uint64_t highest
+    cdef tuple bounds       # of all of them
     cdef object ctype
     cdef str place          # "kernel 'saxpy', argument 2"
     cdef Parameter lane     # of a vector or a complex number

@@ -5,7 +5,7 @@ from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from libc.math cimport fabs, isfinite, isinf, isnan
-from libc.stdint cimport INT64_MAX, uint16_t
+from libc.stdint cimport uint16_t
 from libc.string cimport memcpy, memset
 
 from rtcore._buffer cimport BYTE, to_element
@@ -25,6 +25,8 @@ cdef enum:
     MAX_PARAMETER_BYTES = 32764
 
 cdef dict REAL_FORMS = {"float32": FLOAT32, "float64": FLOAT64, "float16": FLOAT16, "bfloat16": BFLOAT16}
+# NumPy has no dtype for these, so signatures call them structs.
+cdef dict WIDE_INTEGERS = {"__int128": "int128", "unsigned __int128": "uint128"}
 
 
 cdef str describe(object value):
@@ -42,6 +44,21 @@ cdef bint is_real(object value) except -1:
         # ml_dtypes' scalars have kind "V" without being np.void.
         return value.dtype.kind in "biuf" or (value.dtype.kind == "V" and not isinstance(value, np.void))
     return isinstance(value, numbers.Real)
+
+
+cdef bint is_record(object value) except -1:
+    return isinstance(value, (np.void, np.ndarray)) and value.shape == () and value.dtype.names is not None
+
+
+cdef bint holds_only(object dtype, str lane) except -1:
+    """Whether every field of a structured dtype is of a vector's lane type."""
+    dtype = dtype.base
+    if dtype.names is None:
+        return dtype.name == lane
+    for name in dtype.names:
+        if not holds_only(dtype[name], lane):
+            return False
+    return True
 
 
 cdef uint16_t to_bfloat16(double value) noexcept:
@@ -80,7 +97,9 @@ cdef class Parameter:
         elif self.form == INTEGER:
             if type(value) is int:
                 integer = PyLong_AsLongLongAndOverflow(value, &overflow)
-                if not overflow and integer >= self.lowest and (integer < 0 or <uint64_t>integer <= self.highest):
+                if not overflow and self.lowest <= integer and (
+                    integer < 0 or <uint64_t>integer <= self.highest
+                ):
                     memcpy(into, &integer, 8)
                     return 0
         elif type(value) is float:
@@ -104,7 +123,7 @@ cdef class Parameter:
                 return 1
         if self.form == POINTER:
             if isinstance(value, np.ndarray):
-                raise self.mismatch(value, "Kernels cannot read host arrays: use dev.upload() or dev.pinned().")
+                raise self.mismatch(value, "Kernels cannot read it: use dev.upload() or dev.pinned().")
             raise self.mismatch(value, "A pointer takes a buffer or None.")
         if self.form == INTEGER:
             return self.pack_integer(value, into)
@@ -121,13 +140,13 @@ cdef class Parameter:
     cdef int pack_integer(self, object value, char* into) except -1:
         if isinstance(value, np.bool_):
             value = bool(value)
-        if not PyIndex_Check(value) or isinstance(value, np.ndarray):
+        if not PyIndex_Check(value) or isinstance(value, (np.ndarray, np.timedelta64)):
             raise self.mismatch(value, "Convert it with int() if that is meant." if is_real(value) else "")
         integer = PyNumber_Index(value)
-        if not self.lowest <= integer <= self.highest:
+        if not self.bounds[0] <= integer <= self.bounds[1]:
             raise self.out_of_range(value)
-        cdef uint64_t bits = integer & 0xFFFF_FFFF_FFFF_FFFF
-        memcpy(into, &bits, self.size)
+        cdef bytes packed = integer.to_bytes(self.size, "little", signed=integer < 0)
+        memcpy(into, <const char*>packed, self.size)
         return 0
 
     cdef int pack_real(self, object value, char* into) except -1:
@@ -167,27 +186,32 @@ cdef class Parameter:
         cdef Py_ssize_t index, lanes = 2 if self.form == COMPLEX else self.ctype.lanes
         cdef bint pair_of_reals = lanes == 2 and self.lane.form in (FLOAT32, FLOAT64)
         if self.form == COMPLEX or (pair_of_reals and isinstance(value, (complex, np.complexfloating))):
-            value = (value.real, value.imag)
-        elif isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.names is None:
-            value = tuple(value[:lanes + 1])
-        if not isinstance(value, (tuple, list)):
+            values = (value.real, value.imag)
+        elif isinstance(value, (tuple, list)) or (
+            isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.names is None
+        ):
+            values = tuple(value[:lanes + 1])
+        else:
             return self.pack_bytes(value, into)
-        value = tuple(value)
-        if len(value) != lanes:
+        if len(values) != lanes:
             raise self.mismatch(value, f"It takes exactly {lanes} values.")
         memset(into, 0, self.size)
         for index in range(lanes):
-            self.lane.pack_other(value[index], into + index * self.lane.size, None)
+            self.lane.pack_other(values[index], into + index * self.lane.size, None)
         return 0
 
     cdef int pack_bytes(self, object value, char* into) except -1:
         cdef bytes packed
         ctypes = sys.modules.get("ctypes")
-        if isinstance(value, (np.generic, np.ndarray)) and value.shape == () and not value.dtype.hasobject and (
-            value.dtype.names is not None or (self.form == UNTYPED and isinstance(value, np.generic))
-        ):
+        if is_record(value) or (self.form == UNTYPED and isinstance(value, np.generic)):
             dtype = value.dtype
-            packed = (value if dtype.isnative else value.astype(dtype.newbyteorder("="))).tobytes()
+            if dtype.hasobject:
+                raise self.mismatch(value, "It holds Python objects.")
+            if self.form == VECTOR and not holds_only(dtype, self.ctype.dtype):
+                raise self.mismatch(value, f"Its fields must be {self.ctype.dtype}.")
+            # isnative overlooks the fields that are arrays.
+            native = dtype.newbyteorder("=")
+            packed = (value if dtype == native else np.asarray(value).astype(native)).tobytes()
         elif isinstance(value, (bytes, bytearray)):
             packed = bytes(memoryview(value))
         elif ctypes is not None and isinstance(value, (ctypes.Structure, ctypes.Union)):
@@ -198,9 +222,9 @@ cdef class Parameter:
         elif self.form == VECTOR:
             raise self.mismatch(value, f"It takes a tuple of {self.ctype.lanes} values.")
         else:
-            raise self.mismatch(value, "A struct takes a NumPy structured scalar, a ctypes structure or bytes.")
+            raise self.mismatch(value, "It takes a NumPy structured scalar, a ctypes structure or bytes.")
         if len(packed) != self.size:
-            raise self.mismatch(value, f"The parameter has {self.size} bytes, and the argument {len(packed)}.")
+            raise self.mismatch(value, f"It must have {self.size} bytes, not {len(packed)}.")
         memcpy(into, <const char*>packed, self.size)
         return 0
 
@@ -228,10 +252,10 @@ cdef class Parameter:
             return True
         if pointee.kind == "scalar":
             # Plain char has no fixed sign, and is how C spells raw bytes.
-            return pointee.name.removeprefix("const ").removesuffix(" const") == "char" and element.size == 1 and (
-                dtype.kind in "iuS")
+            return pointee.name in ("char", "const char") and element.size == 1 and dtype.kind in "iuS"
         if dtype.type is np.void:
-            return element.size == pointee.size
+            return element.size == pointee.size and (
+                pointee.kind == "struct" or dtype.names is None or holds_only(dtype, pointee.dtype))
         if pointee.kind == "vector":
             return pointee.lanes == 2 and dtype.kind == "c" and dtype.itemsize == pointee.size and (
                 pointee.dtype.startswith("float"))
@@ -243,19 +267,18 @@ cdef class Parameter:
 
     cdef object out_of_range(self, object value):
         shown = "the value" if isinstance(value, int) and value.bit_length() > 256 else repr(value)
-        return OverflowError(f"{self.place}: {shown} ({describe(value)}) is out of range for {self.ctype.name}.")
+        return OverflowError(
+            f"{self.place}: {shown} ({describe(value)}) is out of range for {self.ctype.name}.")
 
 
 cdef Parameter plan_scalar(str dtype, uint32_t size, object ctype, str place):
     cdef Parameter parameter = Parameter.__new__(Parameter)
     parameter.size, parameter.ctype, parameter.place = size, ctype, place
-    if dtype == "bool":
-        parameter.form, parameter.highest = INTEGER, 1
-    elif dtype.startswith("uint"):
-        parameter.form, parameter.highest = INTEGER, <uint64_t>-1 >> (64 - 8 * size)
-    elif dtype.startswith("int"):
-        parameter.form, parameter.highest = INTEGER, <uint64_t>INT64_MAX >> (64 - 8 * size)
-        parameter.lowest = -<int64_t>parameter.highest - 1
+    if dtype == "bool" or dtype.startswith(("int", "uint")):
+        span = 2 if dtype == "bool" else <object>1 << 8 * size
+        lowest = -span // 2 if dtype.startswith("int") else 0
+        parameter.form, parameter.bounds = INTEGER, (lowest, lowest + span - 1)
+        parameter.lowest, parameter.highest = parameter.bounds if size <= 8 else (1, 0)
     elif dtype.startswith("complex"):
         parameter.form, parameter.lane = COMPLEX, plan_scalar(f"float{4 * size}", size // 2, ctype, place)
     else:
@@ -273,6 +296,8 @@ cdef Element installed_element(object dtype):
 cdef Parameter plan(object ctype, str place):
     if ctype.kind == "scalar":
         return plan_scalar(ctype.dtype, ctype.size, ctype, place)
+    if ctype.name in WIDE_INTEGERS and ctype.size == 16:
+        return plan_scalar(WIDE_INTEGERS[ctype.name], 16, ctype, place)
     cdef Parameter parameter = Parameter.__new__(Parameter)
     parameter.size, parameter.ctype, parameter.place = ctype.size, ctype, place
     parameter.form = {"pointer": POINTER, "vector": VECTOR, "struct": STRUCT}.get(ctype.kind, UNTYPED)

@@ -120,13 +120,9 @@ def test_no_changed_byte_goes_unnoticed(position, change):
 
 counts = st.integers(0, 2**40)
 ctypes = st.recursive(
-    st.builds(
-        CType,
-        st.text(),
-        st.sampled_from(["scalar", "struct"]),
-        counts,
-        st.sampled_from([1, 8]),
-        st.none() | st.text(),
+    st.builds(CType, st.text(), st.just("struct"), counts, st.sampled_from([1, 8]))
+    | st.builds(
+        CType, st.text(), st.just("scalar"), st.just(2), st.just(2), st.sampled_from(["int16", "bfloat16"])
     ),
     lambda inner: st.builds(
         CType, st.text(), st.just("pointer"), st.just(8), st.just(8), const=st.booleans(), pointee=inner
@@ -137,6 +133,13 @@ kernels = st.builds(KernelInfo, st.text(), st.text(), st.none() | st.lists(ctype
 variables = st.builds(
     VariableInfo, st.text(), st.text(), st.none() | ctypes, st.lists(counts, max_size=3).map(tuple)
 )
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float64", 4), ("int32", 4096), ("object", 8), (None, 4)])
+def test_a_number_must_fill_its_type(dtype, size):
+    kernel = KernelInfo("k", "k", (CType("T", "scalar", size, 4, dtype),))
+    with pytest.raises(rt.UnsupportedError, match="damaged"):
+        pickle.loads(pickle.dumps(rt.Program(binary=b"", arch="sm_90", name="p", kernels=[kernel])))
 
 
 @settings(seeded, max_examples=40)

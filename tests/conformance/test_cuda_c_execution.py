@@ -6,9 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
-
 from conformance.kernels import FOLDER, Kernels
+from numpy.testing import assert_array_equal
 
 
 @pytest.fixture
@@ -26,7 +25,9 @@ def lanes_where(flags):
 
 
 @pytest.mark.parametrize("name", ["indices", "indices_after_fence", "indices_after_barrier"])
-@pytest.mark.parametrize(("grid", "block"), [((3, 4, 5), (7, 3, 2)), ((1, 1, 2), (1, 1, 64)), ((2, 1, 1), (1024, 1, 1))])
+@pytest.mark.parametrize(
+    ("grid", "block"), [((3, 4, 5), (7, 3, 2)), ((1, 1, 2), (1, 1, 64)), ((2, 1, 1), (1024, 1, 1))]
+)
 def test_every_thread_of_a_3d_grid_runs_once(kernels, name, grid, block):
     shape = (*grid[::-1], *block[::-1])
     out = np.full((*shape, 6), 9999, "uint32")

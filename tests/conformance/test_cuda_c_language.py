@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-
 from conformance.kernels import Kernels
+from numpy.testing import assert_allclose, assert_array_equal
 
 INSTANCES = ("shapes::detail::scale<float, 1>", "shapes::detail::scale<long long, -3>")
 
@@ -79,10 +78,17 @@ def test_device_and_constant_variables(kernels):
     assert kernels.module.variable("stats::calls").numpy().item() == 110
 
 
-def test_virtual_calls_lambdas_the_heap_and_the_device_branch(kernels):
+def test_virtual_calls_lambdas_and_the_device_branch(kernels):
     out = np.zeros(4, "int32")
     kernels.run("objects", 1, 4, out)
     assert list(out) == [7, 9, 7, 9]
+
+
+def test_the_heap(cpu):
+    """The simulated driver has no device heap."""
+    out = np.zeros(4, "int32")
+    Kernels.from_file(cpu, "language.cu", INSTANCES).run("heap", 1, 4, out)
+    assert list(out) == [3, 4, 3, 4]
 
 
 def test_names_from_the_hosts_c_library_are_free(kernels):
@@ -106,3 +112,16 @@ def test_libcudacxx_complex_and_limits(libraries):
     libraries.run("complex_axpy", 1, 2, 2 - 1j, x, y, largest)
     assert_allclose(y, expected, rtol=1e-14)
     assert largest[0] == np.finfo("float32").max
+
+
+@pytest.mark.parametrize("a", [2, 0.5, np.float32(3), np.complex128(1j), True])
+def test_a_complex_parameter_takes_any_number(libraries, a):
+    y = np.zeros(1, "complex128")
+    libraries.run("complex_axpy", 1, 1, a, np.zeros_like(y), y, np.zeros(1, "float32"))
+    assert y[0] == a
+
+
+@pytest.mark.parametrize(("a", "error"), [("1j", TypeError), ((1, 2), TypeError), (1e39j, OverflowError)])
+def test_what_a_complex_parameter_refuses(libraries, a, error):
+    with pytest.raises(error, match=r"'complex_axpy', argument 1: .*complex<float>"):
+        libraries.run("complex_axpy", 1, 1, a, None, None, None)

@@ -5,9 +5,8 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-
 from conformance.kernels import Kernels
+from numpy.testing import assert_allclose, assert_array_equal
 
 PAIRS = {"half": "half2", "nv_bfloat16": "nv_bfloat162"}
 SMALL_INSTANCES = [

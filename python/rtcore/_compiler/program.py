@@ -1,6 +1,7 @@
 """A compiled program: a binary, and what is known about its kernels and variables."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -17,6 +18,7 @@ _Value = TypeVar("_Value")
 
 UNLISTED = "unlisted"  # a key of `_target`: the names in the binary could not be read
 _LISTED_NAMES = 40
+_DTYPE = re.compile(r"bool|float8_\w+|u?int(8|16|32|64)|float(16|32|64)|bfloat(16)|complex(64|128)")
 
 
 class Program:
@@ -267,7 +269,7 @@ def _read_type(fields: dict[str, Any]) -> CType:
         or alignment.bit_count() != 1
     ):
         raise ValueError(kind)
-    return CType(
+    ctype = CType(
         name=_typed(fields["name"], str),
         kind=kind,
         size=_count(fields["size"]),
@@ -277,6 +279,18 @@ def _read_type(fields: dict[str, Any]) -> CType:
         const=_typed(fields["const"], bool),
         pointee=None if pointee is None else _read_type(pointee),
     )
+    # A launch writes a number of the dtype's size into room of the type's size.
+    if kind in ("scalar", "vector") and ctype.size != ctype.lanes * _dtype_bytes(_typed(dtype, str)):
+        raise ValueError(dtype)
+    if (kind == "pointer" and ctype.size != 8) or (kind == "scalar" and ctype.lanes != 1):
+        raise ValueError(kind)
+    return ctype
+
+
+def _dtype_bytes(dtype: str) -> int:
+    if not (match := _DTYPE.fullmatch(dtype)):
+        raise ValueError(dtype)
+    return int(match[match.lastindex]) // 8 if match.lastindex else 1
 
 
 def _read_kernel(fields: dict[str, Any]) -> KernelInfo:

@@ -27,6 +27,8 @@ class KernelAttributes(NamedTuple):
 
 
 class Occupancy(NamedTuple):
+    """What `Kernel.occupancy` suggests."""
+
     block_size: int
     min_grid_size: int  # the fewest such blocks that fill the device
 
@@ -39,15 +41,17 @@ class Kernel(_kernel.Kernel):
 
     @property
     def attributes(self) -> KernelAttributes:
+        """Its limits on threads and shared memory, and what it uses."""
         return KernelAttributes(**self._attributes())
 
     def occupancy(self, *, shared: int = 0, limit: int | None = None) -> Occupancy:
-        """The block size, up to `limit`, that keeps the device busiest with `shared` dynamic bytes a block."""
+        """The block size, up to `limit`, that keeps the device busiest, given `shared` bytes a block."""
         return Occupancy(*self._occupancy(shared, limit))
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""
-        return f"<rtcore.Kernel {self.name}({', '.join(map(str, self.signature))}) on {self.module.device}{state}>"
+        types = ", ".join(map(str, self.signature))
+        return f"<rtcore.Kernel {self.name}({types}) on {self.module.device}{state}>"
 
 
 class Module(_kernel.Module):
@@ -62,6 +66,7 @@ class Module(_kernel.Module):
 
     @property
     def binary(self) -> bytes:
+        """What was loaded: a cubin, a fatbin, PTX, or a shared object for the CPU."""
         self._check_open()
         return self._program.binary
 

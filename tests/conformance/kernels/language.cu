@@ -90,9 +90,16 @@ struct Square : Shape {
 };
 
 __global__ void objects(int* out) {
-    Shape* shape = threadIdx.x % 2 ? static_cast<Shape*>(new Square) : new Triangle;
+    Square square;
+    Triangle triangle;
+    Shape* shape = threadIdx.x % 2 ? static_cast<Shape*>(&square) : &triangle;
     auto twice = [&] { return 2 * shape->corners(); };
     out[threadIdx.x] = twice() + where_am_i();
+}
+
+__global__ void heap(int* out) {
+    Shape* shape = threadIdx.x % 2 ? static_cast<Shape*>(new Square) : new Triangle;
+    out[threadIdx.x] = shape->corners();
     delete shape;
 }
 

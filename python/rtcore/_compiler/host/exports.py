@@ -19,7 +19,7 @@ class Exports(NamedTuple):
 
 def describe(analysis: Analysis, traits: Mapping[str, Traits], filename: str) -> Exports:
     lines = ['#line 1 "(kernel table)"']
-    kernels = []
+    kernels: list[KernelInfo] = []
     for kernel in analysis.kernels:
         expression = analysis.expressions.get(kernel.symbol)
         if expression is None or kernel.parameters is None:

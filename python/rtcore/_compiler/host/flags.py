@@ -31,6 +31,8 @@ _GCC = (
     "-fno-isolate-erroneous-paths-dereference",
     "-fsanitize=return",
     "-fmax-errors=20",
+    # Each pair of a written buffer and another is tested for overlap before a vector loop.
+    "--param=vect-max-version-for-alias-checks=64",
 )
 _CLANG = (
     "-Wno-everything",
@@ -61,11 +63,15 @@ def preprocess(options: Sequence[str]) -> list[str]:
     return [*_language(options), "-E", "-nostdinc"]
 
 
-def compile_to_assembly(options: Sequence[str], *, clang: bool, lockstep: bool) -> list[str]:
+def compile_to_assembly(
+    options: Sequence[str], *, clang: bool, lockstep: bool, checks: Sequence[str]
+) -> list[str]:
+    """`checks` names sanitizers, whose handlers are in gpu_arithmetic.h."""
     flags = [*_language(options), "-S", *_processor(), *_CODE_GENERATION, *(_CLANG if clang else _GCC)]
     flags.append("-ffp-contract=off" if _value(options, "fmad") == "false" else "-ffp-contract=fast")
     if machine.architecture() == "x86_64":
         flags.append("-fcf-protection=none")  # a shadow stack cannot follow a switch of fibers
+    flags += [f"-fsanitize={check}" for check in checks]
     if lockstep:
         flags += ["-fsanitize=thread", *(_CLANG_LOCKSTEP if clang else _GCC_LOCKSTEP)]
     return flags

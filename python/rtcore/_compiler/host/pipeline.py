@@ -3,17 +3,20 @@
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 
 from rtcore._compiler.analysis import analyze
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.host import (
+    argument_order,
     assembly,
     casts,
     exports,
     flags,
     kernel_traits,
     machine,
+    shifts,
     toolchain,
     workspace,
 )
@@ -66,12 +69,34 @@ class _Build:
         source = Source(user_text, workspace.library_folders())
         if refusals := self._refusals.of_instructions(self._kernel_code, source):
             raise compile_error(self._request.filename, refusals)
+        clang = "CompiledByClang" in prelude
+        # These know no types. If the compiler rejects their work, they are dropped from the first on.
+        edits: list[Callable[[Source], None]] = [] if clang else [argument_order.sequence]
+        checks = []
+        if shifts.needed(self._kernel_code):
+            edits.append(shifts.clamp)
+            checks.append("shift-exponent")
         if casts.needed(self._kernel_code):
-            casts.saturate(source)
-        inline_ptx = rewrite(source)
-        declarations = "".join(f'extern "C" void {PTX_SYMBOL}{n}();' for n in range(len(inline_ptx)))
-        self._compile(folder, prelude + declarations + source.text() + table, "CompiledByClang" in prelude)
-        return self._link(folder, source, inline_ptx)
+            edits.append(casts.saturate)
+            checks.append("float-cast-overflow")
+        failures: dict[str, CompileError] = {}
+        for first in range(len(edits) + 1):
+            source.undo()
+            for edit in edits[first:]:
+                edit(source)
+            inline_ptx = rewrite(source)
+            text = (
+                "".join(f'extern "C" void {PTX_SYMBOL}{n}();' for n in range(len(inline_ptx))) + source.text()
+            )
+            if text in failures:
+                continue
+            try:
+                self._compile(folder, prelude + text + table, clang, checks)
+            except CompileError as error:
+                failures[text] = error
+            else:
+                return self._link(folder, source, inline_ptx)
+        raise failures[text]
 
     def _preprocess(self, folder: str) -> str:
         prologue = "#include <rtcore_cpu/lockstep.h>" if self._lockstep else ""
@@ -84,10 +109,12 @@ class _Build:
         )
         return workspace.read(os.path.join(folder, "module.ii"))
 
-    def _compile(self, folder: str, text: str, clang: bool) -> None:
+    def _compile(self, folder: str, text: str, clang: bool, checks: list[str]) -> None:
         stem = os.path.join(folder, "module")
         workspace.write(f"{stem}.ii", text)
-        arguments = flags.compile_to_assembly(self._request.options, clang=clang, lockstep=self._lockstep)
+        arguments = flags.compile_to_assembly(
+            self._request.options, clang=clang, lockstep=self._lockstep, checks=checks
+        )
         self._call(folder, [*arguments, "module.ii", "-o", "module.s"])
         # Clang writes no report for a module without functions.
         frame_bytes = assembly.frame_bytes(

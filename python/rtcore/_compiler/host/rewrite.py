@@ -5,6 +5,7 @@ Macros are expanded and comments gone by then. No line moves, so diagnostics kee
 
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 PTX_SYMBOL = "rtcore_inline_ptx_"
@@ -23,6 +24,15 @@ _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 _ASM = ("asm", "__asm", "__asm__")
 _OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
 _STATEMENT_ENDS = (";", "{", "}", ":")
+_KEYWORD = re.compile(
+    r"if|else|for|while|do|switch|case|return|new|delete|operator|const|constexpr|volatile|noexcept|void|bool"
+    r"|char|short|int|long|signed|unsigned|float|double|sizeof|alignof|alignas|decltype|static_assert|asm"
+    r"|__attribute__|__asm__|__null|nullptr|template|typename"
+)
+
+
+def is_name(token: str) -> bool:
+    return token.isidentifier() and not _KEYWORD.fullmatch(token)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,15 @@ class Source:
             else:
                 marker = _LINE_MARKER.match(text, match.start()) or marker
         self.tokens = [match[0] for match in self._matches]
+        self._enclosing: list[int | None] = []  # for a closing bracket, that is its partner
+        self._closers: dict[int, int] = {}
+        opened: list[int] = []
+        for index, token in enumerate(self.tokens):
+            self._enclosing.append(opened[-1] if opened else None)
+            if token in _OPENERS:
+                opened.append(index)
+            elif token in _CLOSERS and opened:
+                self._closers[opened.pop()] = index
 
     def __getitem__(self, index: int) -> str:
         return self.tokens[index] if 0 <= index < len(self.tokens) else ""
@@ -64,13 +83,42 @@ class Source:
     def prepend(self, index: int, text: str) -> None:
         self._replacements[index] = text + self._replacements.get(index, self.tokens[index])
 
+    def undo(self) -> None:
+        self._replacements.clear()
+
+    def spelling(self, start: int, end: int) -> str:
+        """The original text of some tokens, on one line."""
+        return "".join(
+            " " * (index > start and self._matches[index - 1].end() < self._matches[index].start())
+            + self[index]
+            for index in range(start, end)
+        )
+
     def closer(self, opener: int) -> int:
-        depth = 0
-        for index in range(opener, len(self.tokens)):
-            depth += (self.tokens[index] in _OPENERS) - (self.tokens[index] in _CLOSERS)
-            if not depth:
-                return index
-        return len(self.tokens) - 1
+        return self._closers.get(opener, len(self.tokens) - 1)
+
+    def opener(self, closer: int) -> int:
+        return self._enclosing[closer] or 0
+
+    def enclosing(self, index: int) -> int | None:
+        """The innermost bracket that is open at a token."""
+        return self._enclosing[index]
+
+    def skip(self, index: int) -> int:
+        """The next token, or the one after all that this one opens."""
+        return (self.closer(index) if self[index] in _OPENERS else index) + 1
+
+    def statement_before(self, index: int) -> list[str]:
+        """The tokens from the start of a statement or bracket up to `index`, less those in brackets."""
+        tokens = []
+        index -= 1
+        while self[index] not in (";", "}", "", *_OPENERS):
+            tokens.append(self[index])
+            index = (self.opener(index) if self[index] in _CLOSERS else index) - 1
+        return tokens[::-1]
+
+    def users_tokens(self) -> Iterator[int]:
+        return filter(self.is_users, range(len(self.tokens)))
 
     def filename(self, index: int) -> str:
         marker = self._markers[index]
@@ -128,8 +176,7 @@ def _rewrite_shared(source: Source, qualifier: int, declared: set[str]) -> None:
         start -= 1
     outermost = [start]
     while source[outermost[-1]] not in (";", ""):
-        index = outermost[-1]
-        outermost.append((source.closer(index) if source[index] in _OPENERS else index) + 1)
+        outermost.append(source.skip(outermost[-1]))
 
     source.replace(qualifier, "thread_local")
     extern = next((i for i in outermost if source[i] == "extern" and source[i + 1][:1] != '"'), None)

@@ -32,7 +32,8 @@ typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
 typedef long clock_t;
 
-#define RTCORE_INLINE inline __attribute__((always_inline))
+// The checks in gpu_arithmetic.h are for the user's code.
+#define RTCORE_INLINE inline __attribute__((always_inline, no_sanitize("shift", "float-cast-overflow")))
 // As a template, an overload gives way to the C++ library's or the user's own without a clash.
 #define RTCORE_OVERLOAD template <class = void> RTCORE_INLINE
 // The scheduler's own memory accesses must not be reported to it (see lockstep.h).

@@ -155,9 +155,7 @@ struct Launcher {
                     set_block({min(index.x, vector_grid_limit), index.y, index.z});
                     threadIdx.y = y;
                     threadIdx.z = z;
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
+                    // No ivdep: it would let g++ reorder one thread's accesses to buffers that overlap.
                     for (u32 x = 0; x < block.x; ++x) {
                         threadIdx.x = x;
                         Kernel(values...);

@@ -17,4 +17,5 @@
 #include "language_support.h"
 #include "libcudacxx_support.h"
 #include "launch.h"
+#include "gpu_arithmetic.h"
 // clang-format on

@@ -1,0 +1,89 @@
+"""Cubins, fatbins and PTX carry no types, so only the count and sizes of arguments are checked."""
+
+import numpy as np
+import pytest
+from cuda.bindings import nvfatbin
+
+import rtcore as rt
+
+SOURCE = """
+struct Affine { float gain; short shift; };
+__constant__ float bias[2];
+extern "C" __global__ void scale(char sign, Affine by, double* x, int n) {
+    if (threadIdx.x < n) x[threadIdx.x] = sign * by.gain * x[threadIdx.x] + by.shift + bias[1];
+}
+namespace ops { __global__ void nothing() {} }
+"""
+AFFINE = np.array((2, 10), np.dtype([("gain", "f4"), ("shift", "i2")], align=True))[()]
+
+
+def make_fatbin(cubin, arch):
+    handle = nvfatbin.create([], 0)
+    nvfatbin.add_cubin(handle, cubin, len(cubin), arch.removeprefix("sm_"), "image")
+    data = bytearray(nvfatbin.size(handle))
+    nvfatbin.get(handle, data)
+    nvfatbin.destroy(handle)
+    return bytes(data)
+
+
+def as_old_ptx(ptx):
+    """NVRTC may be newer than the driver, and this source needs nothing that is."""
+    before, _, after = ptx.partition(b"\n.version ")
+    return before + b"\n.version 9.0\n" + after.partition(b"\n")[2]
+
+
+@pytest.fixture(scope="module")
+def binaries(cuda):
+    cubin = cuda.compiler.compile(SOURCE).binary
+    ptx = as_old_ptx(rt.Compiler("compute_75").compile(SOURCE).binary)
+    return {"cubin": cubin, "fatbin": make_fatbin(cubin, cuda.compiler.arch), "ptx": ptx}
+
+
+def check_scale(module):
+    assert sorted(module) == ["ops::nothing", "scale"]
+    assert [ctype.size for ctype in module["scale"].signature] == [1, 8, 8, 4]
+    rt.copy(module.variable("bias"), np.array([0, 100], "float32"))
+    x, stream = module.device.upload(np.arange(4.0)), module.device.default_stream
+    stream.launch(module["ops::nothing"], 1, 1)
+    stream.launch(module["scale"], 1, 4, np.int8(1), AFFINE, None, np.int32(0))
+    stream.launch(module["scale"], 1, 4, np.int8(3), AFFINE, x, np.int32(3))
+    assert list(x.numpy()) == [110, 116, 122, 3]
+
+
+@pytest.mark.parametrize("kind", ["cubin", "fatbin", "ptx"])
+def test_a_bare_binary_runs(cuda, binaries, kind):
+    check_scale(cuda.load(binaries[kind]))
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "message"),
+    [
+        (4, 3, "got int. .*NumPy scalar"),
+        (3, 3.0, "got float. .*NumPy scalar"),
+        (4, np.int64(3), "4 bytes, got numpy.int64"),
+        (2, bytes(6), "8 bytes, got bytes"),
+        (3, np.zeros(1), "got a NumPy array"),
+        (4, None, "4 bytes, got None"),
+    ],
+)
+def test_sizes_are_checked(cuda, binaries, position, value, message):
+    arguments = [np.int8(1), AFFINE, None, np.int32(0)]
+    arguments[position - 1] = value
+    with pytest.raises(TypeError, match=f"'scale', argument {position}: .*{message}"):
+        cuda.default_stream.launch(cuda.load(binaries["cubin"])["scale"], 1, 1, *arguments)
+
+
+def test_the_count_and_the_place_of_buffers_are_checked(cuda, cpu, binaries):
+    scale, stream = cuda.load(binaries["cubin"])["scale"], cuda.default_stream
+    with pytest.raises(TypeError, match=r"takes 4 arguments .* not 1"):
+        stream.launch(scale, 1, 1, np.int8(1))
+    with pytest.raises(TypeError, match=r"argument 4: .*4 bytes, got a uint8 buffer"):
+        stream.launch(scale, 1, 1, np.int8(1), AFFINE, None, cuda.empty(4))
+    with pytest.raises(TypeError, match=r"argument 3: .*cpu:0"):
+        stream.launch(scale, 1, 1, np.int8(1), AFFINE, cpu.empty(8), np.int32(0))
+
+
+def test_ptx_that_is_too_new_names_both_versions(cuda, binaries):
+    with pytest.raises(rt.Error, match=r"PTX 9\.99 .*driver supports only CUDA 13"):
+        cuda.load(binaries["ptx"].replace(b".version 9.0", b".version 9.99"))
+    check_scale(cuda.load(binaries["cubin"]))

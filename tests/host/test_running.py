@@ -1,0 +1,88 @@
+"""Faults, and how blocks are run, on the CPU device."""
+
+import numpy as np
+import pytest
+
+import rtcore as rt
+
+SOURCE = """__global__ void check(int limit) { assert(threadIdx.x < limit); }
+__global__ void trap(int limit) { __syncthreads(); if (threadIdx.x == limit) __trap(); __syncthreads(); }
+__global__ void stuck(int limit) { if (threadIdx.x < limit) __syncwarp(); else __syncthreads(); }
+__global__ void unlisted(int limit) { __syncwarp((1u << limit) - 1); }
+__device__ int sink; __device__ int forgetful(int x) { if (x > 9) return 1; }
+__global__ void falls_off(int limit) { sink = forgetful(limit); }
+__device__ int truncated(float x) { return x; }
+__global__ void overflows(int limit) { sink = truncated(limit * 1e9f); }
+__global__ void count(int* x) { __syncthreads(); atomicAdd(x, 1); }
+__global__ void meet(int* arrived, long long patience) {
+    atomicAdd(arrived, 1);
+    for (long long end = clock64() + patience; atomicAdd(arrived, 0) < 2;) assert(clock64() < end);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def module(cpu):
+    return cpu.compile(SOURCE, name="faults")
+
+
+def count_on(stream, module):
+    x = module.device.zeros(1, "int32")
+    stream.launch(module["count"], 5, 70, x)
+    stream.synchronize(timeout=60)
+    return x.numpy()[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("check", r"thread \(5, 0, 0\): faults\.cu:1: assertion `threadIdx.x < limit` failed"),
+        ("trap", r"thread \(5, 0, 0\): __trap"),
+        ("stuck", "deadlock: a warp operation with mask 0xffffffff"),
+        ("unlisted", "lane 5 is not in the mask 0x0000001f"),
+        ("falls_off", r"faults\.cu:5: the function ended without returning"),
+        ("overflows", r"faults\.cu:7: 5e\+09 does not fit 'int'"),
+    ],
+)
+def test_a_fault_ends_only_its_stream(cpu, module, name, message):
+    stream, other, later = cpu.stream(), cpu.stream(), cpu.zeros(1, "int32")
+    stream.launch(module[name], 3, 32, 5)
+    stream.launch(module["count"], 1, 1, later)
+    for _ in range(2):
+        with pytest.raises(rt.DeviceFaultError, match=message):
+            stream.synchronize(timeout=60)
+    stream.close()
+    assert count_on(other, module) == count_on(cpu.default_stream, module) == 350
+
+
+def test_the_default_stream_goes_on_after_a_fault(cpu, module):
+    with pytest.raises(rt.DeviceFaultError, match="assertion"):
+        cpu.default_stream.launch(module["check"], 1, 8, 5)
+        cpu.default_stream.synchronize()
+    assert count_on(cpu.default_stream, module) == 350
+
+
+def test_two_threads_run_two_blocks_at_once(cpu, module):
+    stream, arrived = cpu.stream(dispatcher=rt.ThreadDispatcher(2)), cpu.zeros(1, "int32")
+    stream.launch(module["meet"], 2, 1, arrived, 60 * 10**9)
+    stream.synchronize()
+    assert arrived.numpy()[0] == 2
+
+
+def test_source_that_defeats_a_rewrite_is_built_without_it(cpu):
+    """A bit-field cannot be passed by reference, which shifting in place and ordering arguments both do."""
+    module = cpu.compile("""struct Bits { unsigned low : 9; };
+        __device__ int sum(int a, int b, int c) { return a + b + c; }
+        __global__ void k(int* x, int n, float real) {
+            Bits bits{1};
+            bits.low <<= n;
+            x[0] = sum(bits.low, abs(n), abs(n));
+            x[1] = real;
+        }""")
+    stream, x = cpu.stream(), cpu.zeros(2, "int32")
+    stream.launch(module["k"], 1, 1, x, 3, 1e20)
+    assert np.array_equal(x.numpy(), [14, 2**31 - 1])
+    stream.launch(module["k"], 1, 1, x, 35, 0)
+    with pytest.raises(rt.DeviceFaultError, match=r"\.cu:5: .* cannot be shifted by 35 bits"):
+        stream.synchronize(timeout=60)
+    stream.close()
