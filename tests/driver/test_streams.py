@@ -169,7 +169,8 @@ def test_elapsed_time_needs_two_finished_timing_records(gpu):
 def test_event_wait_spins_unless_the_event_is_blocking(gpu, flags, state):
     stream = gpu.stream()
     gate = gpu.gate(stream)
-    waiter = threading.Thread(target=cu.cuEventSynchronize, args=[gpu.event(stream, flags)])
+    event = gpu.event(stream, flags)
+    waiter = threading.Thread(target=lambda: (cu.cuCtxSetCurrent(gpu.context), cu.cuEventSynchronize(event)))
     waiter.start()
 
     def waiters_state():
