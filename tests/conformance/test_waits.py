@@ -1,5 +1,7 @@
 """The third guarantee: no wait is stuck. Waits that meet a fault are in test_faults.py."""
 
+import ctypes
+import faulthandler
 import signal
 import threading
 import time
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import rtcore as rt
-from conformance.support import PATIENCE, Background, Gate, eventually, on_thread, press_ctrl_c_during
+from conformance.support import PATIENCE, Background, Gate, eventually, isolated, on_thread, press_ctrl_c_during
 
 
 @pytest.fixture
@@ -201,3 +203,19 @@ def test_closing_an_object_does_not_disturb_a_wait_on_it(stalled, name):
     on_thread(target.close)
     stalled.gate.open()
     assert waiter.result()
+
+
+@isolated
+def test_queued_work_needs_no_gil_to_finish(cuda):
+    """So another library may wait for it in the driver without letting go of the GIL."""
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    s, result = cuda.stream(), cuda.pinned(4)
+    with s.capture(keep=[object()]) as graph:
+        s.fill(s.empty(4), 1)
+    for value in range(300):
+        temporary = cuda.empty(4)
+        graph.instantiate().launch(s)
+        s.fill(temporary, value % 256)
+        s.copy(result, temporary)
+    assert ctypes.PyDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(s.handle)) == 0
+    assert result.array.tolist() == [299 % 256] * 4
