@@ -62,13 +62,16 @@ foreach(source IN LISTS front_sources)
 endforeach()
 
 add_cython_extension("${PROJECT_SOURCE_DIR}/src/backends/cuda/_cuda.pyx")
-target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}")
+# cuda-bindings 13.0 includes cudaProfiler.h, which the runtime wheel lacks and we use nothing from.
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/fallback/cudaProfiler.h" CONTENT "")
+target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})
 target_include_directories(_cpu PRIVATE python/rtcore/_compiler/host/include)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 
-# What other packages build against. The other .pxd files hold class layouts, which are not promised.
-install(FILES src/_backend.pxd DESTINATION rtcore)
+# What other packages build against. Of the .pxd files, only capi.pxd is promised.
+file(GLOB front_declarations CONFIGURE_DEPENDS src/*.pxd src/*.h)
+install(FILES ${front_declarations} DESTINATION rtcore)
 install(DIRECTORY src/include DESTINATION rtcore)

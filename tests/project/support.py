@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,3 +24,12 @@ def run(*command, status=0, cwd=None, timeout=280, **variables):
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def build_outside(package, folder, **variables):
+    """Builds a package of tests/project/outside against the installed rtcore, and gives where it went."""
+    source, site = folder / "source", folder / "site"
+    shutil.copytree(CHECKOUT / "tests/project/outside" / package, source)
+    offline = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
+    python("-m", "pip", "install", *offline, "--target", site, source, cwd=folder, **variables)
+    return site
