@@ -11,12 +11,12 @@ BUILD := --no-build-isolation --no-deps --no-cache-dir
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo test pytest lint format install clean
+.PHONY: demo test pytest lint install-check asan ubsan tsan format install clean
 
 demo: install
 	$(BIN)/python examples/mlp.py $${WEIGHTS:+--weights "$$WEIGHTS"} $${INPUTS:+--inputs "$$INPUTS"}
 
-test: lint pytest
+test: lint install-check pytest
 
 pytest: .venv/test.txt install
 	$(PYTEST) -n $(JOBS) --dist loadfile --durations 15 $(TESTS)
@@ -26,6 +26,12 @@ lint: .venv/test.txt install
 	$(BIN)/ruff format --check
 	$(BIN)/cython-lint $$(find src tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
+
+install-check: .venv/test.txt install
+	$(BIN)/python scripts/install-check --case wheel oldest --wheel build/wheel/*.whl
+
+asan ubsan tsan: .venv/test.txt install
+	JAX_PLATFORMS=cpu $(BIN)/python scripts/sanitize $@ $(TESTS)
 
 format: .venv/test.txt
 	$(BIN)/ruff check --fix-only

@@ -36,7 +36,9 @@ cdef int end(Batch* batch) except -1
 
 # With or without the GIL.
 cdef int copy(Batch* batch, uint64_t target, uint64_t source, uint64_t nbytes) except -1 nogil
-cdef int fill(Batch* batch, uint64_t target, const void* pattern, uint32_t width, uint64_t count) except -1 nogil
+cdef int fill(
+    Batch* batch, uint64_t target, const void* pattern, uint32_t width, uint64_t count,
+) except -1 nogil
 cdef int launch(
     Batch* batch, Function* function, Extents grid, Extents block, uint32_t shared_bytes,
     const Argument* arguments, uint32_t count,

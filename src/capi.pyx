@@ -95,7 +95,9 @@ cdef int borrow_buffer(Batch* batch, object buffer, Span* span) except -1:
     cdef Buffer view = <Buffer>buffer
     cdef Memory memory = view.memory()
     if memory.device is not state.timeline.device:
-        raise TypeError(f"a stream of {state.timeline.device.label} cannot borrow memory of {memory.device.label}")
+        raise TypeError(
+            f"a stream of {state.timeline.device.label} cannot borrow memory of {memory.device.label}"
+        )
     state.use(memory)
     span[0] = Span(memory.pointer + view.offset, view.size)
     state.loans.push_back(Loan(span.pointer, span.nbytes, view.frozen))
@@ -143,7 +145,9 @@ cdef int copy(Batch* batch, uint64_t target, uint64_t source, uint64_t nbytes) e
     return 0 if status == RT_OK else (<OpenBatch>state).fail(status, "queue a copy")
 
 
-cdef int fill(Batch* batch, uint64_t target, const void* pattern, uint32_t width, uint64_t count) except -1 nogil:
+cdef int fill(
+    Batch* batch, uint64_t target, const void* pattern, uint32_t width, uint64_t count,
+) except -1 nogil:
     cdef PyObject* state = <PyObject*>batch
     if pattern == NULL or not 1 <= width <= MAX_PATTERN_BYTES:
         return refuse("a fill repeats a pattern of 1 to 256 bytes")
@@ -193,7 +197,7 @@ cdef int pack(PyObject* state, PyObject* parameter, Argument argument, void* int
     if (<Parameter>parameter).form == POINTER:
         memcpy(&pointer, into, sizeof(pointer))
     if pointer and not (<OpenBatch>state).lends(pointer, 0, (<Parameter>parameter).writes):
-        return refuse_argument(parameter, "it must point into a borrowed buffer, a writable one unless it is const")
+        return refuse_argument(parameter, "it must point into a borrowed buffer, writable unless const")
     if pointer & (<Parameter>parameter).misalignment_mask:
         return refuse_argument(parameter, "the pointer is misaligned")
     return 0

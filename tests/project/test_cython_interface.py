@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import re
 import struct
 import sys
 
@@ -11,8 +10,8 @@ import pytest
 
 import rtcore as rt
 import simcuda
-from conformance.support import Background, Gate, eventually, let_releases_happen, needs_simulator
-from project.support import CHECKOUT, build_outside
+from conformance.support import Background, Gate, let_releases_happen, needs_simulator
+from project.support import build_outside
 
 SOURCE = """
 extern "C" __global__ void scale(float* x, float factor, int n) {

@@ -15,15 +15,15 @@ PACKAGE, SOURCES = CHECKOUT / "python/rtcore", CHECKOUT / "src"
 LAYERS = {
     "table": ["_backend"],
     "backends": ["_cpu", "_cuda"],
-    "ground": ["_errors", "_process", "_device", "_waiting", "_janitor", "_signal", "_observing"],
+    "ground": ["_errors", "_process", "_device", "_waiting", "_janitor", "_signal", "_handoff", "_observing"],
     "lifetimes": ["_lifetime", "_timeline"],
     "memory and kernels": ["_memory", "_allocator*", "_buffer", "_arguments", "_kernel"],
-    "streams": ["_callback", "_event", "_graph", "_transfer", "_rt", "_request"],
+    "streams": ["_callback", "_event", "_graph", "_transfer", "_rt", "_request", "_milestone"],
     "Cython interface": ["capi"],
     "compiler": ["_compiler"],
     "Python layer": ["_core"],
     "public names": ["__init__"],
-    "clients": ["_observe", "_serving", "bench", "pjrt", "_pjrt*"],
+    "clients": ["_observe", "_serving", "_gate", "bench", "pjrt", "_pjrt*"],
     "command line": ["_cli", "__main__"],
 }
 MAY_NAME_CUDA = ("_cuda", "_compiler", "_core", "bench", "_cli")

@@ -49,5 +49,7 @@ def test_everything_public_has_a_docstring(name):
             things |= {f"{each}.{member}": thing for member, thing in public_members(cls)}
     assert len(things) > len(module.__all__) + 1
     # A named tuple's or a dataclass's made-up docstring is only its signature.
-    missing = [label for label, thing in things.items() if (thing.__doc__ or f"{label}(").startswith(f"{label}(")]
+    missing = [
+        label for label, thing in things.items() if (thing.__doc__ or f"{label}(").startswith(f"{label}(")
+    ]
     assert not missing

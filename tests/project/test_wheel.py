@@ -27,7 +27,9 @@ def extensions(files):
 
 def test_it_holds_the_package_and_what_others_build_against(files):
     package = CHECKOUT / "python"
-    wanted = {str(path.relative_to(package)) for path in package.rglob("*") if path.suffix in (".py", ".pyi", ".h")}
+    wanted = {
+        str(path.relative_to(package)) for path in package.rglob("*") if path.suffix in (".py", ".pyi", ".h")
+    }
     wanted |= {f"rtcore/{path.name}" for path in (CHECKOUT / "src").glob("*.pxd")}
     assert wanted | {"rtcore/py.typed", "rtcore/include/rtcore/backend.h"} <= files
     assert Path(rt.get_include(), "rtcore/backend.h").is_file()

@@ -43,6 +43,7 @@ def scale(stream, kernel, request, work, response, float factor, bint hogged=Fal
     cdef capi.Function* function
     cdef float zero = 0
     cdef int n = len(work)
+    cdef capi.Extents grid = capi.Extents((n + 63) // 64, 1, 1)
     cdef capi.Batch* batch = capi.begin(stream)
     try:
         function = capi.borrow_kernel(batch, kernel)
@@ -58,7 +59,7 @@ def scale(stream, kernel, request, work, response, float factor, bint hogged=Fal
             arguments[2] = capi.Argument(&n, sizeof(n))
             capi.fill(batch, middle.pointer, &zero, sizeof(zero), n)
             capi.copy(batch, middle.pointer, source.pointer, source.nbytes)
-            capi.launch(batch, function, capi.Extents((n + 63) // 64, 1, 1), capi.Extents(64, 1, 1), 0, arguments, 3)
+            capi.launch(batch, function, grid, capi.Extents(64, 1, 1), 0, arguments, 3)
             capi.copy(batch, target.pointer, middle.pointer, target.nbytes)
             set_stage(QUEUED)
     finally:
