@@ -142,6 +142,16 @@ def test_update_needs_the_same_kinds_of_memory(gpu):
     assert update(executable, from_host)[0] == "GRAPH_EXEC_UPDATE_FAILURE"
 
 
+def test_update_needs_memory_from_the_same_context(gpu):
+    stream, target, own = gpu.stream(), gpu.zeros(), gpu.zeros()
+    gpu.own(cu.cuCtxCreate(None, 0, 0), cu.cuCtxDestroy)
+    foreign = ok(cu.cuMemAlloc(4))
+    ok(cu.cuCtxPopCurrent())
+    executable = gpu.instantiate(gpu.capture(stream, lambda: ok(copy(target, own, 1, stream))))
+    from_foreign = gpu.capture(stream, lambda: ok(copy(target, foreign, 1, stream)))
+    assert update(executable, from_foreign)[0] == "GRAPH_EXEC_UPDATE_FAILURE"
+
+
 @pytest.mark.unconfirmed
 def test_update_cannot_resize_a_memset(gpu):
     stream, data = gpu.stream(), gpu.zeros(1 << 20)

@@ -179,8 +179,9 @@ Region::Region(CUdeviceptr address, size_t pitch, size_t width, size_t height, s
 
 bool Region::same_kind_as(const Region& other) const {
     if (pageable() || other.pageable()) return pageable() == other.pageable();
-    return on_device() == other.on_device() &&
-           (!on_device() || allocation->device == other.allocation->device);
+    const Allocation &mine = *allocation, &theirs = *other.allocation;
+    const bool same_context = !mine.context || !theirs.context || mine.context == theirs.context;
+    return on_device() == other.on_device() && mine.device == theirs.device && same_context;
 }
 
 std::byte* Region::open(const Operation& operation, Ref<Storage>& hold) const {

@@ -11,6 +11,10 @@ Ref<Allocation> queried_allocation(CUdeviceptr pointer) {
     return allocation->freed_at.point.progress ? live_allocation_at(pointer) : nullptr;
 }
 
+unsigned memory_type(const Allocation& allocation) {
+    return allocation.on_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+}
+
 bool host_reaches(const Allocation* allocation) {
     return allocation && (allocation->on_host() || allocation->origin == Origin::managed);
 }
@@ -31,7 +35,7 @@ void read_attribute(void* data, CUpointer_attribute attribute, const Allocation*
 #define IS(name) case CU_POINTER_ATTRIBUTE_##name
     switch (attribute) {
         IS(CONTEXT): return store(data, a ? a->context : nullptr);  // pool memory has none
-        IS(MEMORY_TYPE): return store<unsigned>(data, !a ? 0 : a->on_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+        IS(MEMORY_TYPE): return store<unsigned>(data, a ? memory_type(*a) : 0);
         IS(DEVICE_POINTER): return store<CUdeviceptr>(data, current_context_reaches(a) ? pointer : 0);
         IS(HOST_POINTER): return store<CUdeviceptr>(data, host_reaches(a) ? pointer : 0);
         IS(BUFFER_ID): return store<uint64_t>(data, a ? a->id : 0);
