@@ -19,7 +19,7 @@ demo: install
 test: lint install-check pytest
 
 pytest: .venv/test.txt install
-	$(PYTEST) -n $(JOBS) --dist loadfile --durations 15 $(TESTS)
+	$(PYTEST) -n $(JOBS) --maxprocesses 8 --dist loadfile --durations 15 $(TESTS)
 
 lint: .venv/test.txt install
 	$(BIN)/ruff check
@@ -51,7 +51,7 @@ install: .venv/build.txt
 	$(PIP) install -r $@
 
 .venv/test.txt: .venv/build.txt
-	$(BIN)/python scripts/requirements build run pjrt test examples lint >$@
+	$(BIN)/python scripts/requirements build run pjrt plot test examples lint >$@
 	$(PIP) install -r $@
 
 clean:
