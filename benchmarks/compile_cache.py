@@ -68,9 +68,7 @@ def main() -> int:
     arguments = parser.parse_args()
 
     met = True
-    print(
-        f"{os.uname().machine}, {os.cpu_count()} cores, no GPU used. Target: a hit is at most 1/20 of a compile."
-    )
+    print(f"{os.uname().machine}, {os.cpu_count()} cores, no GPU. Target: a hit is at most 1/20 of a compile")
     print(f"{'arch':8}{'source':20}{'process':10}{'compile ms':>12}{'hit ms':>10}{'ratio':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["RTCORE_CACHE_DIR"] = os.path.join(scratch, "cache")

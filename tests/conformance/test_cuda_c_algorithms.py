@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from conformance.kernels import Kernels
 from numpy.testing import assert_allclose, assert_array_equal
+
+from conformance.kernels import Kernels
 
 INSTANCES = ("transpose<float>", "transpose<short>", "bitonic_sort<int>", "bitonic_sort<double>")
 

@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from conformance.kernels import FOLDER, Kernels
 from numpy.testing import assert_array_equal
+
+from conformance.kernels import FOLDER, Kernels
 
 
 @pytest.fixture

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from conformance.kernels import Kernels
 from numpy.testing import assert_array_equal
+
+from conformance.kernels import Kernels
 
 
 @pytest.fixture

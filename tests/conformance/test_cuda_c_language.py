@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from conformance.kernels import Kernels
 from numpy.testing import assert_allclose, assert_array_equal
+
+from conformance.kernels import Kernels
 
 INSTANCES = ("shapes::detail::scale<float, 1>", "shapes::detail::scale<long long, -3>")
 

@@ -5,8 +5,9 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from conformance.kernels import Kernels
 from numpy.testing import assert_allclose, assert_array_equal
+
+from conformance.kernels import Kernels
 
 PAIRS = {"half": "half2", "nv_bfloat16": "nv_bfloat162"}
 SMALL_INSTANCES = [
@@ -163,3 +164,9 @@ def test_half_rounding_modes(small):
     above_one = 1 + 2**-10
     assert out.tolist() == [1, above_one, -1, 65504, above_one, above_one]
     assert whole[0] == 2
+
+
+def test_classification_and_byte_swaps(kernels):
+    x, out = np.array([1.5, -0.0, np.inf, np.nan], "float32"), np.zeros((4, 5), "int32")
+    kernels.run("classify", 1, 4, x, out)
+    assert_array_equal(out.T, [np.isnan(x), np.isinf(x), np.isfinite(x), np.signbit(x), x.view(">i4")])

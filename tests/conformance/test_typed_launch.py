@@ -9,12 +9,12 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from conformance.kernels import FOLDER
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import rtcore as rt
+from conformance.kernels import FOLDER
 
 INTEGERS = {
     "signed char": "int8",

@@ -64,3 +64,10 @@ def test_what_only_the_host_compiler_rejects_shows_the_users_line(cpu):
     with pytest.raises(rt.CompileError, match=r"mine\.cu:3") as caught:
         cpu.compile(source, name="mine")
     assert "rtcore_cpu::To" not in caught.value.log
+
+
+@pytest.mark.parametrize("name", ['q"uo\\te', "tab\t", "\udce9 not utf-8"])
+def test_any_folder_name_compiles(cpu, tmp_path, name):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "k.cu").write_text("__global__ void k(int* x) { assert(x); }")
+    assert list(cpu.compile(tmp_path / name / "k.cu")) == ["k"]

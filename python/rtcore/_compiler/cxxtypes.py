@@ -70,7 +70,7 @@ template <class T> struct __rt_variable<T&> : __rt_walk<T> {{}};
 
 _FACTS = re.compile(r"__rt_factsIJ((?:Lm\d+E)+)")
 _INNERMOST = re.compile(r"__rt_facts<[^>]*>, (.*?) ?> ?>\(\)")
-_VERSIONED_SCOPE = re.compile(r"(?<=\bcuda::std::)__\d+::|(?<=\bthrust::)(?:THRUST_\w+_NS|_V_\w+)::")
+_VERSIONED_SCOPE = re.compile(r"(?<=\bcuda::std::)__\d+::")
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_16a|_32a)?")
 _LANE_BITS = {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64, "float": 32, "double": 64}
 _FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}
@@ -86,8 +86,6 @@ _NUMBER_CLASSES = {
     **{f"__nv_fp8x{n}_{name}": (dtype, n, n) for name, dtype in _FLOAT8.items() for n in (2, 4)},
     "cuda::std::complex<float>": ("complex64", 1, 8),
     "cuda::std::complex<double>": ("complex128", 1, 16),
-    "thrust::complex<float>": ("complex64", 1, 8),
-    "thrust::complex<double>": ("complex128", 1, 16),
     "cuda::std::complex<__half>": ("float16", 2, 4),
     "cuda::std::complex<__nv_bfloat16>": ("bfloat16", 2, 4),
 }

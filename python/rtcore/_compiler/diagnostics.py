@@ -19,6 +19,7 @@ _HINTS = (
         re.compile(r"host (?:functions|variables) are not allowed in JIT mode"),
         "Only device code is compiled: remove host code, or put it under #ifndef __CUDACC_RTC__.",
     ),
+    (re.compile(r"annotation on lambda is not allowed"), "A lambda in device code needs no __device__."),
     (re.compile(r"^kernels=", re.M), 'Each entry of kernels= names one instance, such as "axpy<float>".'),
 )
 

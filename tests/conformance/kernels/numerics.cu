@@ -52,3 +52,8 @@ __global__ void bits(const unsigned* xs, const unsigned* ys, unsigned* out) {
               __byte_perm(x, y, 0x7250), __funnelshift_l(x, y, 37), __funnelshift_r(x, y, 5), __usad(x, y, 1),
               __dp4a(x, y, 1u), __float_as_uint(fabsf(__uint_as_float(x & 0xbfffffff))));
 }
+
+__global__ void classify(const float* xs, int* out) {
+    float x = xs[threadIdx.x];
+    write_row(out, !!__isnanf(x), !!__isinf(x), !!__finitef(x), !!__signbit(x), __nv_bswap32(__float_as_uint(x)));
+}

@@ -13,6 +13,7 @@ _CODE_GENERATION = (
     "-fno-stack-protector",
     "-fno-threadsafe-statics",
     "-fcheck-new",
+    "-fsanitize=return",
     # GPU code casts between float* and float4* freely.
     "-fno-strict-aliasing",
     # A GPU has neither errno nor floating-point traps. Nothing here changes a result, as -ffast-math would.
@@ -29,15 +30,15 @@ _GCC = (
     "-Wno-narrowing",
     "-fno-aggressive-loop-optimizations",
     "-fno-isolate-erroneous-paths-dereference",
-    "-fsanitize=return",
     "-fmax-errors=20",
     # Each pair of a written buffer and another is tested for overlap before a vector loop.
     "--param=vect-max-version-for-alias-checks=64",
 )
 _CLANG = (
     "-Wno-everything",
-    "-fno-strict-return",
     "-fno-strict-float-cast-overflow",
+    # Lanes often shuffle a variable that only one has set. Clang would conclude that all of them set it.
+    "-ftrivial-auto-var-init=pattern",
     "-fno-addrsig",
     "-fbracket-depth=4096",
 )

@@ -107,7 +107,7 @@ class _Build:
             folder,
             [*flags.preprocess(self._request.options), *search_path, workspace.MAIN, "-o", "module.ii"],
         )
-        return workspace.read(os.path.join(folder, "module.ii"))
+        return workspace.requote_line_markers(workspace.read(os.path.join(folder, "module.ii")))
 
     def _compile(self, folder: str, text: str, clang: bool, checks: list[str]) -> None:
         stem = os.path.join(folder, "module")

@@ -122,7 +122,7 @@ class Source:
 
     def filename(self, index: int) -> str:
         marker = self._markers[index]
-        return _unescape(marker[2]) if marker else ""
+        return unescape(marker[2]) if marker else ""
 
     def is_users(self, index: int) -> bool:
         return not self.filename(index).startswith(self._library_folders)
@@ -209,7 +209,7 @@ def _remove_ptx(source: Source, keyword: int, call: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _unescape(literal: str) -> str:
+def unescape(literal: str) -> str:
     def character(match: re.Match[bytes]) -> bytes:
         return bytes([int(match[1], 8)]) if len(match[1]) == 3 else match[1]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from rtcore._compiler import nvrtc, toolkit
 from rtcore._compiler.analysis import Analysis
+from rtcore._compiler.host.rewrite import unescape
 from rtcore._compiler.includes import Includes
 from rtcore._compiler.options import PRE_INCLUDE, split_macros
 from rtcore._compiler.request import Request
@@ -18,6 +19,8 @@ USER_START, USER_END = "struct rtcore_user_start;", "struct rtcore_user_end;"
 
 _INCLUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "include")
 _QUOTED_INCLUDE = re.compile(r'(include\b(?:[\s(]|\\\n|/\*.*?\*/)*)"([^"\n]+)"')
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
+_ESCAPED_MARKER = re.compile(r'^(# \d+ )"(?=.*\\)((?:\\.|[^"\\\n])*)"', re.M)
 _TARGET_ARCH = re.compile(r"^\.target sm_(\d+)", re.M)
 # The prelude has what these declare.
 _BUILT_IN_HEADERS = (
@@ -89,8 +92,13 @@ def library_folders() -> tuple[str, ...]:
 
 
 def quote(text: str) -> str:
-    """As a C string literal."""
-    return '"' + re.sub(r'["\\\x00-\x1f]', lambda match: f"\\{ord(match[0]):03o}", text) + '"'
+    """As a C string literal with no numeric escape, which Clang refuses in a file name or a message."""
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", _UNPRINTABLE.sub("?", text)) + '"'
+
+
+def requote_line_markers(text: str) -> str:
+    """Clang's preprocessor writes accents as escapes that its compiler cannot read back."""
+    return _ESCAPED_MARKER.sub(lambda match: match[1] + quote(unescape(match[2])), text)
 
 
 def write(path: str, text: str) -> None:

@@ -43,6 +43,10 @@ RTCORE_OVERLOAD int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 RTCORE_OVERLOAD int __ffs(int x) { return __builtin_ffs(x); }
 RTCORE_OVERLOAD int __ffsll(long long x) { return __builtin_ffsll(x); }
 
+RTCORE_OVERLOAD unsigned short __nv_bswap16(unsigned short x) { return __builtin_bswap16(x); }
+RTCORE_OVERLOAD unsigned __nv_bswap32(unsigned x) { return __builtin_bswap32(x); }
+RTCORE_OVERLOAD unsigned long long __nv_bswap64(unsigned long long x) { return __builtin_bswap64(x); }
+
 RTCORE_OVERLOAD unsigned __brev(unsigned x) {
     x = (x >> 1 & 0x55555555u) | (x & 0x55555555u) << 1;
     x = (x >> 2 & 0x33333333u) | (x & 0x33333333u) << 2;

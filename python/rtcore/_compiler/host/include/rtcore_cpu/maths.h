@@ -123,6 +123,14 @@ RTCORE_OVERLOAD double pow(double x, int power) { return pow(x, double(power)); 
 RTCORE_CLASSIFY(float)
 RTCORE_CLASSIFY(double)
 
+#define RTCORE_OLD_CLASSIFY(f, Real)                                \
+    RTCORE_OVERLOAD int __isnan##f(Real x) { return isnan(x); }     \
+    RTCORE_OVERLOAD int __isinf##f(Real x) { return isinf(x); }     \
+    RTCORE_OVERLOAD int __finite##f(Real x) { return isfinite(x); } \
+    RTCORE_OVERLOAD int __signbit##f(Real x) { return signbit(x); }
+RTCORE_OLD_CLASSIFY(f, float)
+RTCORE_OLD_CLASSIFY(, double)
+
 #define RTCORE_TO_INTEGER(name, Integer, rounding)                                                          \
     RTCORE_DEFINE Integer name(double x) noexcept { return rtcore_cpu::saturate<Integer>(rounding(x)); }    \
     RTCORE_DEFINE Integer name##f(float x) noexcept { return rtcore_cpu::saturate<Integer>(rounding(x)); }  \
@@ -178,6 +186,7 @@ RTCORE_OVERLOAD void sincospi(float x, float* sine, float* cosine) { sincospif(x
 #undef RTCORE_NORMS
 #undef RTCORE_ADDITION
 #undef RTCORE_TO_INTEGER
+#undef RTCORE_OLD_CLASSIFY
 #undef RTCORE_CLASSIFY
 #undef RTCORE_MIN_MAX
 #undef RTCORE_BINARY

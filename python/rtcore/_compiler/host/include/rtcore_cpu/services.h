@@ -17,7 +17,7 @@ RTCORE_INTERNAL inline int printf(const char* format, ...) {
     return written;
 }
 
-// -fsanitize=return calls this where g++ would otherwise run on into whatever code comes next.
+// -fsanitize=return calls this where the compiler would otherwise run on into whatever code comes next.
 RTCORE_INTERNAL __attribute__((used)) inline void __ubsan_handle_missing_return(void* location) {
     struct Location {
         const char* file;
