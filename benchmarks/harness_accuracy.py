@@ -31,6 +31,7 @@ __device__ unsigned long long nanoseconds() {
 extern "C" __global__ void spin(unsigned long long duration) {
     for (const unsigned long long start = nanoseconds(); nanoseconds() - start < duration;) {}
 }
+extern "C" __global__ void increment(float* x) { x[blockIdx.x * blockDim.x + threadIdx.x] += 1; }
 extern "C" __global__ void chase(const int* next, int* end, int steps) {
     int at = 0;
     while (steps--) at = next[at];
@@ -116,6 +117,29 @@ def slow_python(device: rt.Device, spin: rt.Kernel) -> bool:
     return all(outcomes)
 
 
+def slow_python_and_caches(device: rt.Device, increment: rt.Kernel) -> None:
+    """A kernel that lives in the cache also feels what a shared machine does to that meanwhile."""
+    suite = bench.Suite(max_time=1.5, noise=0, max_samples=100)
+
+    @suite.case(blocks=[64, 4096], pause=[0, 0.005])
+    def kernel(device: rt.Device, blocks: int, pause: float):
+        x = device.zeros(blocks * 256, "float32")
+
+        def queue(stream: rt.Stream) -> None:
+            if pause:
+                time.sleep(pause)
+            stream.launch(increment, blocks, 256, x)
+
+        return queue
+
+    results = suite.run(device, table=False)
+    print("A kernel that is bound by memory, behind 5 ms of Python, against the same with none (no target)")
+    for quick, slow in zip(results.results[::2], results.results[1::2], strict=True):
+        found = bench.compare(quick, slow)
+        times = f"{quick.median_ms * 1e3:.1f} us, then {slow.median_ms * 1e3:.1f} us"
+        print(f"  {quick.params['blocks']} KiB: {times}, {found.ratio - 1:+.1%}, {found.verdict}")
+
+
 def cold_cache(device: rt.Device, chase: rt.Kernel) -> None:
     lines, stride = 2048, 32
     order = np.random.default_rng(0).permutation(lines) * stride
@@ -157,6 +181,7 @@ def main() -> int:
     print(f"On {device} ({device.attributes.name})")
     module = device.compile(SOURCE, options=["-DON_GPU"] if device.kind == "cuda" else [])
     outcomes = [known_durations(device, module["spin"]), slow_python(device, module["spin"])]
+    slow_python_and_caches(device, module["increment"])
     cold_cache(device, module["chase"])
     return 0 if all([*outcomes, verdicts()]) else 1
 

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import rtcore as rt
 from rtcore._cli.outcome import CommandError, Status, check_output, open_device, show_json, show_log
+from rtcore.bench._files import write
 from rtcore.bench._text import show, visible
 
 SUMMARY = "compile CUDA C++ into a program that dev.load reads on a machine with no compiler"
 
-_FOREIGN_SUFFIXES = (".cubin", ".fatbin", ".ptx", ".so", ".o", ".cu", ".cuh")
+# A file with one of these names gets the bare binary, which needs such an architecture.
+_BARE = {".cubin": "sm_", ".ptx": "compute_"}
+_FOREIGN = (".fatbin", ".so", ".o", ".cu", ".cuh", ".h")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +40,15 @@ def run(arguments: argparse.Namespace) -> Status:
     source.stat()
     output = f"{source.stem}.rtc" if arguments.output is None else arguments.output
     check_output(output, arguments.file)
-    if output.lower().endswith(_FOREIGN_SUFFIXES):
-        raise CommandError(
-            f"{output} would hold an rtcore program, which is not what its name says: use .rtc"
-        )
+    suffix = Path(output).suffix.lower()
+    if suffix in _FOREIGN:
+        raise CommandError(f"rtcore writes no {suffix} files: use .rtc, or .cubin or .ptx for a bare binary")
     try:
         compiler = open_device(None).compiler if arguments.arch is None else rt.Compiler(arguments.arch)
+        if not compiler.arch.startswith(_BARE.get(suffix, "")):
+            raise CommandError(
+                f"a {suffix} file needs --arch {_BARE[suffix]}90 or the like, not {compiler.arch}"
+            )
         program = compiler.compile(
             source,
             name=arguments.name,
@@ -54,9 +60,13 @@ def run(arguments: argparse.Namespace) -> Status:
         raise CommandError(str(error)) from None
     except rt.CompileError as error:
         if not error.log:  # no compiler ran
-            raise CommandError(str(error), Status.UNAVAILABLE) from None
+            missing = "C++ compiler" in str(error)
+            raise CommandError(str(error), Status.UNAVAILABLE if missing else Status.BAD_INPUT) from None
         raise CommandError(f"{source} does not compile", Status.FAILED, error.log) from None
-    program.save(output)
+    if suffix in _BARE:
+        write(output, program.binary.removesuffix(b"\0") if suffix == ".ptx" else program.binary)
+    else:
+        program.save(output)
     show_log(program.log)
     if arguments.json:
         facts = {name: getattr(program, name) for name in ("name", "arch", "kernels", "variables", "log")}

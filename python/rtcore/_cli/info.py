@@ -33,10 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Status:
     if arguments.require is not None:
         open_device(arguments.require)
-    versions = describe_versions()
-    facts = {
+    facts: dict[str, Any] = {
         "backends": [_describe_backend(kind) for kind in backends.kinds()],
-        "versions": versions,
+        "versions": describe_versions(),
         "host_compiler": _describe_host_compiler(),
         "cache": _describe_cache(),
     }

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 
 import rtcore as rt
 from rtcore._gate import Gate, count_operations
@@ -13,6 +14,7 @@ from rtcore.bench._errors import BlockedError, is_users
 
 # A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.
 _FULL_QUEUE = 1000
+_WATCHER_GRACE_SECONDS = 1.0
 
 
 class Gatekeeper:
@@ -27,20 +29,22 @@ class Gatekeeper:
         self.escapes = 0
         self._stream = stream
         self._gate: Gate | None = None
+        self._forced: Gate | None = None
         self._operations = 0
         self._place = ""
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
         """The block begins when earlier work is done, and what it queues starts when it ends."""
-        self._gate = gate = Gate(self._stream, self.timeout)
+        timeout = self.timeout + self.escapes * _WATCHER_GRACE_SECONDS
+        self._gate = gate = Gate(self._stream, timeout)
         watcher = None
         try:
             # A stream that has faulted never gets to the gate, and the query raises.
             while not (self._stream.query() or gate.reached()):
                 pass
             if self.escapes:
-                watcher = threading.Timer(self.timeout / 2, self._note_place, [gate, threading.get_ident()])
+                watcher = threading.Timer(self.timeout, self._force, [gate, threading.get_ident()])
                 watcher.start()
             before = count_operations(self._stream)
             yield
@@ -55,18 +59,21 @@ class Gatekeeper:
 
     def spoiled(self) -> bool:
         """Whether the latest sample, now finished, must be dropped."""
-        if self._gate is None or not self._gate.escaped:
+        if self._gate is None or not (self._gate.escaped or self._gate is self._forced):
             return False
         self.escapes += 1
         if self.escapes > 1:
             raise BlockedError(self._explanation())
         return True
 
-    def _note_place(self, gate: Gate, thread: int) -> None:
-        frame = sys._current_frames().get(thread)
-        if frame is None or gate.escaped:  # it blocked with the GIL held, and has moved on since
-            return
-        for call in reversed(traceback.extract_stack(frame)):
+    def _force(self, gate: Gate, thread: int) -> None:
+        if not gate.escaped:  # otherwise it blocked with the GIL held, and has moved on since
+            self._note_place(sys._current_frames().get(thread))
+        self._forced = gate
+        gate.open()
+
+    def _note_place(self, frame: FrameType | None) -> None:
+        for call in reversed(traceback.extract_stack(frame) if frame else []):
             if is_users(call):
                 self._place = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
                 return

@@ -31,7 +31,7 @@ _STYLE = {
 _MARKERS = "osD^v<>"
 _LONGEST_LABEL = 70
 _MOST_ROWS = 200
-_LOGARITHMIC_FROM = 16
+_LOGARITHMIC_FROM = 20
 
 
 class _Quantity(NamedTuple):
@@ -138,7 +138,7 @@ def _draw_lines(axes: Axes, results: list[Result], axis: str, quantity: _Quantit
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.set_xlabel(_short(axis))
-    if not quantity.work and _is_wide([quantity.quartiles(result)[1] for result in results]):
+    if _is_wide([quantity.quartiles(result)[1] for result in results]):
         axes.set_yscale("log")
     else:
         axes.set_ylim(bottom=0)

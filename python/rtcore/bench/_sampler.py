@@ -24,6 +24,7 @@ Function = Callable[[rt.Stream], object]
 # A batch lasts long enough to hide its timer, yet fits a launch queue when it is behind the gate.
 _GRAPH_SECONDS, _GRAPH_CALLS, _GRAPH_OPERATIONS = 2e-3, (10, 1000), 10_000
 _HOST_SECONDS, _HOST_CALLS, _HOST_OPERATIONS = 200e-6, (1, 256), 256
+_LEAD_IN_SECONDS, _LEAD_IN_OPERATIONS = 0.05, 1000
 _GATE_MARGIN = 4
 _RECOVERY_SECONDS = (0.005, 0.5)
 
@@ -41,6 +42,7 @@ class Sampler:
         # On the CPU, a wait that spins would take a core from the work.
         self._start, self._end = rig.device.event(), rig.device.event(blocking=rig.device.kind == "cpu")
         self._calls = 1
+        self._leads_in = False
         self._body, self._repeats = fn, 1
         self._samples: list[float] = []
         self._notes: list[str] = []
@@ -66,11 +68,20 @@ class Sampler:
         if options.mode == "graph":
             self._body, self._repeats = self._replay_of(self._calls), 1
             host = self._run_once(self._body)[0]
-        self._gatekeeper.timeout += _GATE_MARGIN * host * self._repeats
+        # While Python queues, a CPU's cores doze and its caches and vector units go cold, which can double
+        # a short kernel's time. An untimed call just ahead of the timed one undoes that.
+        if (
+            options.mode == "hot"
+            and options.gate
+            and options.reset is None
+            and self._rig.device.kind == "cpu"
+        ):
+            self._leads_in = total - host < _LEAD_IN_SECONDS and operations <= _LEAD_IN_OPERATIONS
+        self._gatekeeper.timeout += _GATE_MARGIN * host * (self._repeats + self._leads_in)
 
     def rewarm(self) -> None:
         """Brings back into the caches what another benchmark has pushed out."""
-        if self._options.mode != "cold":
+        if self._options.mode != "cold" and not self._leads_in:
             began = perf_counter()
             self._run_once(self._body)
             self._seconds += perf_counter() - began
@@ -194,6 +205,8 @@ class Sampler:
             if self._options.mode == "host":
                 seconds = self._queue()
             else:
+                if self._leads_in:
+                    self._body(stream)
                 stream.record(self._start)
                 self._queue()
                 stream.record(self._end)
