@@ -7,6 +7,7 @@ import mmap
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -208,8 +209,6 @@ def test_a_bad_copy_is_refused_at_once(dev, s, case):
 
 
 def test_a_copy_and_a_fill_past_32_bits_are_queued_whole(cuda):
-    from cuda.bindings import driver as cu
-
     s, nbytes = cuda.stream(), 2**32 + 64
     try:
         source, target = cuda.empty(nbytes), cuda.empty(nbytes)

@@ -1,8 +1,11 @@
 """Capture, instantiation, replay and update."""
 
+import contextlib
 import itertools
 import re
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -276,6 +279,27 @@ def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, a
         stop.set()
         thread.result()
     assert counter.numpy()[0] == 60
+
+
+@isolated
+def test_a_stream_that_joins_a_capture_just_as_it_ends_is_not_left_capturing(dev):
+    sys.setswitchinterval(1e-5)
+    origin, event, buffer, deadline = dev.stream(), dev.event(), dev.empty(1), time.monotonic() + 0.7
+
+    def join(s):
+        while time.monotonic() < deadline:
+            with contextlib.suppress(rt.CaptureError):
+                s.fill(buffer, 0)
+                s.wait(event)
+
+    joiners = [Background(join, stream) for stream in (dev.stream(), dev.stream(), dev.stream())]
+    while time.monotonic() < deadline:
+        with contextlib.suppress(rt.CaptureError), origin.capture():
+            origin.record(event)
+        origin.record(event)
+    for joiner in joiners:
+        joiner.result()
+    assert_usable(origin)
 
 
 # Misuse

@@ -9,9 +9,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 
 import rtcore as rt
-from conformance.support import PATIENCE, Background, Gate, eventually, isolated, on_thread, press_ctrl_c_during
+from conformance.support import (
+    PATIENCE,
+    Background,
+    Gate,
+    eventually,
+    isolated,
+    on_thread,
+    press_ctrl_c_during,
+)
 
 
 @pytest.fixture
@@ -217,5 +226,6 @@ def test_queued_work_needs_no_gil_to_finish(cuda):
         graph.instantiate().launch(s)
         s.fill(temporary, value % 256)
         s.copy(result, temporary)
-    assert ctypes.PyDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(s.handle)) == 0
+    address, _ = rt.check(cu.cuGetProcAddress(b"cuStreamSynchronize", 2000, 0))
+    assert ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(int(address))(s.handle) == 0
     assert result.array.tolist() == [299 % 256] * 4
