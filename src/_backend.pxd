@@ -33,6 +33,7 @@ cdef extern from "rtcore/backend.h" nogil:
         uint32_t alignment, has_ordered_allocation
 
     ctypedef void (*rt_host_function)(void*) noexcept nogil
+    ctypedef void (*rt_notification)(void*, int) noexcept nogil
     ctypedef void (*rt_task)(void*, uint64_t, uint32_t) noexcept nogil
 
     ctypedef struct rt_executor:
@@ -64,6 +65,9 @@ cdef extern from "rtcore/backend.h" nogil:
         void* self
         int (*node)(void*, void*, int, void*) except? -1 nogil
         int (*edge)(void*, void*, void*) except? -1 nogil
+
+    ctypedef struct rt_pointer_info:
+        int device_index, on_host
 
     ctypedef int (*rt_query)(void*, void*, uint64_t) except? -1 nogil
 
@@ -110,7 +114,8 @@ cdef extern from "rtcore/backend.h" nogil:
 
         int (*module_load)(void*, const void*, uint64_t, void**, char*) except? -1 nogil
         int (*module_unload)(void*, void*) except? -1 nogil
-        int (*module_symbols)(void*, void*, void*, int (*)(void*, const char*) except? -1 nogil) except? -1 nogil
+        int (*module_symbols)(
+            void*, void*, void*, int (*)(void*, const char*) except? -1 nogil) except? -1 nogil
         int (*module_function)(void*, void*, const char*, void**, rt_function_info*) except? -1 nogil
         int (*module_variable)(void*, void*, const char*, uint64_t*, uint64_t*) except? -1 nogil
         int (*function_parameter)(void*, void*, uint32_t, uint64_t*) except? -1 nogil
@@ -129,3 +134,8 @@ cdef extern from "rtcore/backend.h" nogil:
         int (*executable_update)(void*, void*, void*, rt_graph_refusal*) except? -1 nogil
         int (*executable_upload)(void*, void*, void*) except? -1 nogil
         int (*executable_launch)(void*, void*, void*) except? -1 nogil
+
+        int (*event_notify)(void*, void*, uint64_t, uint64_t, rt_notification, void*) except? -1 nogil
+        int (*stream_inspect)(void*, void*, int*, uint32_t*) except? -1 nogil
+        int (*pointer_inspect)(void*, uint64_t, rt_pointer_info*) except? -1 nogil
+        int (*graph_clone)(void*, void*, void**) except? -1 nogil

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
-from rtcore._lifetime cimport Owner
+from rtcore._lifetime cimport Anchor, Owner
 from rtcore._memory cimport Memory
 
 
@@ -23,9 +23,16 @@ cdef class Buffer(Owner):
     cdef bint frozen
 
     cdef Memory memory(self)
+    cdef Export export(self)
     cdef int lay_out(self, object shape, Element element) except -1
     cdef Buffer attach(self, Memory memory, uint64_t offset)
     cdef Buffer part(self, object shape, Element element, uint64_t offset)
+
+
+@cython.final
+cdef class Export(Anchor):
+    cdef uint64_t offset, size
+    cdef bint frozen
 
 
 cdef Element BYTE
@@ -33,3 +40,4 @@ cdef Element BYTE
 cdef Element to_element(object dtype)
 cdef Buffer plan_buffer(object shape, object dtype)
 cdef Memory memory_behind(object array)
+cdef bint is_foreign_array(object value) except -1

@@ -1,16 +1,18 @@
 """Typed, contiguous views of memory."""
 
 cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 
 from rtcore._device cimport classes, new, to_index
+from rtcore._observing cimport intercept, intercepting
+from rtcore._process cimport in_callback, process
 from rtcore._timeline cimport uses_done, wait_for_uses
 from rtcore._waiting cimport Patience, begin_wait
 
 import numpy as np
 
-from rtcore._errors import ClosedError
+from rtcore._errors import ClosedError, Error
 
 cdef enum:
     MAX_DIMENSIONS = 32
@@ -98,14 +100,11 @@ cdef tuple infer_extent(tuple extents, uint64_t count):
 
 @cython.final
 @cython.no_gc
-cdef class Export(Owner):
-    """The base of a NumPy view. It owns the memory apart from the buffer, which may be closed first."""
-
-    cdef uint64_t offset, size
-    cdef bint frozen
+cdef class Export(Anchor):
+    """Owns memory for another library, apart from the buffer, which may be closed first."""
 
     def __getbuffer__(self, Py_buffer* view, int flags):
-        if self.resource is None:
+        if self.resource is None or not (<Memory>self.resource).on_host:
             raise BufferError("this object exports nothing")
         PyBuffer_FillInfo(
             view, self, <void*>((<Memory>self.resource).pointer + self.offset), self.size, self.frozen, flags)
@@ -122,6 +121,13 @@ cdef Memory memory_behind(object array):
             return <Memory>(<Export>array).resource if type(array) is Export else None
 
 
+cdef bint is_foreign_array(object value) except -1:
+    """Whether it is another library's array, to be imported as a buffer. NumPy's are host arrays instead."""
+    if value is None or isinstance(value, (Buffer, ndarray, bytes)):
+        return False
+    return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
 @cython.no_gc
 cdef class Buffer(Owner):
 
@@ -129,6 +135,13 @@ cdef class Buffer(Owner):
         if self.resource is None:
             raise ClosedError("The buffer is closed.")
         return <Memory>self.resource
+
+    cdef Export export(self):
+        cdef Export export = Export.__new__(Export)
+        self.memory().stand_still()
+        export.anchor(self.memory())
+        export.offset, export.size, export.frozen = self.offset, self.size, self.frozen
+        return export
 
     cdef int lay_out(self, object shape, Element element) except -1:
         cdef int overflow = 0
@@ -167,8 +180,33 @@ cdef class Buffer(Owner):
 
     @property
     def ptr(self) -> int:
-        """The address of the first byte."""
-        return self.memory().pointer + self.offset
+        """The address of the first byte. A movable buffer has one only while it is locked."""
+        cdef Memory memory = self.memory()
+        if memory.movable and not memory.locks:
+            raise Error("A movable buffer has no fixed address. Read .ptr inside `with buf.locked():`.")
+        return memory.pointer + self.offset
+
+    @property
+    def movable(self) -> bool:
+        """Whether a pool's `compact` may move it."""
+        return self.memory().movable
+
+    @property
+    def readonly(self) -> bool:
+        return self.frozen
+
+    def lock(self) -> None:
+        """Keeps the memory where it is until `unlock`. Calls nest, and views share the lock."""
+        self.memory().stand_still()
+        cdef Memory memory = self.memory()
+        memory.locks += 1
+
+    def unlock(self) -> None:
+        """Undoes one `lock`."""
+        cdef Memory memory = self.memory()
+        if not memory.locks:
+            raise Error("The buffer is not locked: each unlock() needs a lock() before it.")
+        memory.locks -= 1
 
     @property
     def nbytes(self) -> int:
@@ -204,13 +242,24 @@ cdef class Buffer(Owner):
     @property
     def array(self):
         """A NumPy view of pinned or CPU memory. Reading it waits for nothing."""
-        cdef Export export = Export.__new__(Export)
-        cdef Memory memory = self.memory()
-        if not memory.on_host:
+        if not self.memory().on_host:
             raise AttributeError("device memory has no host view; numpy() copies it, and pinned() has one")
-        export.own(memory)
-        export.offset, export.size, export.frozen = self.offset, self.size, self.frozen
-        return ndarray(self.shape, self.element.dtype, export if self.size else None)
+        return ndarray(self.shape, self.element.dtype, self.export() if self.size else None)
+
+    @property
+    def _on_host(self) -> bool:
+        return self.memory().on_host
+
+    def _settled_array(self):
+        """`array`, after the queued work. A stream callback is in its stream's order already."""
+        if not in_callback():
+            self.synchronize()
+        return self.array
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        if not self.memory().on_host:
+            raise BufferError("device memory has no host view; numpy() copies it, and pinned() has one")
+        PyObject_GetBuffer(self._settled_array(), view, flags)
 
     def __len__(self):
         shape = self.shape
@@ -245,7 +294,7 @@ cdef class Buffer(Owner):
 
     def view(self, dtype=None, shape=None, offset=0):
         """The same memory from `offset` bytes on. With no shape, or a -1 in it, the view runs to the end."""
-        start = self.ptr
+        start = self.memory().pointer + self.offset
         cdef Element element = self.element if dtype is None else to_element(dtype)
         offset = to_index(offset, "offset")
         if not 0 <= offset <= self.size:
@@ -264,10 +313,14 @@ cdef class Buffer(Owner):
 
     def query(self) -> bool:
         """Whether all work queued on this buffer's memory is done."""
+        if process.observed and intercepting(self):
+            return intercept("Buffer.query", self, (), None)
         return uses_done(self.memory())
 
     def synchronize(self, timeout=None) -> None:
         """Waits for the work queued on this buffer's memory, on every stream."""
+        if process.observed and intercepting(self):
+            return intercept("Buffer.synchronize", self, (timeout,), None)
         cdef Patience patience
         begin_wait(&patience, timeout)
         wait_for_uses(self.memory(), &patience)
@@ -282,3 +335,7 @@ cdef Buffer plan_buffer(object shape, object dtype):
     cdef Buffer buffer = <Buffer>new(classes.buffer)
     buffer.lay_out(shape, to_element(dtype))
     return buffer
+
+
+def needs_import(value) -> bool:
+    return is_foreign_array(value)

@@ -12,6 +12,7 @@ cdef class Callback:
     cdef uint64_t calls_per_run
     cdef uint64_t calls_left
     cdef object runs       # (timeline, count) for each run that is queued
+    cdef tuple latest      # the last that was queued
     cdef tuple run         # the one in progress, or the last
 
     cdef int expect_run(self, Timeline timeline) except -1

@@ -12,6 +12,8 @@ from rtcore._process cimport enter_callback, leave_callback, process
 import threading
 from collections import deque
 
+from numpy import ndarray
+
 from rtcore._errors import ClosedError, UnsupportedError
 
 cdef extern from "<unistd.h>" nogil:
@@ -27,6 +29,8 @@ cdef extern from "<unistd.h>" nogil:
         bint returned
 
 cdef uint64_t MAX_PARALLELISM = 1 << 31
+# One large array, such as a table that every call gets, does not make each call wait for the one before.
+cdef object MAX_COUNTED_BYTES = 64 << 20
 
 
 @cython.final
@@ -34,7 +38,8 @@ cdef class Callback:
     """A function to run on a stream. In a graph it runs many times, and on any stream."""
 
     cdef int expect_run(self, Timeline timeline) except -1:
-        self.runs.append((timeline, timeline.current))
+        self.latest = (timeline, timeline.current)
+        self.runs.append(self.latest)
         return 0
 
     cdef int cancel_run(self) except -1:
@@ -77,6 +82,11 @@ cdef void run_index(void* callback, uint64_t index, uint32_t thread_id) noexcept
     guard.returned = True
 
 
+cdef uint64_t host_bytes(tuple arguments) except? 0:
+    arrays = [each for each in arguments if type(each) in (ndarray, bytes, bytearray)]
+    return sum([min(each.nbytes if type(each) is ndarray else len(each), MAX_COUNTED_BYTES) for each in arrays])
+
+
 cdef int queue_callback(Timeline timeline, object function, tuple arguments, uint64_t parallelism) except -1:
     """`parallelism` is zero for a plain call."""
     cdef DeviceCore device = timeline.device
@@ -87,7 +97,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     callback.function, callback.arguments, callback.runs = function, arguments, deque()
     callback.calls_per_run, callback.run = max(parallelism, <uint64_t>1), (timeline, 0)
     buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
-    cdef Keep kept = keep(device, callback, 0)
+    cdef Keep kept = keep(device, callback, host_bytes(arguments))
     try:
         timeline.enter()
         try:

@@ -6,6 +6,7 @@ from rtcore._backend cimport rt_backend, rt_device_info
 cdef class Classes:
     cdef type buffer, stream, event, graph, executable, module, kernel
     cdef object translate
+    cdef object import_array, current_device
 
 
 # The public subclasses, and the error translator, that the Python layer hands down.
@@ -39,7 +40,10 @@ cdef class DeviceCore:
     cdef object orphans
     cdef object disposer
     cdef object service
+    cdef object handover
     cdef int synchronizing
+    cdef unsigned long paused_by  # a thread that moves memory, and that other threads' work waits for
+    cdef object memory_source, pinned_source  # its allocators
 
     cdef int open(self, Backend backend, int index) except -1
     cdef object error(self, int status, str doing)

@@ -37,11 +37,13 @@ cdef class Classes:
 cdef Classes classes = Classes()
 
 
-def configure(*, buffer, stream, event, graph, executable, module, kernel, translate) -> None:
+def configure(
+    *, buffer, stream, event, graph, executable, module, kernel, translate, import_array, current_device,
+) -> None:
     classes.buffer, classes.stream, classes.event = buffer, stream, event
     classes.graph, classes.executable = graph, executable
     classes.module, classes.kernel = module, kernel
-    classes.translate = translate
+    classes.translate, classes.import_array, classes.current_device = translate, import_array, current_device
 
 
 def is_fatal(int status) -> bool:

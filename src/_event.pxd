@@ -22,6 +22,7 @@ cdef class Event(Owner):
 
     cdef NativeEvent open(self)
     cdef int check_uncaptured(self) except -1
+    cdef bint is_reached(self) except -1
     cdef int wait(self, Patience* patience) except -1
     cdef int fail(self, int status, str doing) except -1
 

@@ -5,6 +5,7 @@ from libc.stdint cimport uint32_t, uintptr_t
 
 from rtcore._backend cimport RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal
 from rtcore._device cimport classes, new
+from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport in_callback, process
 from rtcore._waiting cimport begin_wait, keep_waiting, poll
 
@@ -143,6 +144,15 @@ cdef class Event(Owner):
                 self.recorded_on.report(self.recorded_count)
         raise error
 
+    cdef bint is_reached(self) except -1:
+        cdef NativeEvent handle = self.open()
+        handle.device.check_usable()
+        self.check_uncaptured()
+        cdef int status = handle.device.table.event_query(handle.device.native, handle.native, 0)
+        if status != RT_OK and status != RT_NOT_READY:
+            self.fail(status, "finish queued work")
+        return status == RT_OK
+
     cdef int wait(self, Patience* patience) except -1:
         cdef NativeEvent handle = self.open()
         cdef DeviceCore device = handle.device
@@ -181,16 +191,14 @@ cdef class Event(Owner):
 
     def query(self) -> bool:
         """Whether the work before its latest record is done. An event that was never recorded is."""
-        cdef NativeEvent handle = self.open()
-        handle.device.check_usable()
-        self.check_uncaptured()
-        cdef int status = handle.device.table.event_query(handle.device.native, handle.native, 0)
-        if status != RT_OK and status != RT_NOT_READY:
-            self.fail(status, "finish queued work")
-        return status == RT_OK
+        if process.observed and intercepting(self):
+            return intercept("Event.query", self, (), None)
+        return self.is_reached()
 
     def synchronize(self, timeout=None) -> None:
         """Waits for the work before its latest record."""
+        if process.observed and intercepting(self):
+            return intercept("Event.synchronize", self, (timeout,), None)
         cdef Patience patience
         begin_wait(&patience, timeout)
         self.wait(&patience)
@@ -199,6 +207,8 @@ cdef class Event(Owner):
 
     def elapsed_time(self, end) -> float:
         """Milliseconds of device time from this event to `end`. Waits for both if it has to."""
+        if process.observed and intercepting(self):
+            return intercept("Event.elapsed_time", self, (end,), None)
         cdef Patience patience
         cdef double milliseconds = 0
         cdef int status

@@ -8,6 +8,7 @@ from rtcore._waiting cimport Turn
 cdef class GraphHandle(Resource):
     cdef void* native
     cdef bint executable
+    cdef bint borrowed
     cdef Turn turn  # a driver's graph objects are not thread-safe
 
     cdef int take(self) except -1
@@ -32,6 +33,7 @@ cdef class Executable(Owner):
 
     cdef GraphHandle open(self)
     cdef int adopt_contents(self, GraphHandle handle, list holds, tuple objects) except -1
+    cdef int prepare(self, GraphHandle handle, Timeline timeline) except -1
     cdef int queue(self, Timeline timeline, bint run) except -1
 
 
@@ -44,4 +46,5 @@ cdef class Recording:
     cdef int end(self, void** graph) except -1
 
 
-cdef Recording begin_capture(Timeline timeline, int mode, tuple keep)
+cdef Recording begin_capture(Timeline timeline, int mode, tuple keep, object temporaries)
+cdef int abandon_dropped() except -1

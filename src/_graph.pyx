@@ -3,15 +3,21 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from rtcore._backend cimport RT_CAPTURE_RELAXED, RT_OK, rt_graph_refusal, rt_graph_visitor
+from rtcore._backend cimport RT_CAPTURE_RELAXED, RT_NOT_SUPPORTED, RT_OK, rt_graph_refusal, rt_graph_visitor
 from rtcore._callback cimport Callback
-from rtcore._device cimport DeviceCore, classes, new
+from rtcore._device cimport DeviceCore, classes, new, to_index
 from rtcore._kernel cimport LoadedModule
-from rtcore._lifetime cimport Hold, Keep, captures_ended, hold, keep
+from rtcore._lifetime cimport Hold, Keep, captures_ended, hold, keep, keep_until_called, stop_keeping
+from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport check_caller, in_callback, process
+from rtcore._temporaries cimport GraphArena, Temporaries
+from rtcore._timeline cimport Fence
 from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
 
 from rtcore._errors import CaptureError, ClosedError, Error
+
+cdef int LOWEST_HANDLE = 4096
+cdef list dropped = []  # open captures whose last owner went in a stream callback
 
 
 cdef inline Timeline timeline_of(object stream):
@@ -40,6 +46,8 @@ cdef class GraphHandle(Resource):
 
     cdef int release(self) except -1:
         cdef int status
+        if self.borrowed:
+            return RT_OK
         with nogil:
             if self.executable:
                 status = self.device.table.executable_destroy(self.device.native, self.native)
@@ -55,7 +63,43 @@ cdef GraphHandle wrap_handle(DeviceCore device, void* native, bint executable):
     return handle
 
 
-cdef Recording begin_capture(Timeline timeline, int mode, tuple owners):
+cdef int keep_owners(Capture capture, tuple owners) except -1:
+    """Holds what rtcore's own objects own, so that closing one of them takes nothing from the graph."""
+    for owner in owners:
+        if isinstance(owner, Owner):
+            if (<Owner>owner).resource is None:
+                raise ClosedError(f"keep names a closed {type(owner).__name__}.")
+            capture.hold((<Owner>owner).resource)
+        if isinstance(owner, Graph):
+            keep_owners(capture, tuple((<Graph>owner).holds) + (<Graph>owner).objects)
+        elif type(owner) is not Hold:
+            capture.objects.append(owner)
+    return 0
+
+
+def adopt(DeviceCore device not None, handle, tuple owners not None):
+    """A copy of another library's graph; where the backend cannot copy it, the graph itself, borrowed."""
+    cdef Capture contents = Capture()
+    cdef Graph graph = <Graph>new(classes.graph)
+    cdef void* clone = NULL
+    cdef int status
+    handle = to_index(handle, "handle")
+    if not LOWEST_HANDLE <= handle < 2**64:
+        raise ValueError(f"{handle} is not the handle of a graph")
+    cdef void* native = <void*><uintptr_t>handle
+    device.check_usable()
+    keep_owners(contents, owners)
+    with nogil:
+        status = device.table.graph_clone(device.native, native, &clone)
+    if status != RT_NOT_SUPPORTED:
+        device.check(status, "adopt a graph")
+    graph.own(wrap_handle(device, native if clone == NULL else clone, False))
+    (<GraphHandle>graph.resource).borrowed = clone == NULL
+    graph.device, graph.holds, graph.objects = device, list(contents.holds.values()), tuple(contents.objects)
+    return graph
+
+
+cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object temporaries):
     cdef Patience patience
     cdef DeviceCore device = timeline.device
     cdef Capture capture = Capture()
@@ -64,12 +108,10 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners):
     device.check_usable()
     if timeline.fault is not None:
         timeline.raise_fault()
-    for owner in owners:
-        if isinstance(owner, Owner):
-            if (<Owner>owner).resource is None:
-                raise ClosedError(f"keep names a closed {type(owner).__name__}.")
-            capture.hold((<Owner>owner).resource)
-        capture.objects.append(owner)
+    if not (temporaries is None or isinstance(temporaries, Temporaries)):
+        raise TypeError(f"temporaries must be an rt.Temporaries, not {type(temporaries).__name__}")
+    cdef GraphArena arena = None if temporaries is None else (<Temporaries>temporaries).open()
+    keep_owners(capture, owners)
     recording.graph = <Graph>new(classes.graph)
     recording.graph.device, recording.graph.recording = device, True
     recording.thread = 0 if mode == RT_CAPTURE_RELAXED else pthread_self()
@@ -82,6 +124,9 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners):
         begin_wait(&patience, None)
         while device.synchronizing:  # that wait would invalidate the capture
             nap(&patience)
+        if arena is not None:
+            arena.serve(capture, timeline)
+            capture.temporaries = arena
         capture.enrol(timeline)
         process.captures += 1
         status = -1
@@ -102,6 +147,7 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners):
 cdef int disband(Capture capture) except -1:
     cdef Timeline member
     capture.ended = True
+    capture.temporaries = capture.scratch = None
     members, capture.members = capture.members, []
     for member in members:
         member.capture = None
@@ -119,8 +165,16 @@ cdef class Recording:
     """The right to end a capture. If it is dropped, the capture is abandoned."""
 
     def __dealloc__(self):
-        if self.capture is not None and not (process.exiting or in_callback()):
+        cdef Recording heir
+        if self.capture is None or self.capture.ended or process.exiting:
+            return
+        if not in_callback():
             abandon(self)
+            return
+        heir = Recording.__new__(Recording)
+        heir.capture, heir.graph = self.capture, self.graph
+        dropped.append(heir)
+        stop_keeping(keep_until_called(Abandoner.__new__(Abandoner)))
 
     cdef int end(self, void** graph) except -1:
         """Ends the capture with no operation under way on any of its streams, and returns the status."""
@@ -148,6 +202,8 @@ cdef class Recording:
         return status
 
     def finish(self):
+        if process.observed and intercepting(self):
+            return intercept("Recording.finish", self, (), None)
         cdef void* native = NULL
         cdef Capture capture = self.capture
         cdef Graph graph = self.graph
@@ -169,7 +225,24 @@ cdef class Recording:
         return graph
 
     def abandon(self) -> None:
+        if process.observed and intercepting(self):
+            return intercept("Recording.abandon", self, (), None)
         abandon(self)
+
+
+@cython.final
+@cython.no_gc
+cdef class Abandoner:
+    """Dies on the reaper's thread, which may call the backend where a stream callback may not."""
+
+    def __dealloc__(self):
+        abandon_dropped()
+
+
+cdef int abandon_dropped() except -1:
+    while dropped:
+        abandon(dropped.pop())
+    return 0
 
 
 cdef int abandon(Recording recording) except -1:
@@ -257,6 +330,8 @@ cdef class Graph(Owner):
 
     def instantiate(self):
         """An executable, which owns what the graph uses."""
+        if process.observed and intercepting(self):
+            return intercept("Graph.instantiate", self, (), None)
         cdef Executable executable = <Executable>new(classes.executable)
         cdef rt_graph_refusal refusal = rt_graph_refusal(NULL, NULL)
         cdef void* native = NULL
@@ -293,8 +368,30 @@ cdef class Executable(Owner):
         self.callbacks = tuple([each for each in objects if type(each) is Callback]) if objects else None
         return 0
 
-    cdef int queue(self, Timeline timeline, bint run) except -1:
+    cdef int prepare(self, GraphHandle handle, Timeline timeline) except -1:
+        """Orders a launch behind the earlier ones that the backend would not, or not without going deaf."""
         cdef Patience patience
+        cdef Timeline other
+        cdef Fence fence
+        cdef int status = RT_OK
+        # Executables of one graph share its callbacks, which tell their runs apart only by their order.
+        earlier = [(<Callback>callback).latest for callback in self.callbacks or ()][:1]
+        if timeline.runs_inline:
+            earlier += handle.uses()
+        begin_wait(&patience, None)
+        for other, count in filter(None, earlier):
+            if timeline.runs_inline or other.runs_inline:
+                other.wait(count, &patience)
+            elif other is not timeline and not timeline.capturing():
+                fence = other.mark(count)
+                timeline.enter()
+                if fence is not None and timeline.capture is None:
+                    with nogil:
+                        status = handle.device.table.stream_wait(handle.device.native, timeline.native, fence.event)
+                timeline.finish(status, "launch a graph")
+        return 0
+
+    cdef int queue(self, Timeline timeline, bint run) except -1:
         cdef int status = RT_OK
         cdef Keep kept = None
         cdef tuple callbacks = None
@@ -307,10 +404,8 @@ cdef class Executable(Owner):
             check_caller()
         handle.take()
         try:
-            if timeline.runs_inline:  # it would otherwise wait for earlier launches deaf to Ctrl-C
-                begin_wait(&patience, None)
-                for earlier, count in handle.uses():
-                    (<Timeline>earlier).wait(count, &patience)
+            if timeline.runs_inline or self.callbacks:
+                self.prepare(handle, timeline)
             timeline.enter()
             try:
                 if timeline.capture is not None:
@@ -361,6 +456,8 @@ cdef class Executable(Owner):
 
     def launch(self, stream) -> None:
         """Queues the graph's work. Launches of one executable never overlap, whatever their streams."""
+        if process.observed and intercepting(self):
+            return intercept("Executable.launch", self, (stream,), None)
         self.queue(timeline_of(stream), True)
 
     def upload(self, stream) -> None:
@@ -369,6 +466,8 @@ cdef class Executable(Owner):
 
     def update(self, graph) -> None:
         """Takes the parameters of a graph of the same shape, for later launches."""
+        if process.observed and intercepting(self):
+            return intercept("Executable.update", self, (graph,), None)
         cdef rt_graph_refusal refusal = rt_graph_refusal(NULL, NULL)
         cdef int status
         if not isinstance(graph, Graph):

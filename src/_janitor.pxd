@@ -5,7 +5,7 @@ from rtcore._waiting cimport sem_t
 
 cdef class Janitor:
     cdef sem_t bell
-    cdef bint rung
+    cdef bint rung, stopped
     cdef uint64_t delay_ns
     cdef str name
     cdef object chore
@@ -13,3 +13,4 @@ cdef class Janitor:
 
     cdef int start(self) except -1
     cdef void ring(self) noexcept
+    cdef void stop(self) noexcept

@@ -35,6 +35,10 @@ cdef class Janitor:
             self.rung = True
             sem_post(&self.bell)
 
+    cdef void stop(self) noexcept:
+        self.stopped = True
+        sem_post(&self.bell)
+
     def _serve(self):
         while True:
             with nogil:
@@ -44,6 +48,10 @@ cdef class Janitor:
             self.rung = False
             if process.exiting:
                 return
+            if self.stopped:
+                started.remove(self)
+                self.chore = None
+                return
             self.chore()
 
 
@@ -51,7 +59,8 @@ def stop_all() -> None:
     """Called at exit, once `process.exiting` is set."""
     cdef Janitor janitor
     cdef double deadline = now_ns() / 1e9 + EXIT_GRACE_SECONDS
-    for janitor in started:
+    running = tuple(started)
+    for janitor in running:
         sem_post(&janitor.bell)
-    for janitor in started:
+    for janitor in running:
         janitor.thread.join(max(0.0, deadline - now_ns() / 1e9))

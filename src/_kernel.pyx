@@ -6,9 +6,9 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
 
-from rtcore._arguments cimport Parameter, plan_parameters
+from rtcore._arguments cimport POINTER, UNTYPED, Parameter, plan_parameters
 from rtcore._backend cimport RT_HOST_DEVICE, RT_NOT_FOUND, RT_OK, RT_TEXT_SIZE, rt_launch
-from rtcore._buffer cimport Buffer, plan_buffer
+from rtcore._buffer cimport Buffer, is_foreign_array, plan_buffer
 from rtcore._device cimport classes, new, to_index
 
 from rtcore._errors import ClosedError
@@ -238,7 +238,7 @@ cdef int launch(
     Timeline timeline, object function, object grid, object block, PyObject** arguments, Py_ssize_t count,
     object shared,
 ) except -1:
-    """`shared` is None for none."""
+    """`shared` is None for none. Returns 0, or the position from 1 of a foreign array to import first."""
     cdef DeviceCore device = timeline.device
     cdef rt_launch shape
     cdef Py_ssize_t position, index, buffer_count = 0
@@ -269,6 +269,10 @@ cdef int launch(
     for position in range(count):
         parameter = PyTuple_GET_ITEM(kernel.parameters, position)
         starts[position] = params + (<Parameter>parameter).offset
+        if (<Parameter>parameter).form == POINTER or (<Parameter>parameter).form == UNTYPED:
+            if type(<object>arguments[position]) is not classes.buffer:
+                if is_foreign_array(<object>arguments[position]):
+                    return position + 1
         if (<Parameter>parameter).pack(<object>arguments[position], <char*>starts[position], device):
             buffer_positions[buffer_count] = position
             buffer_count += 1

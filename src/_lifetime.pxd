@@ -21,6 +21,7 @@ cdef class Resource:
     cdef DeviceCore device
     cdef uint64_t nbytes  # what it counts for against a stream's bound
     cdef Py_ssize_t owners
+    cdef Py_ssize_t anchors  # those of them that rely on its address: graphs and exports
     cdef bint retired
     # The latest use, and the last one on each other stream.
     cdef Progress progress
@@ -30,7 +31,10 @@ cdef class Resource:
 
     cdef void note(self, Progress progress, uint64_t count) noexcept
     cdef bint pending(self) noexcept
+    cdef bint pending_on_one_stream(self) noexcept
     cdef list uses(self)
+    cdef void note_uses_of(self, Resource other) noexcept
+    cdef Resource stand_in(self, object capture)
     cdef void drop(self) noexcept
     cdef int retire(self) except -1
     cdef int settle(self) except -1
@@ -60,8 +64,12 @@ cdef class Owner:
     cdef void disown(self) noexcept
 
 
+cdef class Anchor(Owner):
+    cdef void anchor(self, Resource resource) noexcept
+
+
 @cython.final
-cdef class Hold(Owner):
+cdef class Hold(Anchor):
     cdef Resource replayer
 
 
@@ -89,4 +97,5 @@ cdef int start_threads(DeviceCore device) except -1
 cdef void captures_ended() noexcept
 cdef void* keep_until_called(object payload) except NULL
 cdef void stop_keeping(void* ticket) noexcept nogil
+cdef void stop_keeping_now(void* ticket) noexcept
 cdef list streams_with_parked_work()

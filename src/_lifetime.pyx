@@ -9,6 +9,7 @@ cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
 from rtcore._backend cimport RT_DEINITIALIZED, RT_OK, RT_RELEASES_ARE_SAFE, rt_status_is_fatal
+from rtcore._handoff cimport rt_hand_in, rt_link, rt_take_all
 from rtcore._process cimport now_ns, process
 from rtcore._waiting cimport expired, nap, sem_post
 
@@ -24,7 +25,7 @@ cdef enum:
     REAPER_DELAY_NS = 20_000_000
 
 cdef set watched = set()
-cdef list tickets = []
+cdef rt_link* returned_tickets = NULL
 cdef list devices = []
 cdef Py_ssize_t devices_adopted = 0
 
@@ -71,6 +72,16 @@ cdef class Resource:
             Py_DECREF(self.progress)
         return True
 
+    cdef bint pending_on_one_stream(self) noexcept:
+        """Whether `progress` and `count` are the only use that may be unfinished."""
+        cdef Use use
+        if not self.pending():
+            return False
+        for use in self.earlier:
+            if (<Progress>use.progress).completed < use.count:
+                return False
+        return True
+
     cdef list uses(self):
         """Every (stream, count) that may have touched it, through graphs too."""
         cdef Use use
@@ -87,6 +98,17 @@ cdef class Resource:
             for replayer in tuple(self.replayers):
                 found += (<Resource>replayer).uses()
         return found
+
+    cdef void note_uses_of(self, Resource other) noexcept:
+        cdef Use use
+        for use in other.earlier:
+            self.note(<Progress>use.progress, use.count)
+        if other.progress is not None:
+            self.note(other.progress, other.count)
+
+    cdef Resource stand_in(self, object capture):
+        """What a capture that uses this must hold."""
+        return self
 
     cdef void drop(self) noexcept:
         self.owners -= 1
@@ -191,25 +213,33 @@ cdef class Owner:
             resource.drop()
 
 
+@cython.no_gc
+cdef class Anchor(Owner):
+    """An owner that also keeps memory from being moved."""
+
+    def __dealloc__(self):
+        if self.resource is not None:
+            self.resource.anchors -= 1
+
+    cdef void anchor(self, Resource resource) noexcept:
+        resource.anchors += 1
+        self.own(resource)
+
+
 @cython.final
 @cython.no_gc
-cdef class Hold(Owner):
+cdef class Hold(Anchor):
     """A graph's claim on a resource. Through it, an executable's launches count as uses at no cost."""
 
     def __dealloc__(self):
-        cdef Use use
-        if self.replayer is None:
-            return
-        self.resource.replayers.remove(self.replayer)
-        for use in self.replayer.earlier:
-            self.resource.note(<Progress>use.progress, use.count)
-        if self.replayer.progress is not None:
-            self.resource.note(self.replayer.progress, self.replayer.count)
+        if self.replayer is not None:
+            self.resource.replayers.remove(self.replayer)
+            self.resource.note_uses_of(self.replayer)
 
 
 cdef Hold hold(Resource resource, Resource replayer):
     cdef Hold claim = Hold.__new__(Hold)
-    claim.own(resource)
+    claim.anchor(resource)
     if replayer is not None:
         if resource.replayers is None:
             resource.replayers = []
@@ -287,21 +317,24 @@ cdef void captures_ended() noexcept:
 @cython.no_gc
 cdef class Ticket:
     cdef object payload
-    cdef bint called
+    cdef rt_link link
 
 
 cdef void* keep_until_called(object payload) except NULL:
     """Keeps `payload` until `stop_keeping` gets the result, which any thread may do without the GIL."""
     cdef Ticket ticket = Ticket.__new__(Ticket)
-    ticket.payload = payload
-    tickets.append(ticket)
+    ticket.payload, ticket.link.owner = payload, <void*>ticket
     Py_INCREF(ticket)  # the call may come after the interpreter has gone
     return <void*>ticket
 
 
 cdef void stop_keeping(void* ticket) noexcept nogil:
-    (<Ticket>ticket).called = True
-    sem_post(&reaper.bell)
+    if rt_hand_in(&returned_tickets, &(<Ticket>ticket).link):
+        sem_post(&reaper.bell)
+
+
+cdef void stop_keeping_now(void* ticket) noexcept:
+    Py_DECREF(<object>ticket)
 
 
 cdef list streams_with_parked_work():
@@ -313,15 +346,15 @@ def _reap():
     global devices_adopted
     cdef DeviceCore device
     cdef Progress progress
-    cdef Ticket ticket
+    cdef rt_link* link = rt_take_all(&returned_tickets)
+    cdef void* ticket
     while devices_adopted < len(devices):
         device = devices[devices_adopted]
         devices_adopted += 1
         device.table.device_adopt_thread(device.native)
-    for ticket in tuple(tickets):
-        if ticket.called:
-            tickets.remove(ticket)
-            Py_DECREF(ticket)
+    while link != NULL:
+        ticket, link = link.owner, link.next
+        stop_keeping_now(ticket)
     for progress in tuple(watched):
         try:
             progress.tend()

@@ -4,8 +4,9 @@ cimport cython
 
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._device cimport to_index
-from rtcore._lifetime cimport Disposer, Progress, streams_with_parked_work
-from rtcore._waiting cimport Patience, begin_wait
+from rtcore._lifetime cimport Disposer, streams_with_parked_work
+from rtcore._process cimport in_callback, process
+from rtcore._waiting cimport Patience, begin_wait, nap
 
 from rtcore._errors import CaptureError
 
@@ -16,8 +17,47 @@ cdef double FOREVER = float("inf")
 
 
 @cython.no_gc
+cdef class Ledger:
+    """Where an allocation is counted."""
+
+    cdef void credit(self, uint64_t nbytes) noexcept:
+        pass
+
+
+@cython.no_gc
 cdef class Memory(Resource):
     """A range of addresses that buffers view."""
+
+    cdef int retire(self) except -1:
+        if self.ledger is not None:
+            self.ledger.credit(self.nbytes)
+            self.ledger = None
+        if self.home is not None and self.home.exposed:
+            self.note(self.home, self.home.so_far())
+        return self.recycle()
+
+    cdef int recycle(self) except -1:
+        """Gives it back: at once where a stream's order makes that safe, else when its work is done."""
+        return self.settle()
+
+    cdef int stand_still(self) except -1:
+        """Waits out a move that another thread has begun."""
+        cdef Patience patience
+        begin_wait(&patience, None)
+        while self.moving:
+            self.device.check_usable()
+            nap(&patience)
+        return 0
+
+
+@cython.no_gc
+cdef class Loan(Memory):
+    """Memory that other code takes back. That code might break a capture, or call CUDA from a callback."""
+
+    cdef int dispose(self) except -1:
+        if process.captures or in_callback():
+            return (<Disposer>self.device.disposer).add(self)
+        return self.release()
 
 
 @cython.final
@@ -40,21 +80,18 @@ cdef class Allocation(Memory):
 @cython.no_gc
 cdef class OrderedAllocation(Memory):
     cdef uint64_t base
-    cdef Timeline home
 
-    cdef int retire(self) except -1:
+    cdef int recycle(self) except -1:
         # If only its own stream can still be using it, the free can simply follow that work.
         cdef Timeline home = self.home
         cdef int status
         if self.earlier.empty() and self.progress is home and home.try_enter():
             with nogil:
                 status = self.device.table.free_ordered(self.device.native, home.native, self.base)
+            home.last_free = home.current
             home.leave()
             if status == RT_OK:
                 return 0
-        elif home.exposed and not home.gone:
-            home.submitted += 1  # stands for what other libraries have queued there
-            self.note(home, home.submitted)
         return self.settle()
 
     cdef int release(self) except -1:
@@ -82,10 +119,6 @@ cdef inline uint64_t padding(DeviceCore device, uint64_t alignment) noexcept:
     return alignment - device.info.alignment if alignment > device.info.alignment else 0
 
 
-cdef inline uint64_t align_up(uint64_t pointer, uint64_t alignment) noexcept:
-    return (pointer + alignment - 1) & ~(alignment - 1) if alignment else pointer
-
-
 cdef tuple memory_info(DeviceCore device):
     cdef uint64_t free_bytes = 0, total_bytes = 0
     cdef int status
@@ -95,19 +128,31 @@ cdef tuple memory_info(DeviceCore device):
     return free_bytes, total_bytes
 
 
-cdef int reclaim(DeviceCore device) except -1:
-    """Waits until all that users have let go of is really free."""
+cdef int wait_for_parked(DeviceCore device) except -1:
+    """Waits for the work that keeps memory which users have let go of."""
     cdef Patience patience
-    cdef Progress progress
-    cdef Timeline timeline, service = device.service
+    cdef Timeline timeline
     begin_wait(&patience, None)
-    for progress in streams_with_parked_work():
-        timeline = <Timeline>progress
+    for timeline in streams_with_parked_work():
         try:
             while timeline.device is device and timeline.parked_bytes:
                 timeline.wait(~timeline.parked.top().first, &patience)
         except CaptureError:
             pass  # another library is capturing it
+    return 0
+
+
+cdef int reclaim(DeviceCore device) except -1:
+    """Waits until all that users have let go of is really free."""
+    cdef Patience patience
+    cdef Timeline timeline, service = device.service
+    wait_for_parked(device)
+    begin_wait(&patience, None)
+    for timeline in tuple(device.timelines):
+        try:
+            timeline.wait(timeline.last_free, &patience)
+        except CaptureError:
+            pass
     (<Disposer>device.disposer).flush(&patience, FOREVER)
     if device.info.has_ordered_allocation:
         service.wait(service.everything(), &patience)
@@ -130,6 +175,9 @@ cdef object allocation_error(DeviceCore device, int status, uint64_t nbytes, bin
         free_bytes, total_bytes = host_memory_info() if pinned else memory_info(device)
         error.requested, error.free = nbytes, free_bytes
         error.args = (f"{error} Free: {describe_size(free_bytes)} of {describe_size(total_bytes)}.",)
+        waiting = (<Disposer>device.disposer).backlog_bytes
+        if process.captures and waiting:
+            error.args = (f"{error} {describe_size(waiting)} more can be freed once no capture is open.",)
     return error
 
 
@@ -200,10 +248,9 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
 
 
 cdef Memory allocate_for(Timeline timeline, uint64_t nbytes, uint64_t alignment):
-    """Ordinary memory, which a capture in progress owns. A graph's memory nodes would limit it to one executable."""
+    """Ordinary memory, where the backend or a capture allows no other."""
     timeline.enter()  # holds back a producer that is far ahead
     timeline.finish(RT_OK, "")
     cdef Memory memory = allocate(timeline.device, nbytes, alignment, False)
-    if timeline.capture is not None:
-        timeline.capture.hold(memory)
+    memory.home = timeline
     return memory

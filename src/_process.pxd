@@ -9,6 +9,8 @@ cdef struct Process:
     bint exiting
     # Captures that rtcore has begun and not ended, on all devices.
     int captures
+    # A tracer or a checker wants to see each call.
+    bint observed
 
 
 cdef Process process

@@ -6,20 +6,26 @@ from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t, uintptr_t
 
 from rtcore cimport _callback, _kernel, _transfer
+from rtcore._allocator cimport Allocator, Tags, backend_allocator, to_tags
 from rtcore._backend cimport (
-    RT_EXECUTOR_CAPSULE, RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_SCHEDULE_MASK, rt_executor,
-    rt_status_is_fatal, rt_stream_options,
+    RT_EXECUTOR_CAPSULE, RT_HOST_DEVICE, RT_NOT_FOUND, RT_NOT_SUPPORTED, RT_OK, RT_SCHEDULE_MASK,
+    rt_executor, rt_status_is_fatal, rt_stream_options,
 )
-from rtcore._buffer cimport Buffer, plan_buffer
+from rtcore._buffer cimport Buffer, is_foreign_array, plan_buffer
 from rtcore._callback cimport DispatcherBridge
-from rtcore._device cimport Backend, to_index
+from rtcore._device cimport Backend, classes, new, to_index
 from rtcore._event cimport Event, create_event, record, wait_for_event
-from rtcore._graph cimport Recording, begin_capture
+from rtcore._graph cimport Recording, abandon_dropped, begin_capture
 from rtcore._lifetime cimport Disposer, start_threads
-from rtcore._memory cimport Memory, allocate, allocate_ordered, memory_info, to_alignment
+from rtcore._memory cimport Memory, allocate, memory_info, to_alignment
+from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport process
-from rtcore._timeline cimport open_timeline
+from rtcore._scratch cimport Stack
+from rtcore._temporaries cimport GraphArena
+from rtcore._timeline cimport Capture, borrow_timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
+
+import threading
 
 from rtcore._errors import CaptureError, ClosedError
 
@@ -33,12 +39,60 @@ cdef int NON_BLOCKING = 1
 cdef object ZERO = 0
 
 
-cdef inline Buffer label(Buffer buffer, object semantic):
-    if semantic is not None:
-        if not isinstance(semantic, str):
-            raise TypeError(f"semantic must be a string, not {type(semantic).__name__}")
-        (<Memory>buffer.resource).semantic = semantic
+cdef inline Tags tags_of(object semantic, object key, object subkey):
+    return None if semantic is None and key is None and subkey is None else to_tags(semantic, key, subkey)
+
+
+cdef inline Memory obtain(
+    object source, DeviceCore device, uint64_t nbytes, uint64_t alignment, Stream stream, Tags tags,
+):
+    if source is None or not nbytes:
+        return allocate(device, 0, 0, source is not device.memory_source)
+    return (<Allocator>source).obtain(device, nbytes, alignment, stream, tags)
+
+
+cdef inline Capture capture_on(Timeline timeline):
+    if timeline.exposed:
+        timeline.device.check_usable()
+        timeline.lock(NULL)  # finds out about another library's capture
+        timeline.turn.give()
+    return timeline.capture
+
+
+cdef Buffer attach_captured(
+    Buffer buffer, Timeline timeline, Capture capture, GraphArena arena, uint64_t alignment, Tags tags,
+):
+    """Ordinary memory that the graph owns. Memory nodes would limit a graph to one executable."""
+    cdef DeviceCore device = timeline.device
+    device.check_usable()
+    if arena is None or not buffer.size:
+        buffer.attach(obtain(device.memory_source, device, buffer.size, alignment, None, tags), 0)
+    else:
+        buffer.attach(arena.take(timeline, buffer.size, alignment, tags), 0)
+    if not capture.ended:
+        capture.hold(buffer.resource)
     return buffer
+
+
+cdef inline Buffer label(Buffer buffer, object semantic, bint movable):
+    if semantic is not None:
+        (<Memory>buffer.resource).semantic = semantic
+    (<Memory>buffer.resource).movable = movable
+    return buffer
+
+
+cdef Allocator check_allocator(DeviceCore device, object allocator, bint pinned):
+    device.check_usable()
+    if not isinstance(allocator, Allocator):
+        raise TypeError(f"expected an rt.Allocator, not {type(allocator).__name__}")
+    if (<Allocator>allocator).pinned != pinned:
+        raise ValueError(
+            "a pinned allocator is a pool or a tracker on top of the device's own pinned allocator"
+            if pinned else "this allocator gives pinned host memory; set it as pinned_allocator"
+        )
+    if (<Allocator>allocator).home is not None:
+        (<Allocator>allocator).bind(device)
+    return allocator
 
 
 cdef class Device(DeviceCore):
@@ -51,7 +105,26 @@ cdef class Device(DeviceCore):
         self.open(backend, index)
         self.service = open_timeline(self, &options, None)
         (<Timeline>self.service).owners += 1
+        self.memory_source, self.pinned_source = backend_allocator(self, False), backend_allocator(self, True)
         start_threads(self)
+
+    @property
+    def allocator(self):
+        """Where new buffers get their memory. Each returns it to the allocator that it came from."""
+        return self.memory_source
+
+    @allocator.setter
+    def allocator(self, allocator) -> None:
+        self.memory_source = check_allocator(self, allocator, False)
+
+    @property
+    def pinned_allocator(self):
+        """Where `pinned` gets its memory: at first a pool."""
+        return self.pinned_source
+
+    @pinned_allocator.setter
+    def pinned_allocator(self, allocator) -> None:
+        self.pinned_source = check_allocator(self, allocator, True)
 
     @property
     def handle(self) -> int:
@@ -117,6 +190,27 @@ cdef class Device(DeviceCore):
         timeline.permanent = permanent
         stream.own(timeline)
         stream.device, stream.priority, stream.dispatcher = self, options.priority, dispatcher
+        stream.native_flags = NON_BLOCKING
+        return stream
+
+    def _wrap_stream(self, uintptr_t handle, lender):
+        cdef Stream stream = <Stream>new(classes.stream)
+        cdef Timeline timeline = None, known
+        cdef uint32_t flags = NON_BLOCKING
+        self.check_usable()
+        cdef int status = self.table.stream_inspect(self.native, <void*>handle, &stream.priority, &flags)
+        if status != RT_NOT_FOUND and status != RT_NOT_SUPPORTED:
+            self.check(status, "wrap a stream")
+        # All wrappers of one stream share its bookkeeping.
+        for known in tuple(self.timelines):
+            if known.native == <void*>handle and known.owners and not known.retired:
+                timeline = known
+        if timeline is None:
+            if status != RT_OK:
+                raise ValueError(f"{handle:#x} is not a stream of {self.label}")
+            timeline = borrow_timeline(self, <void*>handle, lender)
+        stream.own(timeline)
+        stream.device, stream.lender, stream.native_flags = self, lender, flags
         return stream
 
     def _load(self, program, bytes image not None):
@@ -126,15 +220,22 @@ cdef class Device(DeviceCore):
         """A new event. Waits on a `blocking` one sleep from the start, whatever the schedule."""
         return create_event(self, timing, blocking)
 
-    def empty(self, shape, dtype="uint8", *, alignment=None, semantic=None):
-        """Uninitialised memory, ready for any stream."""
+    def empty(
+        self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None,
+        bint movable=False,
+    ):
+        """Uninitialised memory, ready for any stream. The tags are for a tracking allocator."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
-        return label(buffer.attach(allocate(self, buffer.size, to_alignment(alignment), False), 0), semantic)
+        cdef Memory memory = obtain(
+            self.memory_source, self, buffer.size, to_alignment(alignment), None, tags_of(semantic, key, subkey))
+        return label(buffer.attach(memory, 0), semantic, movable)
 
-    def pinned(self, shape, dtype="uint8"):
+    def pinned(self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None):
         """Uninitialised page-locked host memory, which kernels can also read. `.array` views it."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
-        return buffer.attach(allocate(self, buffer.size, 0, True), 0)
+        cdef Memory memory = obtain(
+            self.pinned_source, self, buffer.size, to_alignment(alignment), None, tags_of(semantic, key, subkey))
+        return label(buffer.attach(memory, 0), semantic, False)
 
     def memory_info(self) -> tuple:
         """(free, total) in bytes."""
@@ -146,6 +247,8 @@ cdef class Device(DeviceCore):
 
     def synchronize(self, timeout=None) -> None:
         """Waits for all work queued through rtcore; with no timeout, then for other libraries' work too."""
+        if process.observed and intercepting(self):
+            return intercept("Device.synchronize", self, (timeout,), None)
         cdef Patience patience
         cdef Timeline timeline
         cdef int status
@@ -173,6 +276,7 @@ cdef class Device(DeviceCore):
 
 
 cdef int refuse_if_capturing(DeviceCore device) except -1:
+    abandon_dropped()
     for timeline in tuple(device.timelines):
         if (<Timeline>timeline).capturing():
             raise CaptureError(
@@ -180,6 +284,10 @@ cdef int refuse_if_capturing(DeviceCore device) except -1:
                 "capture first, or synchronise the other streams one by one."
             )
     return 0
+
+
+cdef object import_argument(Stream stream, object value):
+    return classes.import_array(value, stream, False) if is_foreign_array(value) else value
 
 
 cdef class Stream(Owner):
@@ -198,9 +306,9 @@ cdef class Stream(Owner):
 
     @property
     def flags(self) -> int:
-        """Always CU_STREAM_NON_BLOCKING."""
+        """CU_STREAM_NON_BLOCKING, unless it is another library's stream."""
         self.timeline()
-        return NON_BLOCKING
+        return self.native_flags
 
     @property
     def capturing(self) -> bool:
@@ -214,42 +322,104 @@ cdef class Stream(Owner):
         return self.resource is None
 
     def _close(self) -> None:
-        self.recording = None
+        self.recording = self.stacks = None
         self.disown()
+        self.lender = None
 
-    def empty(self, shape, dtype="uint8", *, alignment=None, semantic=None):
+    def empty(
+        self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None,
+        bint movable=False,
+    ):
         """Uninitialised memory that is allocated and freed in this stream's order."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
         cdef uint64_t aligned = 0 if alignment is None else to_alignment(alignment)
-        return label(buffer.attach(allocate_ordered(self.timeline(), buffer.size, aligned), 0), semantic)
+        cdef Tags tags = tags_of(semantic, key, subkey)
+        cdef Timeline timeline = self.timeline()
+        cdef Capture capture = capture_on(timeline)
+        if capture is None:
+            buffer.attach(
+                obtain(timeline.device.memory_source, timeline.device, buffer.size, aligned, self, tags), 0)
+        else:
+            attach_captured(buffer, timeline, capture, capture.temporaries, aligned, tags)
+        return label(buffer, semantic, movable)
+
+    def scratch(self, shape, dtype="uint8", *, alignment=None):
+        """Workspace for work on this stream, from memory kept for this thread. Use it in a `with` block."""
+        cdef Buffer buffer = plan_buffer(shape, dtype)
+        cdef uint64_t aligned = 0 if alignment is None else to_alignment(alignment)
+        cdef Timeline timeline = self.timeline()
+        cdef Capture capture = capture_on(timeline)
+        cdef GraphArena arena
+        if capture is not None:
+            arena = capture.temporaries or capture.scratch
+            if arena is None and not capture.foreign:
+                arena = GraphArena.__new__(GraphArena)
+                arena.serve(capture, timeline)
+                capture.scratch = arena
+            attach_captured(buffer, timeline, capture, arena, aligned, to_tags("workspace", None, None))
+            return label(buffer, "workspace", False)
+        if not buffer.size:
+            return self.empty(shape, dtype)
+        if self.stacks is None:
+            self.stacks = threading.local()
+        stacks = self.stacks
+        stack = getattr(stacks, "stack", None)
+        if stack is None:
+            stack = stacks.stack = Stack.__new__(Stack)
+        self.timeline()
+        return buffer.attach((<Stack>stack).take(self, buffer.size, aligned), 0)
 
     def copy(self, dst, src) -> None:
-        """Queues a copy between buffers or host arrays of equal size and dtype."""
+        """Queues a copy between buffers, host arrays or other libraries' arrays of equal size and dtype."""
+        if type(dst) is not classes.buffer and is_foreign_array(dst):
+            dst = classes.import_array(dst, self, True)
+        if type(src) is not classes.buffer and is_foreign_array(src):
+            src = classes.import_array(src, self, True)
+        if process.observed and intercepting(self):
+            return intercept("Stream.copy", self, (dst, src), None)
         _transfer.copy(self.timeline(), dst, src)
 
     def fill(self, buffer, value) -> None:
         """Queues setting every element to `value`, converted to the buffer's dtype."""
+        if is_foreign_array(buffer):
+            buffer = classes.import_array(buffer, self, False)
+        if process.observed and intercepting(self):
+            return intercept("Stream.fill", self, (buffer, value), None)
         _transfer.fill(self.timeline(), buffer, value)
 
     def launch(self, kernel, grid, block, *args, shared=0) -> None:
         """Queues a kernel, with its arguments checked against its signature."""
+        cdef Py_ssize_t foreign
+        if process.observed and intercepting(self):
+            args = tuple([import_argument(self, argument) for argument in args])
+            return intercept("Stream.launch", self, (kernel, grid, block) + args, {"shared": shared})
         if shared is None:
             raise TypeError("shared must be an integer, not None")
-        _kernel.launch(
-            self.timeline(), kernel, grid, block, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args),
-            None if shared is ZERO else shared,
-        )
+        while True:
+            foreign = _kernel.launch(
+                self.timeline(), kernel, grid, block, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args),
+                None if shared is ZERO else shared,
+            )
+            if not foreign:
+                return
+            args = args[:foreign - 1] + (classes.import_array(args[foreign - 1], self, False),) + args[foreign:]
 
     def call(self, fn, *args) -> None:
         """Queues `fn(*args)`. It must not call CUDA or rtcore; the stream's next wait raises its exception."""
+        if process.observed and intercepting(self):
+            return intercept("Stream.call", self, (fn,) + args, None)
         _callback.call(self.timeline(), fn, args)
 
     def parallel(self, fn, parallelism) -> None:
         """On a CPU stream, queues `fn(index, thread_id)` for each index below `parallelism`."""
+        if process.observed and intercepting(self):
+            return intercept("Stream.parallel", self, (fn, parallelism), None)
         _callback.parallel(self.timeline(), fn, parallelism)
 
     def record(self, event=None):
         """Marks this point of the stream with `event`, or with a new event, and returns it."""
+        if process.observed and intercepting(self):
+            return intercept("Stream.record", self, (event,), None)
         cdef Timeline timeline = self.timeline()
         if event is None:
             event = create_event(timeline.device, True, False)
@@ -260,6 +430,8 @@ cdef class Stream(Owner):
 
     def wait(self, event_or_stream) -> None:
         """Makes later work on this stream wait for an event, or for all work now on another stream."""
+        if process.observed and intercepting(self):
+            return intercept("Stream.wait", self, (event_or_stream,), None)
         cdef Timeline other, timeline = self.timeline()
         cdef Event event
         if isinstance(event_or_stream, Event):
@@ -276,6 +448,8 @@ cdef class Stream(Owner):
 
     def query(self) -> bool:
         """Whether all queued work is done."""
+        if process.observed and intercepting(self):
+            return intercept("Stream.query", self, (), None)
         cdef Timeline timeline = self.timeline()
         cdef bint done = timeline.reached(timeline.everything())
         timeline.collect()
@@ -286,6 +460,8 @@ cdef class Stream(Owner):
 
     def synchronize(self, timeout=None) -> None:
         """Waits for all queued work, and raises the exception of a call that failed."""
+        if process.observed and intercepting(self):
+            return intercept("Stream.synchronize", self, (timeout,), None)
         cdef Patience patience
         cdef Timeline timeline = self.timeline()
         begin_wait(&patience, timeout)
@@ -296,8 +472,10 @@ cdef class Stream(Owner):
         if timeline.fault is not None:
             timeline.raise_fault()
 
-    def _begin_capture(self, int mode, tuple keep not None, bint remember):
-        recording = begin_capture(self.timeline(), mode, keep)
+    def _begin_capture(self, int mode, tuple keep not None, bint remember, temporaries):
+        if process.observed and intercepting(self):
+            return intercept("Stream._begin_capture", self, (mode, keep, remember, temporaries), None)
+        recording = begin_capture(self.timeline(), mode, keep, temporaries)
         if remember:
             self.recording = recording
         return recording

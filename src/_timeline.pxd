@@ -18,6 +18,8 @@ cdef class Capture:
     cdef bint ended
     cdef bint foreign
     cdef uint64_t id
+    cdef object temporaries  # the arena that it shares with other captures
+    cdef object scratch      # an arena of its own
 
     cdef int hold(self, Resource resource) except -1
     cdef int enrol(self, Timeline timeline) except -1
@@ -28,6 +30,7 @@ cdef class Fence:
     cdef Timeline timeline
     cdef void* event
     cdef uint64_t count
+    cdef uint64_t operations  # of `count`, those that were real
 
 
 @cython.final
@@ -35,12 +38,16 @@ cdef class Timeline(Progress):
     cdef void* native
     cdef Turn turn
     cdef uint64_t current  # the count of the operation being queued, else 0
+    cdef uint64_t looks    # counts that went to waits and queries, not to operations
+    cdef uint64_t last_free  # the count of its latest stream-ordered free
     cdef Capture capture
     cdef bint exposed      # other libraries know the handle, so may queue on it or capture it
+    cdef bint borrowed     # another library's, which rtcore must not destroy
+    cdef bint returned     # borrowed and let go of: only its fences may be touched
     cdef bint runs_inline
     cdef bint permanent
     cdef bint gone
-    cdef object executor
+    cdef object executor   # or the owner of a borrowed stream
     cdef object fences
     cdef vector[void*] spare_events
     cdef object error
@@ -61,7 +68,11 @@ cdef class Timeline(Progress):
     cdef int follow_foreign_capture(self) except -1
     cdef bint capturing(self) except -1
     cdef int catch_up(self) except -1
+    cdef bint is_far_ahead(self) noexcept
     cdef int fence(self) except -1
+    cdef Fence covering(self, uint64_t count)
+    cdef Fence mark(self, uint64_t count)
+    cdef uint64_t so_far(self) noexcept
     cdef int absorb(self, int status, uint64_t count) except -1
     cdef int check_fences(self) except -1
     cdef int check_stream(self) except -1
@@ -73,9 +84,11 @@ cdef class Timeline(Progress):
     cdef int fail_call(self, object error, uint64_t count) except -1
     cdef int report(self, uint64_t count) except -1
     cdef int raise_fault(self) except -1
+    cdef int give_back(self) except -1
 
 
 cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor)
+cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner)
 cdef int wait_for_uses(Resource resource, Patience* patience) except -1
 cdef bint uses_done(Resource resource) except -1
 cdef int probe(DeviceCore device) except -1

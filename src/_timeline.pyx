@@ -12,18 +12,25 @@ from rtcore._backend cimport (
 )
 from rtcore._lifetime cimport hold, keep_until_called, stop_keeping
 from rtcore._process cimport in_callback, process
-from rtcore._waiting cimport begin_wait, keep_waiting, poll, pthread_self
+from rtcore._waiting cimport begin_wait, keep_waiting, nap, poll, pthread_self
 
 import copy
 from collections import deque
 
-from rtcore._errors import CaptureError, ClosedError
+from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef enum:
     FENCE_INTERVAL = 256
     # A producer waits when it is this many operations ahead, or its stream alone holds this many bytes.
     MAX_AHEAD = 4096
     MAX_PARKED_BYTES = 256 << 20
+
+
+cdef object capturing_since():
+    return CaptureError(
+        "The work is on a stream that has since begun a capture, and cannot be waited for until that "
+        "capture ends."
+    )
 
 
 @cython.final
@@ -35,6 +42,7 @@ cdef class Capture:
         self.holds, self.objects, self.members = {}, [], []
 
     cdef int hold(self, Resource resource) except -1:
+        resource = resource.stand_in(self)
         if resource not in self.holds:
             self.holds[resource] = hold(resource, None)
         return 0
@@ -118,13 +126,15 @@ cdef class Timeline(Progress):
             raise self.device.error(status, doing)
         if self.runs_inline and self.capture is None:
             self.check_stream()
+            if self.troubled and isinstance(self.error, KeyboardInterrupt):
+                self.report(UINT64_MAX)
         return 0
 
     cdef int lock(self, Patience* patience) except -1:
         """Takes the turn, with `capture` up to date."""
         self.turn.take(patience)
         try:
-            if self.gone:
+            if self.gone or self.returned:
                 raise ClosedError("The stream is closed.")
             self.follow_foreign_capture()
         except BaseException:
@@ -159,7 +169,7 @@ cdef class Timeline(Progress):
         cdef uint64_t id
         if self.capture is not None and not self.capture.foreign:
             return True
-        if self.exposed and not self.gone:
+        if self.exposed and not (self.gone or self.returned):
             status = self.device.table.capture_find(self.device.native, self.native, &active, &id)
             if status != RT_NOT_SUPPORTED:
                 self.device.check(status, "ask whether a stream is capturing")
@@ -173,6 +183,9 @@ cdef class Timeline(Progress):
             self.raise_fault()
         if self.submitted < self.checkpoint:
             return 0
+        begin_wait(&patience, None)
+        while self.device.paused_by and self.device.paused_by != pthread_self():
+            nap(&patience)
         self.lock(NULL)
         self.owners += 1
         try:
@@ -183,10 +196,7 @@ cdef class Timeline(Progress):
                 self.turn.give()
             self.check_fences()
             self.collect()
-            begin_wait(&patience, None)
-            while self.fences and (
-                self.submitted - self.completed > MAX_AHEAD or self.parked_bytes > MAX_PARKED_BYTES
-            ):
+            while self.is_far_ahead():
                 self.wait((<Fence>self.fences[0]).count, &patience)
         finally:
             self.drop()
@@ -195,6 +205,12 @@ cdef class Timeline(Progress):
             self.raise_fault()
         self.checkpoint = self.submitted + FENCE_INTERVAL
         return 0
+
+    cdef bint is_far_ahead(self) noexcept:
+        return len(self.fences) > 0 and (
+            self.submitted - self.looks - (<Fence>self.fences[0]).operations >= MAX_AHEAD
+            or self.parked_bytes > MAX_PARKED_BYTES
+        )
 
     # Learning how far the stream has got
 
@@ -208,6 +224,7 @@ cdef class Timeline(Progress):
             return 0
         fence = Fence.__new__(Fence)
         fence.timeline, fence.count = self, count
+        fence.operations = self.submitted - self.looks
         cdef void* event = NULL
         if not self.spare_events.empty():
             event = self.spare_events.back()
@@ -224,6 +241,42 @@ cdef class Timeline(Progress):
         if self.completed < count and not (self.exposed and self.capturing()):
             self.fences.append(fence)
         return 0
+
+    cdef Fence covering(self, uint64_t count):
+        """The first fence behind the first `count` operations, if there is one."""
+        cdef Fence fence
+        if self.fences and (<Fence>self.fences[-1]).count >= count:
+            for fence in self.fences:
+                if fence.count >= count:
+                    return fence
+        return None
+
+    cdef Fence mark(self, uint64_t count):
+        """A fence behind the first `count` operations, recorded now if need be. None if they are done."""
+        if self.completed < count and self.covering(count) is None:
+            self.lock(NULL)
+            self.owners += 1
+            try:
+                if self.capture is None:
+                    self.fence()
+            finally:
+                self.turn.give()
+                self.drop()
+        if self.completed >= count:
+            return None
+        cdef Fence fence = self.covering(count)
+        if fence is None:
+            self.device.check_usable()
+            raise capturing_since()
+        return fence
+
+    cdef uint64_t so_far(self) noexcept:
+        """A count that stands for all work so far, other libraries' too. It cannot fail."""
+        if self.exposed and not (self.gone or self.returned):
+            if self.capture is None or self.capture.foreign:
+                self.submitted += 1
+                self.looks += 1
+        return self.submitted
 
     cdef int absorb(self, int status, uint64_t count) except -1:
         """Takes in the answer to a query about the first `count` operations."""
@@ -302,7 +355,9 @@ cdef class Timeline(Progress):
                 "A capturing stream cannot be waited on or queried, as its work is recorded and not run. "
                 "End the capture and launch the graph first."
             )
-        self.submitted += 1
+        if not self.returned:
+            self.submitted += 1
+            self.looks += 1
         return self.submitted
 
     cdef int wait(self, uint64_t count, Patience* patience) except -1:
@@ -311,11 +366,8 @@ cdef class Timeline(Progress):
         self.owners += 1
         try:
             while self.completed < count and self.device.fault is None:
-                fence = None
-                if self.fences and (<Fence>self.fences[-1]).count >= count:
-                    for fence in self.fences:
-                        if fence.count >= count:
-                            break
+                fence = self.covering(count)
+                if fence is not None:
                     self.absorb(
                         poll(self.device, self.device.table.event_query, fence.event, patience, NULL),
                         fence.count,
@@ -342,10 +394,7 @@ cdef class Timeline(Progress):
         if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
             return 0
         if self.capturing():
-            raise CaptureError(
-                "The work is on a stream that has since begun a capture, and cannot be waited for until "
-                "that capture ends."
-            )
+            raise capturing_since()
         status = poll(self.device, self.device.table.stream_query, self.native, patience, &self.turn.contended)
         self.absorb(status, covered)
         if status == RT_NOT_READY and self.turn.contended:
@@ -357,6 +406,8 @@ cdef class Timeline(Progress):
     cdef int fail_call(self, object error, uint64_t count) except -1:
         if self.error is None:
             self.error, self.error_count, self.later_errors = error, count, 0
+        elif isinstance(error, KeyboardInterrupt):
+            error.__context__, self.error = self.error, error
         else:
             self.later_errors += 1
         self.troubled = True
@@ -393,9 +444,26 @@ cdef class Timeline(Progress):
     cdef int retire(self) except -1:
         if self.gone:
             return 0
-        if self.exposed:
+        if self.borrowed:
+            self.give_back()
+        elif self.exposed:
             self.submitted += 1
         return self.settle()
+
+    cdef int give_back(self) except -1:
+        """Fences a borrowed stream's work, as its owner may destroy it from now on."""
+        if self.returned or self.turn.holder or in_callback():
+            return 0
+        self.turn.holder = pthread_self()
+        try:
+            if self.completed < self.submitted and not self.capturing():
+                self.fence()
+        except Error:
+            pass  # it stays in use, as below
+        finally:
+            self.turn.give()
+        self.returned = self.completed >= self.submitted or self.covering(self.submitted) is not None
+        return 0
 
     cdef bint pending(self) noexcept:
         self.count = self.submitted
@@ -417,18 +485,32 @@ cdef class Timeline(Progress):
         with nogil:
             for event in self.spare_events:
                 status = self.device.table.event_destroy(self.device.native, event) or status
-            status = self.device.table.stream_destroy(self.device.native, self.native) or status
+            if not self.borrowed:
+                status = self.device.table.stream_destroy(self.device.native, self.native) or status
         self.spare_events.clear()
         self.executor = None
         return status
 
 
-cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor):
-    cdef int status
+cdef Timeline new_timeline(DeviceCore device, object executor):
     cdef Timeline timeline = Timeline.__new__(Timeline)
     device.check_usable()
-    timeline.device, timeline.executor, timeline.runs_inline = device, executor, options.run_inline
+    timeline.device, timeline.executor = device, executor
     timeline.turn, timeline.fences, timeline.checkpoint = Turn.__new__(Turn), deque(), FENCE_INTERVAL
+    return timeline
+
+
+cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner):
+    cdef Timeline timeline = new_timeline(device, owner)
+    timeline.native, timeline.borrowed, timeline.exposed = native, True, True
+    device.timelines.add(timeline)
+    return timeline
+
+
+cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor):
+    cdef int status
+    cdef Timeline timeline = new_timeline(device, executor)
+    timeline.runs_inline = options.run_inline
     with nogil:
         status = device.table.stream_create(device.native, options, &timeline.native)
     device.check(status, "create a stream")

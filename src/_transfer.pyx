@@ -5,11 +5,10 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_CheckBuffer
 from libc.stdint cimport uint32_t, uint64_t
 
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK
-from rtcore._buffer cimport BYTE, Buffer, Element, memory_behind, to_element
+from rtcore._buffer cimport BYTE, Buffer, Element, memory_behind, plan_buffer, to_element
 from rtcore._device cimport DeviceCore
 from rtcore._lifetime cimport Keep, Resource, keep
 from rtcore._memory cimport Memory
-from rtcore._timeline cimport wait_for_uses
 from rtcore._waiting cimport Patience, begin_wait
 
 import numbers
@@ -120,6 +119,10 @@ cdef class Side:
         PyBuffer_Release(&view)
         return address
 
+    cdef Buffer whole(self):
+        """A buffer to wait on for the work on this side's memory."""
+        return plan_buffer(0, "uint8").attach(self.memory, 0) if self.buffer is None else self.buffer
+
     cdef DeviceCore device_holding(self):
         """The device whose own memory this is; None for host memory."""
         return None if self.memory is None or self.memory.on_host else self.memory.device
@@ -141,7 +144,9 @@ cdef object to_array(object operand, str role):
             f"the {role} of a copy must be a buffer, a NumPy array or bytes, not {type(operand).__name__}"
         )
     view = memoryview(operand)
-    return np.asarray(view.cast("B") if view.format == "c" and view.c_contiguous else view)
+    if view.format.lstrip("@=<>!") == "c" and view.c_contiguous:
+        return np.frombuffer(view, np.uint8)
+    return np.asarray(view)
 
 
 def as_array(operand):
@@ -255,14 +260,12 @@ cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Side target, Side s
 
 def prepare_blocking_copy(target, source):
     """Checks a copy, and waits for the work on both ends. Returns the device that should do it, or None."""
-    cdef Patience patience
     cdef Side side, to = Side(target, True), start = Side(source, False)
     check_sides(to, start)
-    begin_wait(&patience, None)
     device = None
     for side in (start, to):
         if side.memory is not None:
-            wait_for_uses(side.memory, &patience)
+            side.whole().synchronize()
             device = side.memory.device
     return to.device_holding() or start.device_holding() or device
 

@@ -43,3 +43,5 @@ cdef bint expired(Patience* patience) noexcept
 cdef int keep_waiting(Patience* patience) except -1
 cdef int nap(Patience* patience) except -1
 cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop) except -1
+cdef int poll_released(
+    DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop) except -1 nogil

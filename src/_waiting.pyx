@@ -99,10 +99,19 @@ cdef int nap(Patience* patience) except -1:
 
 cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop) except -1:
     """Queries for one slice, or until `stop` is set. The driver's own waits could not be interrupted."""
-    cdef void* native = device.native
-    cdef int status = query(native, target, 0)
+    cdef int status = query(device.native, target, 0)
     if status != RT_NOT_READY:
         return status
+    with nogil:
+        return poll_released(device, query, target, patience, stop)
+
+
+cdef int poll_released(
+    DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop,
+) except -1 nogil:
+    """`poll` for a caller that has let go of the GIL, and knows that the work was not done just now."""
+    cdef void* native = device.native
+    cdef int status = RT_NOT_READY
     cdef bint backend_sleeps = device.traits & RT_QUERIES_CAN_SLEEP
     cdef int schedule = RT_SCHEDULE_BLOCKING if patience.sleep_at_once else device.wait_schedule
     cdef uint64_t waited, pause, now = now_ns(), end = slice_end(patience, now)
@@ -111,18 +120,17 @@ cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patienc
         awake = 0
     elif schedule == RT_SCHEDULE_SPIN or schedule == RT_SCHEDULE_YIELD:
         awake = <uint64_t>-1
-    with nogil:
-        while status == RT_NOT_READY and now < end and not (stop != NULL and (<volatile bint*>stop)[0]):
-            waited, pause = now - patience.started, 0
-            if waited < awake:
-                if schedule == RT_SCHEDULE_YIELD or (schedule != RT_SCHEDULE_SPIN and waited > SPIN_NS):
-                    sched_yield()
-            elif backend_sleeps:
-                pause = min(end - now, <uint64_t>(SLICE_NS if stop == NULL else LONGEST_NAP_NS))
-            else:
-                sleep_ns(min(end - now, nap_length(waited)))
-            status = query(native, target, pause)
-            now = now_ns()
+    while status == RT_NOT_READY and now < end and not (stop != NULL and (<volatile bint*>stop)[0]):
+        waited, pause = now - patience.started, 0
+        if waited < awake:
+            if schedule == RT_SCHEDULE_YIELD or (schedule != RT_SCHEDULE_SPIN and waited > SPIN_NS):
+                sched_yield()
+        elif backend_sleeps:
+            pause = min(end - now, <uint64_t>(SLICE_NS if stop == NULL else LONGEST_NAP_NS))
+        else:
+            sleep_ns(min(end - now, nap_length(waited)))
+        status = query(native, target, pause)
+        now = now_ns()
     return status
 
 

@@ -6,11 +6,13 @@ Importing it starts nothing. Begin with `rtcore.device()`.
 import typing as _typing
 
 from rtcore._core import wiring as _wiring
+from rtcore._core.allocators import Allocator, PoolAllocator, Temporaries, TrackingAllocator
 from rtcore._core.backends import register_backend
-from rtcore._core.buffer import Buffer, copy
+from rtcore._core.buffer import Buffer, copy, from_dlpack
 from rtcore._core.device import Device
 from rtcore._core.dispatchers import Dispatcher, InlineDispatcher, ThreadDispatcher
 from rtcore._core.graph import Executable, Graph
+from rtcore._core.include import get_include
 from rtcore._core.module import Kernel, Module
 from rtcore._core.registry import current_device, current_stream, device, device_counts, devices, init
 from rtcore._core.status import check, error_name
@@ -35,6 +37,7 @@ if _typing.TYPE_CHECKING:
     from rtcore._compiler.program import Program
 
 __all__ = [
+    "Allocator",
     "Buffer",
     "CaptureError",
     "ClosedError",
@@ -54,11 +57,14 @@ __all__ = [
     "Module",
     "OutOfMemoryError",
     "OverloadedError",
+    "PoolAllocator",
     "Program",
     "RaceError",
     "Stream",
+    "Temporaries",
     "ThreadDispatcher",
     "Timer",
+    "TrackingAllocator",
     "UnsupportedError",
     "check",
     "copy",
@@ -68,6 +74,8 @@ __all__ = [
     "device_counts",
     "devices",
     "error_name",
+    "from_dlpack",
+    "get_include",
     "init",
     "register_backend",
     "versions",

@@ -117,4 +117,6 @@ def unavailable(what: str, cause: Exception) -> DeviceUnavailableError:
         return DeviceUnavailableError(
             f"{what}. {cause}", code=cause.code, name=cause.name, call=cause.call, fatal=cause.fatal
         )
-    return DeviceUnavailableError(f"{what}: {type(cause).__name__}: {cause}. Repair it, or use another device.")
+    return DeviceUnavailableError(
+        f"{what}: {type(cause).__name__}: {cause}. Repair it, or use another device."
+    )

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from rtcore import _buffer, _transfer
-from rtcore._core import current
+from rtcore import _buffer, _milestone, _transfer
+from rtcore._core import awaiting, current
 from rtcore._errors import ClosedError
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from numpy.typing import DTypeLike, NDArray
+
+    from rtcore._core.stream import Stream
 
 
 class Buffer(_buffer.Buffer):
@@ -27,6 +31,50 @@ class Buffer(_buffer.Buffer):
         copy(array, self)
         return array
 
+    @contextmanager
+    def locked(self) -> Iterator[Self]:
+        """Keeps a movable buffer where it is inside a `with` block, so that `ptr` can be used."""
+        view = self.view()  # the lock is undone even if the block closes this buffer
+        view.lock()
+        try:
+            yield self
+        finally:
+            view.unlock()
+            view.close()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return awaiting.wait_for("Buffer.__await__", self, _milestone.of_buffer)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if not self._on_host:
+            raise TypeError("device memory does not become a NumPy array by itself; numpy() copies it")
+        array = np.asarray(self._settled_array(), dtype)
+        return array.copy() if copy else array
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A DLPack capsule. The consumer's stream, or for host memory this call, waits for queued work."""
+        from rtcore._core import interop
+
+        return interop.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from rtcore._core import interop
+
+        return interop.dlpack_device(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        from rtcore._core import interop
+
+        return interop.to_cuda_array_interface(self)
+
     def __enter__(self) -> Self:
         if self.closed:
             raise ClosedError("The buffer is closed.")
@@ -40,8 +88,26 @@ class Buffer(_buffer.Buffer):
         return f"<rtcore.Buffer {self.dtype}{list(self.shape)} on {self.device}{state}>"
 
 
+def from_dlpack(obj: object) -> Buffer:
+    """Another library's contiguous array as a buffer, with no copy. It is ready for the current stream."""
+    from rtcore._core import interop
+
+    return interop.from_dlpack(obj)
+
+
+def import_array(source: object, user: Stream | None, for_copy: bool) -> Any:
+    from rtcore._core import interop
+
+    return interop.import_array(source, user, for_copy)
+
+
+def as_operand(operand: object) -> object:
+    return import_array(operand, None, True) if _buffer.needs_import(operand) else operand
+
+
 def copy(dst: object, src: object) -> None:
-    """Copies between buffers and host arrays, after the work queued on either, and waits."""
+    """Copies between buffers and arrays, after the work queued on either, and waits."""
+    dst, src = as_operand(dst), as_operand(src)
     device = _transfer.prepare_blocking_copy(dst, src)
     if device is None:
         from rtcore._core import registry

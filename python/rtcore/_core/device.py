@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -10,7 +11,8 @@ import numpy as np
 
 from rtcore import _rt, _transfer
 from rtcore._core import current, dispatchers
-from rtcore._core.buffer import Buffer, copy
+from rtcore._core.allocators import PoolAllocator
+from rtcore._core.buffer import Buffer, as_operand, copy
 from rtcore._core.module import Module, load
 from rtcore._core.stream import DefaultStream, Stream
 from rtcore._device import Backend
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from rtcore._compiler.program import Program
 
 _SCHEDULES = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
+_PINNED_BLOCK_SIZE = 2 << 20
+_PINNED_MAX_IDLE = 256 << 20
+_LEGACY_STREAM, _PER_THREAD_STREAM, _LOWEST_HANDLE = 1, 2, 4096
 
 
 class DeviceAttributes(NamedTuple):
@@ -64,6 +69,12 @@ class Device(_rt.Device):
         device._compiler = device._dispatcher = None
         inline = dispatchers.InlineDispatcher() if device._is_host else None
         device._default_stream = device._stream(DefaultStream, 0, inline, None, device._is_host, True)
+        device.pinned_allocator = PoolAllocator(
+            device.pinned_allocator,
+            limit=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
+            block_size=_PINNED_BLOCK_SIZE,
+            max_idle=_PINNED_MAX_IDLE,
+        )
         return device
 
     @property
@@ -119,6 +130,41 @@ class Device(_rt.Device):
         inline = isinstance(dispatcher, dispatchers.InlineDispatcher)
         return self._stream(Stream, priority, dispatcher, executor, inline, False)
 
+    def wrap_stream(self, handle_or_object: Any) -> Stream:
+        """Borrows a stream, by its handle or `__cuda_stream__`. It must last until the result is closed."""
+        lender = handle = handle_or_object
+        if isinstance(lender, Stream):
+            handle = lender.handle
+        elif hasattr(lender, "__cuda_stream__"):
+            protocol = lender.__cuda_stream__
+            version, handle = protocol() if callable(protocol) else protocol
+            if version != 0:
+                raise TypeError(f"__cuda_stream__ has version {version!r}; rtcore knows version 0")
+        if isinstance(handle, bool) or not hasattr(handle, "__index__"):
+            raise TypeError(f"wrap_stream takes an int or __cuda_stream__, not {type(handle).__name__}")
+        handle = operator.index(handle) or _LEGACY_STREAM
+        if handle == _PER_THREAD_STREAM:
+            raise ValueError("the per-thread default stream cannot be wrapped: it differs on each thread")
+        if not (handle == _LEGACY_STREAM or _LOWEST_HANDLE <= handle < 2**64):
+            raise ValueError(f"{handle} is not the handle of a stream")
+        if isinstance(lender, Stream) and lender.device is not self:
+            raise ValueError(f"a stream of {lender.device} is not a stream of {self}")
+        return self._wrap_stream(handle, lender)
+
+    def wrap(
+        self,
+        ptr: int,
+        shape: int | Iterable[int],
+        dtype: DTypeLike,
+        *,
+        owner: object = None,
+        readonly: bool = False,
+    ) -> Buffer:
+        """Memory at an address as a buffer. `owner` is kept until no buffer, graph or work uses it."""
+        from rtcore import _foreign
+
+        return _foreign.wrap(self, ptr, shape, dtype, owner, readonly)
+
     def zeros(self, shape: int | Iterable[int], dtype: DTypeLike = "uint8", **options: Any) -> Buffer:
         """Like `empty`, with every byte zero. It waits on the current stream."""
         stream = current.blocking_stream(self)
@@ -129,6 +175,7 @@ class Device(_rt.Device):
 
     def upload(self, array: object, **options: Any) -> Buffer:
         """A new buffer with an array's shape, dtype and values. It takes `empty`'s options, and waits."""
+        array = as_operand(array)
         source = array if isinstance(array, Buffer) else _transfer.as_array(array)
         current.blocking_stream(self)
         dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")

@@ -98,10 +98,11 @@ class ThreadDispatcher(Dispatcher):
         from concurrent.futures import ThreadPoolExecutor
 
         with self._lock:
-            if self.closed:
-                raise ClosedError("The dispatcher is closed.")
-            self._workers = self._workers or ThreadPoolExecutor(self.threads, "rtcore-dispatcher")
-            self._unsynced.append(self._workers.submit(task))
+            if not self.closed:
+                self._workers = self._workers or ThreadPoolExecutor(self.threads, "rtcore-dispatcher")
+                self._unsynced.append(self._workers.submit(task))
+                return
+        task()  # streams outlive their dispatcher's threads
 
     def dispatch_parallel(self, task: Callable[[int, int], object], parallelism: int) -> None:
         indices = iter(range(parallelism))

@@ -1,9 +1,15 @@
 """The public graphs and executables."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from rtcore import _graph
 from rtcore._errors import Error, GraphError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from rtcore._core.device import Device
 
 # In the order of CUgraphNodeType. Those past "host" come from other libraries.
 _NODE_KINDS = (
@@ -40,11 +46,27 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") + '"'
 
 
+def owners_in(keep: Iterable[object]) -> tuple[object, ...]:
+    # Iterating over an array or a buffer would keep its parts at best.
+    if not isinstance(keep, Iterable) or hasattr(keep, "dtype"):
+        raise TypeError(f"keep must be a list of objects, not {type(keep).__name__}")
+    return tuple(keep)
+
+
 class Graph(_graph.Graph):
     """Captured work. It owns every buffer, array, kernel and callback that the work uses."""
 
     __module__ = "rtcore"
     __slots__ = ("__weakref__",)
+
+    @staticmethod
+    def adopt(device: Device, handle: int, *, keep: Iterable[object] = ()) -> Graph:
+        """A graph that another library captured. `keep` names the owners of all that it uses.
+
+        The result is a copy, and the handle stays that library's to destroy. A graph with memory or
+        conditional nodes cannot be copied, so it is borrowed, and `keep` must name its owner too.
+        """
+        return _graph.adopt(device, handle, owners_in(keep))
 
     @property
     def nodes(self) -> list[GraphNode]:

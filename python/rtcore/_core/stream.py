@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from rtcore import _event, _rt
-from rtcore._core import current
+from rtcore import _event, _milestone, _rt
+from rtcore._core import awaiting, current
+from rtcore._core.graph import owners_in
 from rtcore._errors import CaptureError, ClosedError, Error
 
 if TYPE_CHECKING:
+    from rtcore._core.allocators import Temporaries
     from rtcore._core.graph import Graph
 
 _CAPTURE_MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
@@ -21,10 +23,7 @@ def _capture_options(mode: str, keep: Iterable[object]) -> tuple[int, tuple[obje
         raise TypeError(f"mode must be a string, not {type(mode).__name__}")
     if mode not in _CAPTURE_MODES:
         raise ValueError(f"mode must be one of {', '.join(_CAPTURE_MODES)}, not {mode!r}")
-    # Iterating over an array or a buffer would keep its parts at best.
-    if not isinstance(keep, Iterable) or hasattr(keep, "dtype"):
-        raise TypeError(f"keep must be a list of objects, not {type(keep).__name__}")
-    return _CAPTURE_MODES[mode], tuple(keep)
+    return _CAPTURE_MODES[mode], owners_in(keep)
 
 
 class Stream(_rt.Stream):
@@ -46,18 +45,39 @@ class Stream(_rt.Stream):
     def __exit__(self, *exception: object) -> None:
         current.pop(self.device, self)
 
+    def __await__(self) -> Generator[Any, None, None]:
+        return awaiting.wait_for("Stream.__await__", self, _milestone.of_stream)
+
+    @property
+    def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
+        if self.device.kind != "cuda":
+            raise AttributeError(f"a stream of {self.device} has no __cuda_stream__")
+        return lambda: (0, self.handle)
+
     def timer(self) -> Timer:
         """Times the work queued inside a `with` block, on the device."""
         return Timer(self)
 
-    def begin_capture(self, mode: str = "thread_local", *, keep: Iterable[object] = ()) -> None:
+    def begin_capture(
+        self,
+        mode: str = "thread_local",
+        *,
+        keep: Iterable[object] = (),
+        temporaries: Temporaries | None = None,
+    ) -> None:
         """From now until `end_capture`, work is recorded into a graph instead of run."""
-        self._begin_capture(*_capture_options(mode, keep), True)
+        self._begin_capture(*_capture_options(mode, keep), True, temporaries)
 
     @contextmanager
-    def capture(self, mode: str = "thread_local", *, keep: Iterable[object] = ()) -> Iterator[Graph]:
+    def capture(
+        self,
+        mode: str = "thread_local",
+        *,
+        keep: Iterable[object] = (),
+        temporaries: Temporaries | None = None,
+    ) -> Iterator[Graph]:
         """Records the work queued inside a `with` block. The graph is ready after it, and holds `keep`."""
-        recording = self._begin_capture(*_capture_options(mode, keep), False)
+        recording = self._begin_capture(*_capture_options(mode, keep), False, temporaries)
         try:
             yield recording.graph
             recording.finish()
@@ -85,6 +105,9 @@ class Event(_event.Event):
 
     __module__ = "rtcore"
     __slots__ = ("__weakref__",)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return awaiting.wait_for("Event.__await__", self, _milestone.of_event)
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""

@@ -3,8 +3,8 @@
 import atexit
 
 from rtcore import _device, _janitor, _process
-from rtcore._core import status
-from rtcore._core.buffer import Buffer
+from rtcore._core import registry, status
+from rtcore._core.buffer import Buffer, import_array
 from rtcore._core.graph import Executable, Graph
 from rtcore._core.module import Kernel, Module
 from rtcore._core.stream import Event, Stream
@@ -27,5 +27,7 @@ def connect() -> None:
         module=Module,
         kernel=Kernel,
         translate=status.translate,
+        import_array=import_array,
+        current_device=registry.current_device,
     )
     atexit.register(_shut_down)

@@ -7,6 +7,17 @@ void Marker::reach(FaultPtr stream_fault) {
     fault = std::move(stream_fault);
     reached = true;
     signal.notify();
+    if (!watched_) return;
+    std::lock_guard lock(mutex_);
+    for (const auto& [notify, argument] : watchers_) notify(argument, fault ? fault->status : RT_OK);
+    watchers_.clear();
+}
+
+void Marker::when_reached(rt_notification notify, void* argument) {
+    std::lock_guard lock(mutex_);
+    watched_ = true;  // before the look at `reached`, so that one side sees the other
+    if (reached) notify(argument, fault ? fault->status : RT_OK);
+    else watchers_.emplace_back(notify, argument);
 }
 
 void Marker::await() {

@@ -18,6 +18,12 @@ struct Marker {
 
     void reach(FaultPtr stream_fault);
     void await();
+    void when_reached(rt_notification notify, void* argument);
+
+private:
+    std::atomic<bool> watched_{false};
+    std::mutex mutex_;
+    std::vector<std::pair<rt_notification, void*>> watchers_;
 };
 using MarkerPtr = std::shared_ptr<Marker>;
 

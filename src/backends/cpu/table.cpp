@@ -161,6 +161,12 @@ rt_status event_query(void*, void* event, uint64_t patience_ns) {
     return report(marker->fault);
 }
 
+rt_status event_notify(void*, void* event, uint64_t, uint64_t, rt_notification notify, void* argument) {
+    if (const MarkerPtr marker = as_event(event).marker()) marker->when_reached(notify, argument);
+    else notify(argument, RT_OK);
+    return RT_OK;
+}
+
 rt_status event_elapsed(void*, void* start, void* end, double* milliseconds) {
     const MarkerPtr first = as_event(start).marker(), last = as_event(end).marker();
     if (!first || !last) return fail(RT_INVALID_HANDLE, "an event has not been recorded");
@@ -256,6 +262,11 @@ rt_status graph_visit(void*, void* graph, const rt_graph_visitor* visitor) {
     return RT_OK;
 }
 
+rt_status graph_clone(void*, void* graph, void** clone) {
+    *clone = new Graph(as_graph(graph));
+    return RT_OK;
+}
+
 rt_status graph_instantiate(void*, void* graph, void** executable, rt_graph_refusal*) {
     *executable = new Executable{as_graph(graph), nullptr};
     return RT_OK;
@@ -318,6 +329,8 @@ constexpr rt_backend make_table() {
     table.executable_update = executable_update;
     table.executable_upload = executable_upload;
     table.executable_launch = slot<executable_launch>;
+    table.event_notify = slot<event_notify>;
+    table.graph_clone = slot<graph_clone>;
     return table;
 }
 

@@ -3,7 +3,7 @@
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
-from libc.stdlib cimport calloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 from libcpp.vector cimport vector
 
@@ -13,24 +13,41 @@ from rtcore._backend cimport (
     RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_FAULT_ENDS_DEVICE,
     RT_INVALID_VALUE, RT_NODE_KERNEL, RT_NOT_FOUND, RT_OK, RT_OUT_OF_MEMORY, RT_TEXT_SIZE, rt_backend,
     rt_device_info, rt_failure, rt_function_info, rt_graph_refusal, rt_graph_visitor, rt_host_function,
-    rt_launch, rt_stream_options,
+    rt_launch, rt_notification, rt_pointer_info, rt_stream_options,
 )
 
 cdef extern from *:
     """
     static thread_local const char* failed_call = "";
+    #define atomic_add(counter, amount) __atomic_add_fetch(counter, amount, __ATOMIC_ACQ_REL)
     """
     const char* failed_call
+    int atomic_add(int* counter, int amount) nogil
 
 # Freed stream-ordered memory that the pool keeps across a synchronise. The driver's default of zero
 # would map it anew for every request.
 cdef uint64_t POOL_RETAINED_BYTES = 256 << 20
 
 
+# A stream that only waits for events and reports them, so that a callback never stalls users' work.
+cdef struct Courier:
+    cu.CUstream stream
+    uint64_t lane, order  # of its latest errand
+    int errands
+    Courier* next
+
+
+cdef struct Errand:
+    Courier* courier
+    rt_notification notify
+    void* argument
+
+
 cdef struct Gpu:
     cu.CUdevice device
     cu.CUcontext context
     cu.CUmemoryPool pool
+    Courier* couriers
 
 
 cdef struct Scope:
@@ -80,7 +97,7 @@ cdef inline int leave(Scope* scope, int status, const char* call) except? -1 nog
         cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
     if scope.pushed:
         cu.cuCtxPopCurrent(&popped)
-    return named(status, call)
+    return status if call == NULL else named(status, call)
 
 
 cdef void explain(int status, rt_failure* failure) noexcept nogil:
@@ -331,6 +348,101 @@ cdef int event_elapsed(void* gpu, void* start, void* end, double* milliseconds) 
     return status
 
 
+cdef int find_courier(Gpu* gpu, uint64_t lane, uint64_t order, Courier** found) except? -1 nogil:
+    """One on which the errand cannot be held up by work that it does not depend on."""
+    cdef Courier* courier = gpu.couriers
+    while courier != NULL:
+        if (lane and courier.lane == lane and courier.order <= order) or not atomic_add(&courier.errands, 0):
+            found[0] = courier
+            return RT_OK
+        courier = courier.next
+    courier = <Courier*>calloc(1, sizeof(Courier))
+    if courier == NULL:
+        return named(RT_OUT_OF_MEMORY, "calloc")
+    cdef int status = named(cu.cuStreamCreate(&courier.stream, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
+    if status != RT_OK:
+        free(courier)
+        return status
+    courier.next = gpu.couriers
+    gpu.couriers = found[0] = courier
+    return RT_OK
+
+
+cdef void deliver(cu.CUstream stream, cu.CUresult status, void* argument) noexcept nogil:
+    cdef Errand errand = (<Errand*>argument)[0]
+    free(argument)
+    atomic_add(&errand.courier.errands, -1)
+    errand.notify(errand.argument, status)
+
+
+cdef int send_errand(Courier* courier, void* event, rt_notification notify, void* argument) except? -1 nogil:
+    cdef Errand* errand = <Errand*>malloc(sizeof(Errand))
+    if errand == NULL:
+        return named(RT_OUT_OF_MEMORY, "malloc")
+    errand[0] = Errand(courier, notify, argument)
+    atomic_add(&courier.errands, 1)
+    # Unlike a host function, this kind of callback also runs after a fault, so nothing has to poll for one.
+    cdef int status = (
+        named(cu.cuStreamWaitEvent(courier.stream, <cu.CUevent>event, 0), "cuStreamWaitEvent")
+        or named(
+            cu.cuStreamAddCallback(courier.stream, <cu.CUstreamCallback>deliver, errand, 0),
+            "cuStreamAddCallback",
+        )
+    )
+    if status != RT_OK:
+        atomic_add(&courier.errands, -1)
+        free(errand)
+    return status
+
+
+cdef int event_notify(
+    void* gpu, void* event, uint64_t lane, uint64_t order, rt_notification notify, void* argument,
+) except? -1 nogil:
+    cdef Scope scope
+    cdef Courier* courier = NULL
+    cdef int status = enter_relaxed(gpu, &scope)
+    if status != RT_OK:
+        return status
+    status = find_courier(<Gpu*>gpu, lane, order, &courier)
+    if status == RT_OK:
+        courier.lane, courier.order = lane, order
+        status = send_errand(courier, event, notify, argument)
+    return leave(&scope, status, NULL)
+
+
+# Other libraries' objects
+
+cdef int stream_inspect(void* gpu, void* stream, int* priority, uint32_t* flags) except? -1 nogil:
+    cdef Scope scope
+    cdef cu.CUcontext context = NULL
+    cdef int status = enter_relaxed(gpu, &scope) or leave(
+        &scope,
+        named(cu.cuStreamGetCtx(<cu.CUstream>stream, &context), "cuStreamGetCtx")
+        or named(cu.cuStreamGetPriority(<cu.CUstream>stream, priority), "cuStreamGetPriority")
+        or named(cu.cuStreamGetFlags(<cu.CUstream>stream, flags), "cuStreamGetFlags"),
+        NULL,
+    )
+    return RT_NOT_FOUND if status == RT_OK and context != (<Gpu*>gpu).context else status
+
+
+cdef int pointer_inspect(void* gpu, uint64_t pointer, rt_pointer_info* info) except? -1 nogil:
+    cdef Scope scope
+    cdef unsigned int memory_type = 0
+    cdef cu.CUpointer_attribute[2] wanted = [
+        cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    cdef (void*)[2] values = [<void*>&memory_type, <void*>&info.device_index]
+    cdef int status = enter_relaxed(gpu, &scope) or leave(
+        &scope, cu.cuPointerGetAttributes(2, wanted, values, pointer), "cuPointerGetAttributes")
+    info.on_host = memory_type == cu.CU_MEMORYTYPE_HOST
+    return RT_NOT_FOUND if status == RT_OK and memory_type == 0 else status
+
+
+cdef int graph_clone(void* gpu, void* graph, void** clone) except? -1 nogil:
+    cdef Scope scope
+    return enter_relaxed(gpu, &scope) or leave(
+        &scope, cu.cuGraphClone(<cu.CUgraph*>clone, <cu.CUgraph>graph), "cuGraphClone")
+
+
 # Work
 
 cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
@@ -401,7 +513,7 @@ cdef int fill(
         memcpy(&word, pattern, 4)
         return leave(&scope, cu.cuMemsetD32Async(target, word, count, queue), "cuMemsetD32Async")
     status = fill_lanes(queue, target, <const uint8_t*>pattern, size, count)
-    return leave(&scope, status, failed_call)
+    return leave(&scope, status, NULL)
 
 
 cdef int call(void* gpu, void* stream, rt_host_function function, void* argument) except? -1 nogil:
@@ -458,7 +570,7 @@ cdef int module_symbols(
         )
     for index in range(count):
         status = status or named(cu.cuFuncGetName(&symbols[index], functions[index]), "cuFuncGetName")
-    leave(&scope, status, failed_call)
+    leave(&scope, status, NULL)
     for index in range(count):
         status = status or visit(visitor, symbols[index])
     return status
@@ -491,7 +603,7 @@ cdef int module_function(
         or function_attribute(function[0], cu.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, &info.local_bytes)
         or function_attribute(function[0], cu.CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES, &info.constant_bytes)
     )
-    return leave(&scope, status, failed_call)
+    return leave(&scope, status, NULL)
 
 
 cdef int module_variable(
@@ -746,6 +858,8 @@ cdef rt_backend table = rt_backend(
     graph_instantiate=graph_instantiate, executable_destroy=executable_destroy,
     executable_update=executable_update, executable_upload=executable_upload,
     executable_launch=executable_launch,
+    event_notify=event_notify, stream_inspect=stream_inspect, pointer_inspect=pointer_inspect,
+    graph_clone=graph_clone,
 )
 
 

@@ -1,0 +1,319 @@
+"""Moves a pool's movable buffers together.
+
+Every copy goes to memory apart from its source, and a buffer's address changes only once its copy is
+known to be whole and nobody has used the original meanwhile. So a failure at any point loses nothing.
+"""
+
+cimport cython
+from libc.stdint cimport UINT64_MAX, uint64_t
+
+from rtcore._arena cimport Bins, Block, Chunk
+from rtcore._backend cimport RT_OK
+from rtcore._device cimport DeviceCore
+from rtcore._lifetime cimport Hold, hold
+from rtcore._memory cimport Memory, align_up, allocate
+from rtcore._pool cimport Pool, PoolAllocator, Pooled
+from rtcore._timeline cimport Timeline
+from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
+
+from bisect import bisect_right
+
+from rtcore._errors import CaptureError
+
+cdef enum:
+    # A buffer that other threads keep queuing work on stays where it is after this many waits.
+    ATTEMPTS = 3
+    # Chunks are cut down until at most this share of what is in use, plus one block, is spare.
+    SPARE_SHARE = 16
+
+
+cdef bint can_move(Pooled piece) noexcept:
+    return piece.movable and piece.owners and not (piece.retired or piece.locks or piece.anchors)
+
+
+cdef list tenants(Chunk chunk):
+    cdef list found = []
+    cdef Block* block = chunk.first
+    while block != NULL:
+        if block.tenant != NULL:
+            found.append(<Pooled>block.tenant)
+        block = block.after
+    return found
+
+
+cdef uint64_t bytes_of(list pieces) noexcept:
+    cdef uint64_t total = 0
+    for piece in pieces:
+        if (<Pooled>piece).block != NULL:
+            total += (<Pooled>piece).block.size
+    return total
+
+
+cdef bint all_can_move(list pieces) noexcept:
+    for piece in pieces:
+        if not can_move(<Pooled>piece):
+            return False
+    return True
+
+
+@cython.final
+@cython.no_gc
+cdef class Mover:
+    """Carries out single moves."""
+
+    cdef Pool pool
+    cdef DeviceCore device
+    cdef Timeline service
+    cdef Hold staging
+    cdef Patience patience
+
+    cdef bint wait_until_idle(self, Pooled piece) except -1:
+        cdef Timeline timeline
+        for _ in range(ATTEMPTS):
+            try:
+                for timeline, count in piece.uses():
+                    timeline.wait(count, &self.patience)
+            except CaptureError:
+                return False
+            while self.device.paused_by:  # by another pool's move
+                nap(&self.patience)
+            if not piece.pending():
+                return True
+        return False
+
+    cdef bint begin(self, Pooled piece) except -1:
+        """Waits for a buffer's work, and holds back other threads' until `end`."""
+        if not (can_move(piece) and self.wait_until_idle(piece) and can_move(piece)):
+            return False
+        piece.owners += 1
+        piece.moving, self.device.paused_by = True, pthread_self()
+        for timeline in self.device.timelines:
+            (<Timeline>timeline).checkpoint = 0
+        return True
+
+    cdef void end(self, Pooled piece) noexcept:
+        piece.moving, self.device.paused_by = False, 0
+        piece.drop()
+
+    cdef bint copy(self, Pooled piece, uint64_t target, Memory also_used) except -1:
+        """Copies a buffer's bytes to `target`. True if nobody used it meanwhile, so that it may follow."""
+        cdef int status = RT_OK
+        cdef uint64_t source = piece.pointer, size = piece.nbytes, count
+        uses = piece.uses()
+        if piece.pending():
+            return False
+        self.service.enter()
+        count = self.service.current
+        try:
+            if also_used is not None:
+                self.service.use(also_used)
+            with nogil:
+                status = self.device.table.copy(self.device.native, self.service.native, target, source, size)
+        except BaseException:
+            self.service.leave()
+            raise
+        self.service.finish(status, "move a buffer")
+        try:
+            self.service.wait(count, &self.patience)
+        except BaseException:
+            piece.note(self.service, count)
+            raise
+        return all([use in uses for use in piece.uses()]) and not (piece.pending() or piece.anchors)
+
+    cdef bint move_into(self, Pooled piece, Bins* bins, Block* hole) except -1:
+        """Between `begin` and `end`: moves a buffer to the start of a free block that it fits."""
+        cdef Block* target = bins.carve(hole, piece.block.size, piece.alignment)
+        cdef Block* old = piece.block
+        try:
+            moved = self.copy(piece, target.start, None)
+        except BaseException:
+            self.pool.put_busy(target, self.service, self.service.submitted)
+            raise
+        if not moved:
+            self.pool.idle.put(target, 0)
+            return False
+        piece.occupy(self.pool, target, piece.nbytes)
+        piece.shelter = None
+        self.pool.idle.put(old, 0)
+        return True
+
+    cdef int slide(self, Pooled piece) except -1:
+        """Moves a buffer down into the free block below it."""
+        if not (has_room_below(self.pool, piece) and self.begin(piece)):
+            return 0
+        try:
+            if not has_room_below(self.pool, piece):
+                return 0
+            if piece.block.before.fits(piece.block.size, piece.alignment):
+                self.move_into(piece, &self.pool.idle, piece.block.before)
+            elif piece.shelter is not None or self.shelter(piece):
+                size = piece.block.size
+                block = self.pool.idle.put(piece.block, 0)
+                piece.block = self.pool.idle.carve(block, size, piece.alignment)
+                piece.block.tenant = <void*>piece
+                self.leave_shelter(piece)
+        finally:
+            self.end(piece)
+        return 0
+
+    cdef bint shelter(self, Pooled piece) except -1:
+        """Moves a buffer to pinned host memory, where it stays usable, as its new place overlaps its old."""
+        if self.staging is None or self.staging.resource.nbytes < piece.nbytes:
+            self.staging = None
+            try:
+                self.staging = hold(allocate(self.device, piece.nbytes, piece.alignment, True), None)
+            except MemoryError:
+                return False
+        cdef Memory staging = <Memory>self.staging.resource
+        if staging.pointer % piece.alignment:
+            self.staging = None
+            return self.shelter(piece)
+        if not self.copy(piece, staging.pointer, staging):
+            return False
+        piece.pointer, piece.shelter, self.staging = staging.pointer, self.staging, None
+        return True
+
+    cdef int leave_shelter(self, Pooled piece) except -1:
+        if self.copy(piece, piece.block.start, None):
+            piece.pointer, self.staging, piece.shelter = piece.block.start, piece.shelter, None
+        return 0
+
+    cdef int bring_home(self, Pooled piece) except -1:
+        if piece.shelter is not None and self.begin(piece):
+            try:
+                self.leave_shelter(piece)
+            finally:
+                self.end(piece)
+        return 0
+
+    cdef int fill(self, Chunk chunk, list sizes, list donors, set finished) except -1:
+        """Moves the largest donors that fit into a chunk's holes. Both lists are sorted by size."""
+        cdef Bins holes
+        cdef Pooled piece
+        cdef Block* hole = chunk.first
+        while hole != NULL:
+            if hole.bins == &self.pool.idle:
+                self.pool.idle.remove(hole)
+                hole = holes.put(hole, 0)
+            hole = hole.after
+        try:
+            while donors and holes.bytes:
+                hole = holes.large()
+                index = bisect_right(sizes, hole.size) - 1
+                if index < 0:
+                    holes.remove(hole)
+                    self.pool.idle.put(hole, 0)
+                    continue
+                del sizes[index]
+                piece = donors.pop(index)
+                if piece.block == NULL or <Chunk>piece.block.chunk in finished:
+                    continue
+                if hole.fits(piece.block.size, piece.alignment) and self.begin(piece):
+                    try:
+                        self.move_into(piece, &holes, hole)
+                    finally:
+                        self.end(piece)
+        finally:
+            holes.hand_over(self.pool.idle, UINT64_MAX, 0)
+        return 0
+
+    cdef int cut_down(self, Chunk chunk) except -1:
+        """Moves a chunk's buffers to a new one of just their size, if that can be had."""
+        cdef Bins holes
+        cdef Pooled piece
+        cdef Block* block
+        cdef uint64_t size = 0, alignment = 1
+        pieces = tenants(chunk)
+        if not (pieces and all_can_move(pieces)):
+            return 0
+        for piece in pieces:
+            size = align_up(size, piece.alignment) + piece.block.size
+            alignment = max(alignment, piece.alignment)
+        try:
+            block = self.pool.grow(size, alignment) if size < chunk.size else NULL
+        except MemoryError:
+            return 0
+        if block == NULL:
+            return 0
+        self.pool.idle.remove(block)
+        holes.put(block, 0)
+        try:
+            for piece in pieces:
+                if self.begin(piece):
+                    try:
+                        block = holes.search(piece.block.size, piece.alignment)
+                        if block != NULL:
+                            self.move_into(piece, &holes, block)
+                    finally:
+                        self.end(piece)
+        finally:
+            holes.hand_over(self.pool.idle, UINT64_MAX, 0)
+        return 0
+
+
+cdef bint has_room_below(Pool pool, Pooled piece) noexcept:
+    if piece.block == NULL or piece.block.before == NULL:
+        return False
+    cdef Block* hole = piece.block.before
+    return hole.bins == &pool.idle and hole.padding(piece.alignment) < hole.size
+
+
+cdef int pack(Mover mover, Pool pool) except -1:
+    """Fills the chunks that must stay, and then the fullest, from the others. It asks upstream for nothing."""
+    cdef Chunk chunk
+    cdef Pooled piece
+    ranked, donors = [], []
+    for position, chunk in enumerate(list(pool.chunks)):
+        pieces = tenants(chunk)
+        loose = all_can_move(pieces)
+        ranked.append((loose, -<double>bytes_of(pieces) / chunk.size, position, chunk))
+        for piece in pieces if loose else ():
+            if piece.block != NULL:
+                donors.append((piece.block.size, len(donors), piece))
+    ranked.sort(reverse=True)
+    donors.sort()
+    sizes, donors, finished = [entry[0] for entry in donors], [entry[2] for entry in donors], set()
+    while ranked:
+        chunk = ranked.pop()[3]
+        pieces = tenants(chunk)
+        if not pieces or chunk not in pool.chunks:
+            continue
+        finished.add(chunk)
+        for piece in pieces:
+            mover.slide(piece)
+            mover.bring_home(piece)
+        if chunk in pool.chunks:
+            mover.fill(chunk, sizes, donors, finished)
+    return 0
+
+
+cdef int shrink(Mover mover, Pool pool) except -1:
+    cdef Chunk chunk
+    spare = sorted([
+        (chunk.size - bytes_of(tenants(chunk)), position, chunk) for position, chunk in enumerate(list(pool.chunks))
+    ])
+    while spare and pool.reserved - pool.used > pool.used // SPARE_SHARE + pool.block_size:
+        mover.cut_down(spare.pop()[2])
+        pool.trim()
+    return 0
+
+
+def compact(PoolAllocator allocator not None) -> int:
+    cdef Pool pool = allocator.open()
+    cdef Mover mover = Mover.__new__(Mover)
+    if pool.device is None:
+        return 0
+    pool.device.check_usable()
+    mover.pool, mover.device, mover.service = pool, pool.device, pool.device.service
+    begin_wait(&mover.patience, None)
+    pool.compacting.take(NULL)
+    cdef uint64_t before = pool.reserved
+    try:
+        pool.gather()
+        pool.trim()
+        pack(mover, pool)
+        pool.trim()
+        shrink(mover, pool)
+    finally:
+        pool.compacting.give()
+    return before - min(before, pool.reserved)

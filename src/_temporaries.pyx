@@ -1,0 +1,96 @@
+"""Memory that captured graphs take turns with. A graph holds the chunks, not the pieces that it used."""
+
+cimport cython
+from libc.stdint cimport UINT64_MAX
+
+from rtcore._allocator cimport Allocator
+from rtcore._arena cimport Block, Piece, memory_under
+from rtcore._lifetime cimport Resource
+from rtcore._memory cimport align_up
+
+from rtcore._errors import CaptureError, ClosedError
+
+
+@cython.final
+@cython.no_gc
+cdef class Temporary(Piece):
+    cdef Capture capture
+
+    cdef Resource stand_in(self, object capture):
+        # In a later capture it carries data from one graph to another, and must stay its own.
+        return memory_under(self.block) if capture is self.capture else self
+
+    cdef list uses(self):
+        own = Piece.uses(self)
+        return own if self.block == NULL else own + memory_under(self.block).uses()
+
+    cdef int dispose(self) except -1:
+        cdef GraphArena arena = <GraphArena>self.arena
+        if self.capture.ended:
+            arena.idle.put(self.vacate(), 0)
+        elif len(self.capture.members) == 1:
+            arena.behind_origin.put(self.vacate(), 0)
+        else:
+            arena.in_branches.put(self.vacate(), 0)
+        self.arena = self.capture = None
+        return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class GraphArena(Arena):
+
+    cdef int serve(self, Capture capture, Timeline origin) except -1:
+        if self.device is not None and self.device is not origin.device:
+            raise ValueError(f"temporaries of {self.device.label} cannot serve a capture on {origin.device.label}")
+        if self.capture is not None and not self.capture.ended:
+            raise CaptureError("Another capture is using these temporaries. Capture one graph at a time.")
+        self.behind_origin.hand_over(self.idle, UINT64_MAX, 0)
+        self.in_branches.hand_over(self.idle, UINT64_MAX, 0)
+        self.device, self.capture = origin.device, capture
+        return 0
+
+    cdef Memory take(self, Timeline timeline, uint64_t nbytes, uint64_t alignment, Tags tags):
+        cdef Temporary temporary = Temporary.__new__(Temporary)
+        cdef Capture capture = self.capture
+        cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
+        cdef bint on_origin = capture.members and capture.members[0] is timeline
+        alignment = max(alignment, <uint64_t>self.device.info.alignment)
+        cdef Block* block = self.behind_origin.search(size, alignment) if on_origin else NULL
+        if block == NULL:
+            block = self.idle.search(size, alignment)
+        if block == NULL and on_origin:
+            block = self.behind_origin.widen(self.idle, size, alignment, UINT64_MAX)
+        if block == NULL:
+            block = self.idle.put(
+                self.add_chunk(
+                    (<Allocator>self.device.memory_source).obtain(self.device, size, alignment, None, tags)),
+                0,
+            )
+        temporary.occupy(self, block.bins.carve(block, size, alignment), nbytes)
+        temporary.capture = capture
+        return temporary
+
+
+cdef class Temporaries:
+
+    def __cinit__(self):
+        self.arena = GraphArena.__new__(GraphArena)
+
+    cdef GraphArena open(self):
+        if self.arena is None:
+            raise ClosedError("The temporaries are closed.")
+        return self.arena
+
+    @property
+    def reserved_bytes(self) -> int:
+        """What all its captures need together."""
+        return self.open().reserved
+
+    @property
+    def closed(self) -> bool:
+        return self.arena is None
+
+    def close(self) -> None:
+        """Lets go of the memory, which lasts as long as the graphs that use it."""
+        self.arena = None

@@ -1,0 +1,164 @@
+"""Counts who holds memory, by key, subkey and semantic."""
+
+cimport cython
+from cpython.contextvars cimport get_value
+from libc.stdint cimport uint64_t
+
+from rtcore._allocator cimport Allocator, Tags, to_tags
+from rtcore._device cimport DeviceCore
+from rtcore._lifetime cimport Owner
+from rtcore._memory cimport Ledger, Memory
+
+from contextvars import ContextVar
+
+from rtcore._errors import OutOfMemoryError
+
+cdef enum:
+    # An account feeds the sums of everything, of its key and of its subkey, each also by its semantic.
+    SUMS = 6
+
+ANY = ...
+
+
+@cython.final
+@cython.no_gc
+cdef class Tally:
+    cdef readonly uint64_t current_bytes, peak_bytes, allocations, total_allocations
+
+
+@cython.final
+@cython.no_gc
+cdef class Account(Ledger):
+    cdef tuple tallies
+    cdef Tags tags
+    cdef void* fast[SUMS]
+
+    cdef void charge(self, uint64_t nbytes) noexcept:
+        cdef int index
+        for index in range(SUMS):
+            (<Tally>self.fast[index]).current_bytes += nbytes
+            (<Tally>self.fast[index]).allocations += 1
+            (<Tally>self.fast[index]).total_allocations += 1
+            if (<Tally>self.fast[index]).current_bytes > (<Tally>self.fast[index]).peak_bytes:
+                (<Tally>self.fast[index]).peak_bytes = (<Tally>self.fast[index]).current_bytes
+
+    cdef void credit(self, uint64_t nbytes) noexcept:
+        cdef int index
+        for index in range(SUMS):
+            (<Tally>self.fast[index]).current_bytes -= nbytes
+            (<Tally>self.fast[index]).allocations -= 1
+
+
+@cython.final
+@cython.no_gc
+cdef class Both(Ledger):
+    """For memory that passed through two trackers."""
+
+    cdef Ledger inner, outer
+
+    cdef void credit(self, uint64_t nbytes) noexcept:
+        self.inner.credit(nbytes)
+        self.outer.credit(nbytes)
+
+
+@cython.final
+@cython.no_gc
+cdef class Scope:
+    cdef Tags tags
+    cdef Account account  # of an allocation with no tags of its own
+    cdef uint64_t era
+
+
+cdef Scope new_scope(object key, object subkey):
+    cdef Scope scope = Scope.__new__(Scope)
+    if key is None and subkey is not None:
+        raise ValueError("a subkey needs a key")
+    scope.tags = to_tags(None, key, subkey)
+    return scope
+
+
+cdef class TrackingAllocator(Allocator):
+    cdef readonly Allocator upstream
+    cdef readonly object _current
+    cdef readonly dict _tallies  # by (key, subkey, semantic), each of which may be ANY
+    cdef dict accounts
+    cdef Scope unscoped
+    cdef uint64_t era  # accounts of earlier ones may have been forgotten
+
+    def __cinit__(self):
+        self._current, self.unscoped = ContextVar("rtcore.tracking"), new_scope(None, None)
+        self._tallies, self.accounts, self.era = {}, {}, 1
+
+    def __init__(self, upstream):
+        if self.upstream is not None:
+            raise TypeError("this tracker is set up already")
+        if isinstance(upstream, TrackingAllocator) and (<TrackingAllocator>upstream).upstream is None:
+            raise TypeError("upstream is not set up")
+        self.stack_on(upstream)
+        self.upstream = upstream
+
+    cdef Account account_of(self, object key, object subkey, object semantic):
+        cdef Account account = self.accounts.get((key, subkey, semantic))
+        cdef int index
+        if account is None:
+            account = Account.__new__(Account)
+            account.tags = to_tags(semantic, key, subkey)
+            account.tallies = tuple([
+                self._tallies.setdefault(place + (kind,), Tally.__new__(Tally))
+                for place in ((key, subkey), (key, ANY), (ANY, ANY)) for kind in (semantic, ANY)
+            ])
+            for index in range(SUMS):
+                account.fast[index] = <void*>account.tallies[index]
+            self.accounts[key, subkey, semantic] = account
+        return account
+
+    cdef Account account_for(self, Scope scope, Tags tags):
+        if tags is None:
+            if scope.era != self.era:
+                scope.account, scope.era = self.account_of(scope.tags.key, scope.tags.subkey, None), self.era
+            return scope.account
+        if tags.key is not None:
+            return self.account_of(tags.key, tags.subkey, tags.semantic)
+        return self.account_of(
+            scope.tags.key, scope.tags.subkey if tags.subkey is None else tags.subkey, tags.semantic)
+
+    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+        cdef Memory memory
+        cdef Both both
+        cdef Scope scope = <Scope>get_value(self._current, self.unscoped)
+        cdef uint64_t era = self.era
+        cdef Account account = self.account_for(scope, tags)
+        if self.upstream is None:
+            raise TypeError(f"{type(self).__name__}.__init__ must call TrackingAllocator.__init__")
+        try:
+            memory = self.upstream.obtain(device, nbytes, alignment, stream, account.tags)
+        except OutOfMemoryError as error:
+            error.args = (f"{error}{self._largest_holders()}",)
+            raise
+        except MemoryError as error:
+            refusal = OutOfMemoryError(f"Could not allocate {nbytes} bytes: {error!r}.{self._largest_holders()}")
+            refusal.requested = nbytes
+            raise refusal from error
+        if era != self.era:
+            account = self.account_for(scope, tags)
+        account.charge(nbytes)
+        if memory.ledger is None:
+            memory.ledger = account
+        else:
+            both = Both.__new__(Both)
+            both.inner, both.outer = memory.ledger, account
+            memory.ledger = both
+        return memory
+
+    def _enter(self, key, subkey):
+        return self._current.set(new_scope(key, subkey))
+
+    def reset_peaks(self) -> None:
+        """Sets each peak to what is held now, and forgets the keys that hold nothing."""
+        cdef Tally tally
+        self.era += 1
+        for name, tally in list(self._tallies.items()):
+            tally.peak_bytes = tally.current_bytes
+            if not tally.allocations:
+                del self._tallies[name]
+                self.accounts.pop(name, None)
