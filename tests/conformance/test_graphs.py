@@ -284,22 +284,25 @@ def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, a
 @isolated
 def test_a_stream_that_joins_a_capture_just_as_it_ends_is_not_left_capturing(dev):
     sys.setswitchinterval(1e-5)
-    origin, event, buffer, deadline = dev.stream(), dev.event(), dev.empty(1), time.monotonic() + 0.7
+    origin, event, deadline = dev.stream(), dev.event(), time.monotonic() + 1
+    joiners = {dev.stream(): dev.zeros(1) for _ in range(3)}
 
     def join(s):
         while time.monotonic() < deadline:
             with contextlib.suppress(rt.CaptureError):
-                s.fill(buffer, 0)
+                s.fill(joiners[s], 0)
                 s.wait(event)
 
-    joiners = [Background(join, stream) for stream in (dev.stream(), dev.stream(), dev.stream())]
+    threads = [Background(join, s) for s in joiners]
     while time.monotonic() < deadline:
         with contextlib.suppress(rt.CaptureError), origin.capture():
             origin.record(event)
         origin.record(event)
-    for joiner in joiners:
-        joiner.result()
-    assert_usable(origin)
+    for thread in threads:
+        thread.result()
+    for s, buffer in joiners.items():
+        s.fill(buffer, 1)
+        assert (s.capturing, buffer.numpy()[0]) == (False, 1)
 
 
 # Misuse
