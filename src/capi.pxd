@@ -44,3 +44,14 @@ cdef int launch(
     const Argument* arguments, uint32_t count,
 ) except -1 nogil
 cdef void* native_stream(Batch* batch) noexcept nogil
+
+# With the GIL. The two functions are called without it, on any thread; `allocate` gives 0 if it cannot.
+cdef object get_allocator(object device)
+cdef int set_allocator(object device, object allocator) except -1
+cdef object make_allocator(
+    object device,
+    uint64_t (*allocate)(void* context, uint64_t nbytes, uint64_t alignment) noexcept nogil,
+    void (*free)(void* context, uint64_t pointer, uint64_t nbytes) noexcept nogil,
+    void* context,
+    object owner,
+)

@@ -12,10 +12,11 @@ from libcpp.vector cimport vector
 from rtcore._arguments cimport POINTER, Parameter
 from rtcore._backend cimport RT_OK, rt_backend, rt_device_info, rt_launch
 from rtcore._buffer cimport Buffer
+from rtcore._function_allocator cimport from_functions
 from rtcore._kernel cimport Kernel
 from rtcore._lifetime cimport Resource, hold
 from rtcore._memory cimport Memory
-from rtcore._rt cimport Stream
+from rtcore._rt cimport Device, Stream
 from rtcore._timeline cimport Timeline
 
 cdef extern from "<alloca.h>" nogil:
@@ -29,7 +30,7 @@ cdef enum:
     MAX_PATTERN_BYTES = 256
 
 
-cdef struct Loan:
+cdef struct Borrowed:
     uint64_t pointer
     uint64_t nbytes
     bint read_only
@@ -45,7 +46,7 @@ cdef class OpenBatch:
     cdef void* device
     cdef void* stream
     cdef list held
-    cdef vector[Loan] loans
+    cdef vector[Borrowed] loans
     cdef vector[Function*] functions
 
     cdef int use(self, Resource resource) except -1:
@@ -53,7 +54,7 @@ cdef class OpenBatch:
         return self.timeline.use(resource)
 
     cdef bint lends(self, uint64_t pointer, uint64_t nbytes, bint written) noexcept nogil:
-        cdef Loan loan
+        cdef Borrowed loan
         for loan in self.loans:
             if pointer - loan.pointer <= loan.nbytes and nbytes <= loan.nbytes - (pointer - loan.pointer):
                 if not (written and loan.read_only):
@@ -100,7 +101,7 @@ cdef int borrow_buffer(Batch* batch, object buffer, Span* span) except -1:
         )
     state.use(memory)
     span[0] = Span(memory.pointer + view.offset, view.size)
-    state.loans.push_back(Loan(span.pointer, span.nbytes, view.frozen))
+    state.loans.push_back(Borrowed(span.pointer, span.nbytes, view.frozen))
     return 0
 
 
@@ -233,3 +234,28 @@ cdef int launch(
     cdef int status = (<OpenBatch>state).table.launch(
         (<OpenBatch>state).device, (<OpenBatch>state).stream, (<Kernel>kernel).native, &shape)
     return 0 if status == RT_OK else (<OpenBatch>state).fail(status, "launch a kernel")
+
+
+cdef Device to_device(object device):
+    if not isinstance(device, Device):
+        raise TypeError(f"expected a device, as from rt.device(), not {type(device).__name__}")
+    return <Device>device
+
+
+cdef object get_allocator(object device):
+    return to_device(device).allocator
+
+
+cdef int set_allocator(object device, object allocator) except -1:
+    to_device(device).allocator = allocator
+    return 0
+
+
+cdef object make_allocator(
+    object device,
+    uint64_t (*allocate)(void* context, uint64_t nbytes, uint64_t alignment) noexcept nogil,
+    void (*free)(void* context, uint64_t pointer, uint64_t nbytes) noexcept nogil,
+    void* context,
+    object owner,
+):
+    return from_functions(to_device(device), allocate, free, context, owner)

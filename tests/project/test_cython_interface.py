@@ -1,17 +1,20 @@
 """rtcore.capi, through a Cython package that is built against the installed rtcore."""
 
+import ctypes
 import gc
 import importlib
+import re
 import struct
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import rtcore as rt
 import simcuda
-from conformance.support import Background, Gate, let_releases_happen, needs_simulator
-from project.support import build_outside
+from conformance.support import Background, Gate, eventually, let_releases_happen, needs_simulator
+from project.support import CHECKOUT, build_outside
 
 SOURCE = """
 extern "C" __global__ void scale(float* x, float factor, int n) {
@@ -218,3 +221,108 @@ def test_a_drivers_failure_is_raised_from_code_without_the_gil(client, cuda):
             batch.fill(pointer, b"\1", 4)
         batch.fill(pointer, b"\2", 4)
     assert buffer.numpy().tolist() == [2] * 4
+
+
+@pytest.fixture
+def use(client):
+    """Sets a device's allocator from Cython, for one test."""
+    originals = {}
+    yield lambda dev, allocator: originals.setdefault(dev, client.swap_allocator(dev, allocator))
+    for dev, allocator in originals.items():
+        dev.allocator = allocator
+
+
+def test_an_allocator_is_got_and_set(client, dev, use):
+    original, tracker = dev.allocator, rt.TrackingAllocator(dev.allocator)
+    assert use(dev, tracker) is original
+    with dev.empty(100):
+        assert tracker.usage().current_bytes == 100
+    for wrong in [(dev, None), (None, tracker), (str(dev), tracker)]:
+        with pytest.raises(TypeError):
+            client.swap_allocator(*wrong)
+    assert dev.allocator is tracker
+
+
+def test_compaction_leaves_a_borrowed_buffer_alone_until_its_work_is_done(client, dev, use):
+    use(dev, pool := rt.PoolAllocator(dev.allocator))
+    hole, buffer = dev.empty(4096), dev.empty(4096, movable=True)
+    hole.close()
+    with client.Batch(dev.stream()) as batch:
+        pointer = batch.borrow_buffer(buffer)
+        compaction = Background(pool.compact)
+        let_releases_happen()
+        batch.fill(pointer, b"\7", 4096)
+    compaction.result()
+    with buffer.locked():
+        assert buffer.ptr != pointer
+    assert (buffer.numpy() == 7).all()
+
+
+def test_c_functions_get_memory_back_only_after_its_work(client, cpu, use):
+    heap, stream = client.Heap(), cpu.stream()
+    use(cpu, heap.allocator(cpu))
+    with Gate(stream):
+        buffers = [cpu.empty(1000, alignment=4096), stream.empty(24)]
+        assert buffers[0].ptr % 4096 == buffers[1].ptr % 64 == 0
+        stream.fill(buffers[0], 1)
+        buffers.clear()
+        let_releases_happen()
+        assert heap.account["live_bytes"] == 1024
+    eventually(lambda: heap.account["live_bytes"] == 0)
+
+
+def test_c_functions_keep_their_owner_while_any_memory_is_out(client, cpu, use):
+    heap = client.Heap()
+    original = use(cpu, rt.PoolAllocator(heap.allocator(cpu)))
+    buffer, alive = cpu.upload(VALUES), weakref.ref(heap)
+    use(cpu, original)
+    del heap
+    gc.collect()
+    assert alive().account["live_bytes"] >= 400
+    assert buffer.numpy().tolist() == VALUES.tolist()
+    buffer.close()
+    eventually(lambda: alive() is None)
+
+
+def test_c_functions_that_fail_give_clear_errors_and_leak_nothing(client, cpu, use):
+    small, skewed = client.Heap(limit=100), client.Heap(skew=8)
+    use(cpu, small.allocator(cpu))
+    with pytest.raises(rt.OutOfMemoryError, match="101 bytes"):
+        cpu.empty(101)
+    use(cpu, skewed.allocator(cpu))
+    with pytest.raises(rt.Error, match="not aligned to 64 bytes"):
+        cpu.empty(100)
+    assert small.account["live_bytes"] == skewed.account["live_bytes"] == 0
+    with pytest.raises(TypeError, match="make_allocator"):
+        type(cpu.allocator)()
+
+
+def test_c_functions_serve_only_their_own_device(client, cpu, cuda):
+    with pytest.raises(ValueError, match="cpu:0 cannot serve cuda:0"):
+        cuda.allocator = client.Heap().allocator(cpu)
+
+
+@needs_simulator
+def test_c_functions_may_call_the_driver_from_any_thread_and_never_break_a_capture(client, cuda, use):
+    driver, stream = ctypes.CDLL("libcuda.so.1"), cuda.stream()
+    functions = (driver.cuMemAlloc_v2, driver.cuMemFree_v2)
+    use(cuda, client.driver_allocator(cuda, *(ctypes.cast(each, ctypes.c_void_p).value for each in functions)))
+    kept, dropped = Background(cuda.empty, 4).result(), cuda.empty(4)
+    with simcuda.counting_calls() as calls:
+        with stream.capture("global") as graph:
+            dropped.close()
+            stream.fill(kept, 5)
+        graph.instantiate().launch(stream)
+        cuda.synchronize()
+    assert kept.numpy().tolist() == [5] * 4
+    assert calls["cuMemFree"] >= 1
+
+
+def test_the_promised_functions_keep_their_signatures():
+    """Cython compares these texts when a module that was built earlier is imported."""
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    exported = importlib.import_module("rtcore.capi").__pyx_capi__
+    frozen = (CHECKOUT / "tests/project/frozen/capi.txt").read_text().splitlines()
+    assert sorted(f"{name}: {name_of(capsule).decode()}" for name, capsule in exported.items()) == frozen
+    manual = (CHECKOUT / "docs/extending.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)\(.*\)` \| (?:Yes|No) \|", manual, re.M)) == set(exported)

@@ -1,6 +1,8 @@
 """A user of rtcore's Cython interface, built as C."""
 
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport free
+from posix.stdlib cimport posix_memalign
 from posix.unistd cimport usleep
 
 from rtcore cimport capi
@@ -110,3 +112,63 @@ cdef class Batch:
             arguments[position] = capi.Argument(<const char*>value, len(value))
         with nogil:
             capi.launch(self.batch, <capi.Function*>function, blocks, threads, shared, arguments, count)
+
+
+cdef struct Account:
+    uint64_t limit
+    uint64_t skew
+    uint64_t live_bytes
+
+
+cdef uint64_t heap_allocate(void* context, uint64_t nbytes, uint64_t alignment) noexcept nogil:
+    cdef Account* account = <Account*>context
+    cdef void* block
+    if nbytes > account.limit - account.live_bytes or posix_memalign(&block, alignment, nbytes + account.skew):
+        return 0
+    account.live_bytes += nbytes
+    return <uintptr_t>block + account.skew
+
+
+cdef void heap_free(void* context, uint64_t pointer, uint64_t nbytes) noexcept nogil:
+    free(<void*><uintptr_t>(pointer - (<Account*>context).skew))
+    (<Account*>context).live_bytes -= nbytes
+
+
+cdef class Heap:
+    """The C library's heap, as an allocator for the CPU device. `skew` misaligns what it gives."""
+
+    cdef readonly Account account
+    cdef object __weakref__
+
+    def __init__(self, limit=1 << 30, skew=0):
+        self.account = Account(limit, skew, 0)
+
+    def allocator(self, device):
+        return capi.make_allocator(device, heap_allocate, heap_free, &self.account, self)
+
+
+ctypedef int (*DriverAllocate)(uint64_t*, size_t) noexcept nogil
+ctypedef int (*DriverFree)(uint64_t) noexcept nogil
+cdef DriverAllocate cu_mem_alloc
+cdef DriverFree cu_mem_free
+
+
+cdef uint64_t driver_allocate(void* context, uint64_t nbytes, uint64_t alignment) noexcept nogil:
+    cdef uint64_t pointer
+    return 0 if cu_mem_alloc(&pointer, nbytes) else pointer
+
+
+cdef void driver_free(void* context, uint64_t pointer, uint64_t nbytes) noexcept nogil:
+    cu_mem_free(pointer)
+
+
+def driver_allocator(device, uintptr_t allocate_address, uintptr_t free_address):
+    global cu_mem_alloc, cu_mem_free
+    cu_mem_alloc, cu_mem_free = <DriverAllocate>allocate_address, <DriverFree>free_address
+    return capi.make_allocator(device, driver_allocate, driver_free, NULL, None)
+
+
+def swap_allocator(device, allocator):
+    previous = capi.get_allocator(device)
+    capi.set_allocator(device, allocator)
+    return previous
