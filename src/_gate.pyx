@@ -135,3 +135,8 @@ def count_operations(Stream stream not None) -> int:
 def is_shared(Stream stream not None) -> bool:
     """Whether other libraries know the stream, and so may queue work that is not counted."""
     return stream.timeline().exposed
+
+
+def count_held_bytes(Stream stream not None) -> int:
+    """The memory that only the stream's unfinished work keeps, which is bounded by making producers wait."""
+    return stream.timeline().parked_bytes

@@ -40,12 +40,19 @@ def share(verdicts, draw, counts, slowdown=1.0, **options):
     return hits / TRIALS
 
 
-@pytest.mark.parametrize("counts", [(5, 5), (30, 30), (200, 200), (20, 500)], ids=str)
-@pytest.mark.parametrize("name", DISTRIBUTIONS | HARD)
+# Five samples are over before this drift shows, so within them it is a real difference between the runs.
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        (name, counts)
+        for name in DISTRIBUTIONS | HARD
+        for counts in [(5, 5), (30, 30), (200, 200), (20, 500)]
+        if (name, counts) != ("drifting", (5, 5))
+    ],
+    ids=str,
+)
 def test_a_run_is_seldom_called_changed_beside_its_like(name, counts):
-    # Thirty samples of this drift are three independent ones, and no method can tell from within a run.
-    limit = 0.2 if name == "drifting" and min(counts) < 100 else 0.05
-    assert share({"faster", "slower"}, (DISTRIBUTIONS | HARD)[name], counts) <= limit
+    assert share({"faster", "slower"}, (DISTRIBUTIONS | HARD)[name], counts) <= 0.05
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
@@ -54,7 +61,7 @@ def test_a_slowdown_of_a_tenth_is_found(name):
 
 
 def test_the_interval_has_its_stated_confidence():
-    assert 0.01 <= share({"faster", "slower"}, HARD["wide"], (100, 100), threshold=0) <= 0.08
+    assert 0 < share({"faster", "slower"}, HARD["wide"], (100, 100), threshold=0) <= 0.05
 
 
 def steady(level, count=40, **fields):
@@ -124,7 +131,7 @@ def test_runs_are_matched_by_name_parameters_and_mode():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="bench.load"):
+    with pytest.raises(TypeError, match=r"bench\.load"):
         bench.compare("old.json", "new.json")
     with pytest.raises(ValueError, match="threshold"):
         bench.compare(steady(1), steady(1), threshold=-0.1)

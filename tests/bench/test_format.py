@@ -87,7 +87,7 @@ def test_what_is_saved_is_loaded(load, entries):
     ("content", "message"),
     [
         ("", "is empty"),
-        (TEXT[:300], "damaged, or is not JSON: .* line 8"),
+        (TEXT[:300], "damaged, or is not JSON: .* line 7"),
         (b"\x89PNG\r\n\x1a\n", "not Unicode"),
         ("[" * 200_000, "nested too deeply"),
         ("1" * 5000, "too many digits"),

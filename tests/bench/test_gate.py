@@ -140,21 +140,28 @@ def test_a_wait_is_explained(dev, wait):
     assert x.numpy().tolist() == [2] * 4
 
 
-def test_the_explanation_names_the_line_that_blocks(cpu, monkeypatch):
-    class Watcher(threading.Timer):
-        """Looks only once the function has got to its wait."""
+@pytest.fixture
+def about_to_block(monkeypatch):
+    """An event. The thread that looks for where a function blocks waits for it, and not for a time."""
+    event = threading.Event()
 
+    class Watcher(threading.Timer):
         def run(self):
-            waiting.wait()
+            event.wait()
             self.function(*self.args)
 
-    def blocks(stream):
-        calls.append(None)
-        stream.record(), len(calls) == 4 and waiting.set(), stream.synchronize()
-
-    waiting, calls = threading.Event(), []
     monkeypatch.setattr(threading, "Timer", Watcher)
     monkeypatch.setattr(_gating, "_WATCHER_GRACE_SECONDS", 120)
+    yield event
+    event.set()
+
+
+def test_the_explanation_names_the_line_that_blocks(cpu, about_to_block):
+    def blocks(stream):
+        stream.record(), len(calls) == 3 and about_to_block.set(), stream.synchronize()
+        calls.append(None)
+
+    calls = []
     with pytest.raises(bench.BlockedError, match=r"at .*test_gate.py:\d+ \(.*stream.synchronize\(\)\)"):
         bench.measure(blocks, device=cpu, reset=lambda: None, **IMPATIENT)
 
@@ -172,8 +179,32 @@ def test_a_full_queue_is_explained(dev):
         for _ in range(5000):
             stream.fill(x, 0)
 
-    with pytest.raises(bench.BlockedError, match=r"5,000 operations .* full launch queue"):
+    with pytest.raises(bench.BlockedError, match=r"5,00\d operations, and a full launch queue"):
         bench.measure(floods, device=dev, **IMPATIENT)
+
+
+def test_a_sample_that_holds_too_much_memory_is_explained(cpu, about_to_block):
+    def temporary(stream):
+        with cpu.empty(300 << 20) as x:
+            stream.fill(x[:4], 0)
+        calls.append(None)
+        if len(calls) == 4:
+            about_to_block.set()
+
+    calls = []
+    with pytest.raises(bench.BlockedError, match="holds 300 MiB"):
+        bench.measure(temporary, device=cpu, reset=lambda: None, **IMPATIENT)
+
+
+@pytest.mark.parametrize(("mode", "mebibytes"), [("host", 40), ("hot", 150)])
+def test_the_harness_never_queues_more_than_a_stream_may_hold(cpu, brief, monkeypatch, mode, mebibytes):
+    def temporary(stream):
+        with cpu.empty(mebibytes << 20) as x:
+            stream.fill(x[:4], 0)
+
+    monkeypatch.setattr("rtcore.bench._sampler._HOST_SECONDS", 1000)
+    result = bench.measure(temporary, device=cpu, mode=mode, **brief)
+    assert (result.calls, result.notes) == (3 if mode == "host" else 1, ())
 
 
 def test_one_stall_costs_one_sample(dev, brief, monkeypatch):

@@ -110,7 +110,7 @@ def test_on_the_cpu_an_untimed_call_leads_each_hot_sample(cpu, brief, monkeypatc
     order, record = [], rt.Stream.record
     monkeypatch.setattr(rt.Stream, "record", lambda *arguments: (order.append("|"), record(*arguments)))
     bench.measure(lambda stream: order.append("w"), device=cpu, **brief)
-    assert "".join(order) == "ww" + "w|w|" * 4
+    assert "".join(order) == "www" + "w|w|" * 4
 
 
 @pytest.mark.parametrize("mode", MODES)

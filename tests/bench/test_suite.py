@@ -33,8 +33,8 @@ def test_cases_run_over_their_axes(dev, brief, capsys):
 
 
 def test_benchmarks_take_turns(cpu, brief):
-    suite, order = bench.Suite(**brief | {"max_samples": 30}), []
-    suite.case("note", which="a b c".split())(lambda device, which: lambda stream: order.append(which))
+    suite, order = bench.Suite(reset=lambda: None, **brief | {"max_samples": 30}), []
+    suite.case("note", which=["a", "b", "c"])(lambda device, which: lambda stream: order.append(which))
     assert [len(result.samples_ms) for result in suite.run(cpu, table=False)] == [30] * 3
     turns = [which for which, _ in itertools.groupby(order[6:])]
     assert all(turns.count(which) >= 3 for which in "abc")

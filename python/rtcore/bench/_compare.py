@@ -17,7 +17,7 @@ from rtcore.bench._results import Results
 Verdict = Literal["faster", "slower", "same", "undecided"]
 
 THRESHOLD = 0.03
-_BLOCKS = 10
+_FEWEST_BLOCKS, _MOST_BLOCKS, _BLOCK_SAMPLES = 10, 12, 3
 _Z_95 = 1.96
 _SHORTEST_MS = 1e-9  # stands for zero, which has no logarithm
 
@@ -26,8 +26,8 @@ _SHORTEST_MS = 1e-9  # stands for zero, which has no logarithm
 class Comparison:
     """The `verdict` on `new` against `old`: "faster", "slower", "same" or "undecided".
 
-    `ratio` is the new median over the old. `interval` holds the true ratio with 95% confidence, and is None
-    with too few samples.
+    `ratio` is the new median over the old. `interval` holds the true ratio with at least 95% confidence,
+    and is None with too few samples.
     """
 
     __module__ = "rtcore.bench"
@@ -147,7 +147,9 @@ def _compare_one(old: Result, new: Result, threshold: float) -> Comparison:
 
 def _log_block_medians(result: Result) -> NDArray[np.float64]:
     """Neighbouring samples share the machine's mood, so each stretch of a run counts as one observation."""
-    blocks = np.array_split(np.array(result.samples_ms), min(_BLOCKS, len(result.samples_ms)))
+    samples = np.array(result.samples_ms)
+    wanted = max(_FEWEST_BLOCKS, min(samples.size // _BLOCK_SAMPLES, _MOST_BLOCKS))
+    blocks = np.array_split(samples, min(wanted, samples.size))
     logarithms = np.log(np.maximum([np.median(block) for block in blocks], _SHORTEST_MS))
     return np.asarray(logarithms, np.float64)
 
@@ -155,7 +157,8 @@ def _log_block_medians(result: Result) -> NDArray[np.float64]:
 def _interval(old: NDArray[np.float64], new: NDArray[np.float64]) -> tuple[float, float] | None:
     """The shifts that a Mann-Whitney test would not reject (Hodges-Lehmann), for any distribution."""
     shifts = np.sort(np.subtract.outer(new, old), axis=None)
-    deviation = math.sqrt(shifts.size * (old.size + new.size + 1) / 12)
+    # The most that the statistic can deviate. The usual formula fails when one run is noisier than the other.
+    deviation = math.sqrt(shifts.size * max(old.size, new.size) / 4)
     excluded = math.floor((shifts.size - 1) / 2 - _Z_95 * deviation)
     return None if excluded < 0 else (math.exp(shifts[excluded]), math.exp(shifts[-1 - excluded]))
 

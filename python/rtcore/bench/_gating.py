@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from types import FrameType
 
 import rtcore as rt
-from rtcore._gate import Gate, count_operations
+from rtcore._gate import Gate, count_held_bytes, count_operations
 from rtcore.bench._errors import BlockedError, is_users
 
 # A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.
 _FULL_QUEUE = 1000
+# It also makes a producer wait once the stream holds this much.
+MOST_HELD_BYTES = 256 << 20
 _WATCHER_GRACE_SECONDS = 1.0
 
 
@@ -27,6 +29,7 @@ class Gatekeeper:
     def __init__(self, stream: rt.Stream, timeout: float) -> None:
         self.timeout = timeout
         self.escapes = 0
+        self.held_bytes = 0  # by the latest sample
         self._stream = stream
         self._gate: Gate | None = None
         self._forced: Gate | None = None
@@ -48,6 +51,8 @@ class Gatekeeper:
                 watcher.start()
             before = count_operations(self._stream)
             yield
+            if gate is not self._forced:
+                self.held_bytes = count_held_bytes(self._stream)
             self._operations = count_operations(self._stream) - before
         except TimeoutError as error:
             error.add_note("The benchmark's stream was held at a gate. To time a wait, pass gate=False.")
@@ -69,7 +74,7 @@ class Gatekeeper:
     def _force(self, gate: Gate, thread: int) -> None:
         if not gate.escaped:  # otherwise it blocked with the GIL held, and has moved on since
             self._note_place(sys._current_frames().get(thread))
-        self._forced = gate
+        self._forced, self.held_bytes = gate, count_held_bytes(self._stream)
         gate.open()
 
     def _note_place(self, frame: FrameType | None) -> None:
@@ -87,8 +92,13 @@ class Gatekeeper:
             cause = "CUDA_LAUNCH_BLOCKING=1 makes every launch wait: unset it."
         elif self._operations >= _FULL_QUEUE:
             cause = (
-                f"It queued {self._operations:,} operations in one sample, and a full launch queue blocks. "
+                f"One sample has {self._operations:,} operations, and a full launch queue blocks. "
                 "Queue fewer, or use mode='graph'."
+            )
+        elif self.held_bytes > MOST_HELD_BYTES:
+            cause = (
+                f"One sample holds {self.held_bytes >> 20:,} MiB of temporaries and host arrays, and a "
+                f"stream blocks past {MOST_HELD_BYTES >> 20}. Use buffers that are allocated beforehand."
             )
         else:
             cause = (

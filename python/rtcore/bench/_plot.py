@@ -163,6 +163,9 @@ def _draw_rows(axes: Axes, results: list[Result], quantity: _Quantity) -> None:
 
 def _label_quantity(axis: Axis, quantity: _Quantity) -> None:
     axis.set_label_text(f"{quantity.title} (median and quartiles)")
+    low, high = axis.get_view_interval()
+    if axis.get_scale() == "log" and high < 1000 * low:  # so few decades would have hardly a label
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(ticker.EngFormatter(quantity.unit))
     axis.set_minor_formatter(ticker.NullFormatter())
 

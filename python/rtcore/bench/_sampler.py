@@ -14,7 +14,7 @@ import numpy as np
 import rtcore as rt
 from rtcore._gate import count_operations, is_shared
 from rtcore.bench._errors import CheckError, ThrottledError
-from rtcore.bench._gating import Gatekeeper
+from rtcore.bench._gating import MOST_HELD_BYTES, Gatekeeper
 from rtcore.bench._options import Options
 from rtcore.bench._result import Parameter, Result, Stop, noise_of
 from rtcore.bench._rig import Rig
@@ -68,16 +68,20 @@ class Sampler:
         if options.mode == "graph":
             self._body, self._repeats = self._replay_of(self._calls), 1
             host = self._run_once(self._body)[0]
-        # While Python queues, a CPU's cores doze and its caches and vector units go cold, which can double
-        # a short kernel's time. An untimed call just ahead of the timed one undoes that.
-        if (
-            options.mode == "hot"
-            and options.gate
+        self._gatekeeper.timeout += _GATE_MARGIN * host
+        if options.gate and options.mode == "host" and options.calls is None and self._calls > 1:
+            self._calls = self._repeats = min(self._calls, self._calls_that_fit_in_memory())
+        elif (
+            options.gate
+            and options.mode == "hot"
             and options.reset is None
             and self._rig.device.kind == "cpu"
         ):
-            self._leads_in = total - host < _LEAD_IN_SECONDS and operations <= _LEAD_IN_OPERATIONS
-        self._gatekeeper.timeout += _GATE_MARGIN * host * (self._repeats + self._leads_in)
+            # While Python queues, a CPU's cores doze and its caches and vector units go cold, which can
+            # double a short kernel's time. An untimed call just ahead of the timed one undoes that.
+            is_small = total - host < _LEAD_IN_SECONDS and operations <= _LEAD_IN_OPERATIONS
+            self._leads_in = is_small and self._calls_that_fit_in_memory() > self._calls
+        self._gatekeeper.timeout += _GATE_MARGIN * host * (self._repeats - 1 + self._leads_in)
 
     def rewarm(self) -> None:
         """Brings back into the caches what another benchmark has pushed out."""
@@ -185,6 +189,15 @@ class Sampler:
         affordable = options.max_time / options.min_samples / max(total, 1e-9)
         calls = min(max(math.ceil(wanted), fewest), most, room / max(operations, 1), affordable)
         return max(int(calls), min(fewest, 2))
+
+    def _calls_that_fit_in_memory(self) -> int:
+        """What a call holds shows only behind the gate, where none of it can be let go."""
+        with _collector_paused(), self._gatekeeper.holding():
+            self._fn(self.stream)
+        self.stream.synchronize()
+        if self._gatekeeper.spoiled():
+            return 1
+        return max(1, MOST_HELD_BYTES // 2 // max(self._gatekeeper.held_bytes, 1))
 
     def _replay_of(self, calls: int) -> Function:
         try:
