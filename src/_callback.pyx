@@ -92,7 +92,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     cdef DeviceCore device = timeline.device
     cdef int status = RT_OK
     cdef Callback callback = Callback.__new__(Callback)
-    if process.exiting:
+    if process.exiting and threading.current_thread() is threading.main_thread():
         raise ClosedError("The interpreter is exiting, and no longer runs stream callbacks.")
     callback.function, callback.arguments, callback.runs = function, arguments, deque()
     callback.calls_per_run, callback.run = max(parallelism, <uint64_t>1), (timeline, 0)

@@ -110,7 +110,7 @@ cdef bint check_wait(Timeline timeline, Event event) except -1:
     if timeline.capture is None:
         timeline.fence()  # none can be recorded until the capture ends
         if capture.ended:
-            event.check_uncaptured()
+            raise CaptureError("The event's capture has ended, so no stream can join it.")
         timeline.withdraw()
         if capture.foreign:
             timeline.exposed = True

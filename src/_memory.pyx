@@ -4,7 +4,7 @@ cimport cython
 
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._device cimport to_index
-from rtcore._lifetime cimport Disposer, streams_with_parked_work
+from rtcore._lifetime cimport Disposer
 from rtcore._process cimport in_callback, process
 from rtcore._waiting cimport Patience, begin_wait, nap
 
@@ -132,13 +132,19 @@ cdef int wait_for_parked(DeviceCore device) except -1:
     """Waits for the work that keeps memory which users have let go of."""
     cdef Patience patience
     cdef Timeline timeline
+    cdef bint waited = True
     begin_wait(&patience, None)
-    for timeline in streams_with_parked_work():
-        try:
-            while timeline.device is device and timeline.parked_bytes:
-                timeline.wait(~timeline.parked.top().first, &patience)
-        except CaptureError:
-            pass  # another library is capturing it
+    # Later work is left out, or other threads could keep this going for ever.
+    horizons = {each: (<Timeline>each).submitted for each in tuple(device.timelines)}
+    while waited:  # what one stream lets go of may be parked on another
+        waited = False
+        for timeline, horizon in horizons.items():
+            try:
+                while timeline.parked_bytes and ~timeline.parked.top().first <= horizon:
+                    timeline.wait(~timeline.parked.top().first, &patience)
+                    waited = True
+            except CaptureError:
+                pass  # another library is capturing it
     return 0
 
 

@@ -536,7 +536,30 @@ cdef int wait_for_uses(Resource resource, Patience* patience) except -1:
     for timeline, count in uses:
         timeline.wait(count, patience)
     for timeline, count in uses:
-        timeline.report(count)
+        report_to_user(timeline, count, resource)
+    return 0
+
+
+cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource) except -1:
+    """Each resource whose work a fault dropped says so once, whoever else has been told."""
+    cdef bint dropped = timeline.fault is not None and count >= timeline.fault_count
+    if dropped:
+        forget_uses(resource, timeline)
+    timeline.report(count)
+    if dropped and timeline.fault is not None:
+        timeline.raise_fault()
+    return 0
+
+
+cdef int forget_uses(Resource resource, Timeline timeline) except -1:
+    cdef size_t index
+    if resource.progress is timeline and resource.count <= timeline.completed:
+        resource.count = 0
+    for index in range(resource.earlier.size()):
+        if resource.earlier[index].progress == <void*>timeline and resource.earlier[index].count <= timeline.completed:
+            resource.earlier[index].count = 0
+    for replayer in resource.replayers or ():
+        forget_uses(replayer, timeline)
     return 0
 
 
@@ -549,7 +572,7 @@ cdef bint uses_done(Resource resource) except -1:
             timeline.collect()
             timeline.device.check_usable()
             if timeline.fault is not None:
-                timeline.report(count)
+                report_to_user(timeline, count, resource)
         else:
             done = False
     return done
