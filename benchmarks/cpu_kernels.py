@@ -7,6 +7,7 @@ target is missed.
 
 import argparse
 import ctypes
+import functools
 import os
 import shlex
 import shutil
@@ -102,8 +103,13 @@ class Bench:
         self.seconds = seconds
         self.dev = rt.device("cpu")
         self.module = self.dev.compile(KERNELS)
-        self.loop = build_plain_loop(folder, "vector.so")
-        self.scalar_loop = build_plain_loop(folder, "scalar.so", "-fno-tree-vectorize")
+        variants = {"C++ loop": [], "C++ loop, not vectorised": ["-fno-tree-vectorize"]}
+        if os.uname().machine == "x86_64":  # rtcore may ask for these too
+            variants["C++ loop, widest vectors"] = ["-mprefer-vector-width=512"]
+        self.loops = {
+            name: build_plain_loop(folder, f"loop{number}.so", *options)
+            for number, (name, options) in enumerate(variants.items())
+        }
         self.warp = load_warp(folder)
 
     def allocate(self, n: int) -> None:
@@ -154,14 +160,13 @@ class Bench:
         pointers = [array.ctypes.data for array in (x, y, out)]
         contenders = {
             "rtcore": self.launcher(self.dev.default_stream, "saxpy", 2.0, *self.buffers, n),
-            "C++ loop": lambda: self.loop(2.0, *pointers, n),
-            "C++ loop, not vectorised": lambda: self.scalar_loop(2.0, *pointers, n),
+            **{name: functools.partial(loop, 2.0, *pointers, n) for name, loop in self.loops.items()},
             "NumPy": lambda: np.add(np.multiply(x, 2, out=out), y, out=out),
             **self.warp_launcher(1, 2.0, x, y, out),
         }
         best = self.race(f"Elementwise: saxpy of {n:,} floats, on one thread", contenders, 2 * x + y)
-        ratio = best["rtcore"] / best["C++ loop"]
-        return verdict(f"{ratio:.2f} times the C++ loop", "at most 1.25", ratio <= 1.25)
+        ratio = best["rtcore"] / min(best[name] for name in self.loops)
+        return verdict(f"{ratio:.2f} times the fastest C++ loop", "at most 1.25", ratio <= 1.25)
 
     def compute_bound(self) -> bool:
         self.allocate(1 << 15)

@@ -34,6 +34,10 @@ def test_conversions_to_integers_saturate(kernels):
         out.T, [*[signed] * 3, *[unsigned] * 2, whole.clip(0, 9), *[signed] * 3, *[unsigned] * 3]
     )
 
+    out = np.zeros((xs.size, 3), "int64")
+    kernels.run("passed_conversions", 1, xs.size, xs, out)
+    assert_array_equal(out.T, [unsigned, signed, whole.clip(0, 255)])
+
 
 def test_arguments_are_evaluated_from_left_to_right(kernels):
     out = np.zeros(7, "int32")

@@ -31,6 +31,9 @@ def edited(text, *edits):
         "void f(int a = g(), int b = h()) { if (a == b || a <= b) a += b; }",
         "void f() { int* p = q; int& r = x; void (*h)(int) = g; y = pick<a, b>(x); }",
         "void f() { g(h(a), h(b)); o.g(h(a), h(a)); if (h(a), h(a)) return; }",
+        "struct S { S(int x) : a(g(x), g(x)), b(g(x), g(x)) {} }; constexpr auto n = m(g(x), g(x));",
+        "int* f() { return p; } auto g() { return x; } int h() { apply([](int) { return x; }); return 0; }",
+        "uchar2 make_uchar2(float a, float b);",
         'void f() { printf("(int)x << n, f(a), f(a)"); }',
         '# 1 "/library/x.h"\nvoid f() { x = (int)y << g(h(a), h(a)); }',
     ],
@@ -50,7 +53,7 @@ def test_an_assignment_converts_to_the_type_of_its_whole_target(target):
 TOKENS = [
     *"(){}[]<>=,;*&.-+:?",
     *("<<", ">>", "->", "::", "++", "\n", "1", '"s"', '""', "x", "f", "T", "f(x)", "(int)", "(T)"),
-    *("int", "class", "typedef", "using", "static_cast", "enum", "return", "else", "new"),
+    *("int", "class", "typedef", "using", "static_cast", "enum", "return", "else", "new", "make_int2"),
     *("extern", "__shared__", "asm", "volatile", "__noinline__"),
 ]
 

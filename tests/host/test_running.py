@@ -11,7 +11,7 @@ __global__ void stuck(int limit) { if (threadIdx.x < limit) __syncwarp(); else _
 __global__ void unlisted(int limit) { __syncwarp((1u << limit) - 1); }
 __device__ int sink; __device__ int forgetful(int x) { if (x > 9) return 1; }
 __global__ void falls_off(int limit) { sink = forgetful(limit); }
-__device__ int truncated(float x) { return x; }
+__device__ int truncated(float x) { int n = 0; n += x; return n; }
 __global__ void overflows(int limit) { sink = truncated(limit * 1e9f); }
 __global__ void count(int* x) { __syncthreads(); atomicAdd(x, 1); }
 __global__ void meet(int* arrived, long long patience) {

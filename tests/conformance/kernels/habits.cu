@@ -41,6 +41,18 @@ __global__ void conversions(const float* xs, int* ints, long long* out) {
     convert_generically<unsigned>(x, out + 12 * threadIdx.x + 9);
 }
 
+__device__ unsigned returned(float x) {
+    if (x == x) {
+        return x;
+    }
+    return 0;
+}
+
+__global__ void passed_conversions(const float* xs, long long* out) {
+    float x = xs[threadIdx.x];
+    write_row(out, returned(x), make_int2(0, x).y, make_uchar4(fminf(x, 255), 0, 0, 0).x);
+}
+
 namespace rng {
 __device__ int next(int& state) { return ++state; }
 __device__ int digits(int a, int b, int c) { return 100 * a + 10 * b + c; }

@@ -13,6 +13,7 @@ _FORWARDED = "(static_cast<decltype(rtcore_values)&&>(rtcore_values)...); }, "
 
 
 def sequence(source: Source) -> None:
+    braces_keep_meaning = source.find("initializer_list") is None
     for opener in source.users_tokens():
         if (
             source[opener] != "("
@@ -24,13 +25,18 @@ def sequence(source: Source) -> None:
         while source[callee - 1] == "::" and is_name(source[callee - 2]):
             callee -= 2
         before = source[callee - 1]
+        statement = source.statement_before(callee)
+        initialises_member = ":" in statement and "?" not in statement and source[closer + 1] in ("{", ",")
+        if initialises_member or "constexpr" in statement:
+            continue
         if before in _BEFORE_CALL:
             source.prepend(
                 callee, "::rtcore_cpu::InOrder{[&](auto&&... rtcore_values) -> decltype(auto) { return "
             )
             source.replace(opener, _FORWARDED)
             source.replace(closer, "}()")
-        elif (is_name(before) or before == "new") and source[closer + 1] == ";":  # a constructor's arguments
+        elif braces_keep_meaning and (is_name(before) or before == "new") and source[closer + 1] == ";":
+            # These are a constructor's arguments.
             source.replace(opener, "{")
             source.replace(closer, "}")
 

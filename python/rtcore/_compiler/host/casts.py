@@ -12,6 +12,7 @@ from rtcore._compiler.host.rewrite import Source, is_name
 
 _CONVERSION = re.compile(r"\bcvt\.rzi\.(?:\w+\.)*[su]\d+\.f")
 _INTEGER_WORD = re.compile(r"unsigned|signed|char|short|int|long|u?int(?:8|16|32|64)_t|size_t|uint")
+_MAKE_VECTOR = re.compile(r"make_(u?(?:char|short|int|long|longlong)[1-4])")
 _AFTER_PARAMETERS = (
     "const",
     "volatile",
@@ -43,6 +44,10 @@ def saturate(source: Source) -> None:
             _saturate_alias_cast(source, index)
         elif token == "=":
             _saturate_assignment(source, index)
+        elif token == "return":
+            _saturate_result(source, index)
+        elif vector := _MAKE_VECTOR.fullmatch(token):
+            _saturate_lanes(source, index, vector[1])
 
 
 def _saturate_integer_cast(source: Source, first: int) -> None:
@@ -120,6 +125,37 @@ def _saturate_assignment(source: Source, equals: int) -> None:
     end = _end_of_operand(source, equals + 1)
     if end is not None and source[end] != "}" and _NO_ASSIGNMENT.isdisjoint(source.statement_before(equals)):
         _convert(source, f"decltype({source.spelling(start, equals)})", equals + 1, end)
+
+
+def _saturate_result(source: Source, keyword: int) -> None:
+    body, end = source.enclosing(keyword), _end_of_operand(source, keyword + 1)
+    while body is not None and _is_inner_block(source, body):
+        body = source.enclosing(body)
+    if body is None or end is None or end == keyword + 1 or source[end] != ";" or source[keyword + 1] == "{":
+        return
+    parameters = body - 1 - (source[body - 1] == "const")
+    start = name = source.opener(parameters) - 1
+    while _INTEGER_WORD.fullmatch(source[start - 1]):
+        start -= 1
+    if source[parameters] == ")" and is_name(source[name]) and start < name and source[start - 1] != "::":
+        _convert(source, source.spelling(start, name), keyword + 1, end)
+
+
+def _is_inner_block(source: Source, brace: int) -> bool:
+    if source[brace - 1] == ")":
+        return source[source.opener(brace - 1) - 1] in ("if", "constexpr", "for", "while", "switch")
+    return source[brace - 1] in ("else", "do", ";", ":", "{", "}")
+
+
+def _saturate_lanes(source: Source, function: int, vector: str) -> None:
+    if source[function + 1] != "(" or source[function - 1] not in (*_BEFORE_FUNCTIONAL_CAST, "{"):
+        return
+    start = function + 2
+    while source[start] != ")" and (end := _end_of_operand(source, start)) is not None:
+        _convert(source, f"decltype(::{vector}::x)", start, end)
+        if source[end] != ",":
+            break
+        start = end + 1
 
 
 def _start_of_target(source: Source, equals: int) -> int | None:

@@ -81,7 +81,10 @@ def compile_to_assembly(
 def _processor() -> list[str]:
     if not machine.features():
         return []
-    return ["-march=native" if machine.architecture() == "x86_64" else "-mcpu=native"]
+    if machine.architecture() != "x86_64":
+        return ["-mcpu=native"]
+    # `if (i < n)` costs a branch for each vector. Processors older than this feature slow down for wide ones.
+    return ["-march=native", *(["-mprefer-vector-width=512"] if "avx512_vbmi2" in machine.features() else [])]
 
 
 def _language(options: Sequence[str]) -> list[str]:
