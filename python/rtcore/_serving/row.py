@@ -1,0 +1,107 @@
+"""The description of one row of a pipeline's input or output."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rtcore._request import convert_numbers
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+MAX_DIMENSIONS = 31  # NumPy 1 has 32, and a batch adds one
+MAX_ROW_BYTES = 1 << 40
+
+
+def to_count(value: Any, what: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {type(value).__name__}")
+    count = operator.index(value)
+    if not low <= count <= high:
+        raise ValueError(f"{what} must be {low} to {high}, not {count}")
+    return count
+
+
+def to_counts(values: Any, what: str, each: str, most: int, high: int) -> tuple[int, ...]:
+    """One positive integer, or up to `most` of them."""
+    counts = []
+    for value in values if isinstance(values, Iterable) else (values,):
+        counts.append(to_count(value, each, 1, high))
+        if len(counts) > most:
+            raise ValueError(f"there can be at most {most} {what}")
+    return tuple(counts)
+
+
+def _to_pad(pad: object, dtype: np.dtype[Any]) -> Any:
+    if type(pad) is int and pad == 0:
+        return np.zeros((), dtype)[()]
+    element = convert_numbers(pad, dtype, "pad")
+    if element.shape:
+        raise ValueError(f"pad must be one value, not an array of shape {element.shape}")
+    return element[()]
+
+
+class Row:
+    """The shape and dtype of one row of a pipeline's input or output.
+
+    `pad` fills the rows of an input that a batch leaves over in its bucket. It also fills a whole output
+    before `forward` runs.
+    """
+
+    __module__ = "rtcore"
+    __slots__ = ("_dtype", "_pad", "_shape")
+
+    def __init__(self, shape: int | Iterable[int], dtype: DTypeLike, *, pad: Any = 0) -> None:
+        self._shape = to_counts(shape, "dimensions", "a row's extent", MAX_DIMENSIONS, MAX_ROW_BYTES)
+        if dtype is None:
+            raise TypeError("a row needs a dtype, not None")
+        given: np.dtype[Any] = np.dtype(dtype)
+        self._dtype = given if given.isnative else given.newbyteorder("=")
+        if self._dtype.hasobject or self._dtype.subdtype or not self._dtype.itemsize:
+            raise TypeError(f"a row's elements must be plain data of a fixed size, not {self._dtype}")
+        if self.nbytes > MAX_ROW_BYTES:
+            raise ValueError(f"a row can have at most {MAX_ROW_BYTES} bytes, not {self.nbytes}")
+        self._pad = _to_pad(pad, self._dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape, without the batch's axis."""
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
+        return self._dtype
+
+    @property
+    def pad(self) -> Any:
+        """The padding value, as a NumPy scalar."""
+        return self._pad
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one row."""
+        return math.prod(self._shape) * self._dtype.itemsize
+
+    def _pad_bytes(self) -> bytes:
+        return np.array(self._pad, self._dtype).tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Row):
+            return NotImplemented
+        return (self._shape, self._dtype, self._pad_bytes()) == (
+            other._shape,
+            other._dtype,
+            other._pad_bytes(),
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self._dtype, self._pad_bytes()))
+
+    def __repr__(self) -> str:
+        return f"rtcore.Row({self._shape}, {str(self._dtype)!r}, pad={self._pad!s})"

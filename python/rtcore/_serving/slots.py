@@ -1,0 +1,128 @@
+"""Builds a pipeline's slots: their memory, and a warmed-up executable per bucket."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+import rtcore as rt
+
+if TYPE_CHECKING:
+    from rtcore._serving.row import Row
+
+Forward = Callable[..., object]
+
+
+class SlotParts(NamedTuple):
+    stream: rt.Stream
+    staging: tuple[rt.Buffer, ...]  # pinned: the inputs, then the outputs
+    executables: tuple[rt.Executable, ...]  # by ascending bucket
+
+
+class _CollectorPause:
+    """Keeps the cycle collector off during captures, which another library's finalizer could break."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._holders = 0
+        self._was_enabled = False
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._was_enabled = gc.isenabled()
+            self._holders += 1
+        try:
+            gc.disable()
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if self._was_enabled and not self._holders:
+                    gc.enable()
+
+
+_collector_paused = _CollectorPause()
+
+
+def adapt(forward: Forward, names: Sequence[str]) -> Forward:
+    """`forward` as a function of the stream, the row count and the buffers in the order of `names`."""
+    if not callable(forward):
+        raise TypeError(f"forward must be a function, not {type(forward).__name__}")
+    if inspect.iscoroutinefunction(forward) or inspect.isgeneratorfunction(forward):
+        raise TypeError("forward must be a plain function, which queues its work before it returns")
+    try:
+        signature = inspect.signature(forward)
+    except (TypeError, ValueError):
+        return forward
+    parameters = list(signature.parameters.values())
+    if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        try:
+            signature.bind(None, 0, **dict.fromkeys(names))
+        except TypeError:
+            pass
+        else:
+            return lambda stream, n, *buffers: forward(stream, n, **dict(zip(names, buffers, strict=True)))
+    expected = f"forward must take (stream, n, {', '.join(names)})"
+    try:
+        signature.bind(None, 0, *names)
+    except TypeError as error:
+        raise TypeError(f"{expected}: {error}") from None
+    for parameter, name in zip(parameters[2:], names, strict=False):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            break
+        if parameter.name != name and parameter.name in names:
+            raise TypeError(f"{expected}, but has {parameter.name} in the place of {name}")
+    return forward
+
+
+def build_slot(
+    device: rt.Device,
+    forward: Forward,
+    inputs: Mapping[str, Row],
+    outputs: Mapping[str, Row],
+    buckets: Sequence[int],
+) -> SlotParts:
+    rows = [*inputs.values(), *outputs.values()]
+    stream = device.stream()
+    staging = [device.pinned((buckets[-1], *row.shape), row.dtype) for row in rows]
+    resident = [device.empty((buckets[-1], *row.shape), row.dtype) for row in rows]
+    for pinned, row in zip(staging, rows, strict=True):
+        pinned.array[...] = row.pad
+
+    def queue_batch(n: int) -> None:
+        buffers = [buffer[:n] for buffer in resident]
+        for index, row in enumerate(rows):
+            if index < len(inputs):
+                stream.copy(buffers[index], staging[index][:n])
+            else:
+                # Otherwise whatever `forward` leaves unwritten would be an earlier request's answer.
+                stream.fill(buffers[index], np.array(row.pad, row.dtype))
+        with stream:
+            returned = forward(stream, n, *buffers)
+        if isinstance(returned, rt.Buffer) and not any(returned is buffer for buffer in buffers):
+            raise TypeError(
+                "forward must write its results into the output buffers, not return another buffer"
+            )
+        for index in range(len(inputs), len(rows)):
+            stream.copy(staging[index][:n], resident[index][:n])
+
+    temporaries = rt.Temporaries()
+    executables = []
+    for n in reversed(buckets):
+        # Libraries set themselves up on the first use of a stream or a size, in ways that a capture forbids.
+        queue_batch(n)
+        stream.synchronize()
+        with _collector_paused(), stream.capture(temporaries=temporaries) as graph:
+            queue_batch(n)
+        executables.append(graph.instantiate())
+        executables[-1].upload(stream)
+    stream.synchronize()
+    return SlotParts(stream, tuple(staging), tuple(reversed(executables)))
