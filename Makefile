@@ -7,6 +7,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PYTEST := JAX_PLATFORMS=cpu scripts/simulate $(BIN)/python -m pytest
 BUILD := --no-build-isolation --no-deps --no-cache-dir
+STUBS := $(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi')))
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 .NOTPARALLEL:
@@ -26,6 +27,7 @@ lint: .venv/test.txt install
 	$(BIN)/ruff format --check
 	$(BIN)/cython-lint $$(find src tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
+	$(BIN)/stubtest --allowlist tests/project/stubtest-allowlist.txt --mypy-config-file pyproject.toml $(STUBS)
 
 install-check: .venv/test.txt install
 	$(BIN)/python scripts/install-check --case wheel oldest --wheel build/wheel/*.whl

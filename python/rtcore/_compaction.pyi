@@ -1,0 +1,3 @@
+from rtcore._pool import PoolAllocator
+
+def compact(allocator: PoolAllocator) -> int: ...

@@ -1,0 +1,9 @@
+from collections.abc import Callable
+
+import rtcore as rt
+
+def export_buffer(
+    buffer: rt.Buffer, device_type: int, device_id: int, versioned: bool, copied: bool
+) -> object: ...
+def check_contiguous(shape: tuple[int, ...], strides: tuple[int, ...], step: int) -> None: ...
+def import_capsule(capsule: object, device_of: Callable[[int, int], rt.Device]) -> rt.Buffer: ...
