@@ -101,7 +101,9 @@ def test_attributes_are_plausible(dev):
 def test_a_gpu_reports_what_its_driver_does(cuda):
     def ask(name):
         return rt.check(
-            cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), cuda.handle)
+            cu.cuDeviceGetAttribute(
+                getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), cuda.handle
+            )
         )
 
     attributes = cuda.attributes

@@ -143,14 +143,22 @@ def test_a_cpu_fault_drops_later_work_and_spares_other_streams(cpu):
     assert buffer.array.tolist() == [1, 0, 3]
 
 
-def test_results_that_a_cpu_fault_dropped_are_never_read_as_good(cpu):
-    s, first, second = cpu.stream(), cpu.zeros(1), cpu.zeros(1)
+@pytest.mark.parametrize("captured", [False, True])
+def test_results_that_a_cpu_fault_dropped_are_never_read_as_good(cpu, captured):
+    s, results = cpu.stream(), [cpu.zeros(1), cpu.zeros(1)]
     with Gate(s):
+        if captured:
+            s.begin_capture()
         s.launch(kernels(cpu)["crash"], 1, 1)
-        s.fill(first, 1)
-        s.fill(second, 1)
-    assert_faults(first.numpy)
-    assert_faults(second.numpy)
+        for result in results:
+            s.fill(result, 1)
+        if captured:
+            executable = s.end_capture().instantiate()
+            executable.launch(s)
+    for result in results:
+        assert_faults(result.numpy)
+        rt.copy(result, b"\2")
+        assert result.numpy()[0] == 2
 
 
 def test_a_closed_cpu_streams_fault_goes_to_the_device(cpu):
