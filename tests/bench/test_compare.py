@@ -130,6 +130,11 @@ def test_runs_are_matched_by_name_parameters_and_mode():
     assert not bench.compare(old, old).regressed
 
 
+def test_either_spelling_of_an_accent_is_the_same_name():
+    old, new = (bench.Results([steady(1, name=word, params={"file": word})]) for word in ("\xe9", "e\u0301"))
+    assert len(bench.compare(old, new)) == 1
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"bench\.load"):
         bench.compare("old.json", "new.json")

@@ -225,6 +225,24 @@ def test_a_stream_of_the_users_own(cpu, cuda, brief):
         bench.measure(seen.add, stream=cpu.stream(), device=cuda)
 
 
+class Delegating(rt.Dispatcher):
+    def dispatch(self, task):
+        task()
+
+    def dispatch_parallel(self, task, parallelism):
+        for index in range(parallelism):
+            task(index, 0)
+
+    def sync(self):
+        pass
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_stream_whose_dispatcher_is_python(cpu, brief, small_cache, mode):
+    stream = cpu.stream(dispatcher=Delegating())
+    assert len(bench.measure(lambda s: s.call(int), stream=stream, mode=mode, **brief).samples_ms) == 4
+
+
 async def coroutine(stream):
     pass
 

@@ -103,6 +103,15 @@ def test_a_plot_shows_the_medians(mixed, tmp_path):
     assert (lines.get_xscale(), lines.get_ylabel().split()[0]) == ("log", "bandwidth")
 
 
+def test_a_logarithmic_axis_has_several_labels():
+    results = bench.Results([bench.Result([ms], params={"n": ms}) for ms in (3, 70)])
+    (axes,) = results.plot().axes
+    low, high = axes.get_ylim()
+    assert [tick for tick in axes.get_yticks() if low < tick < high] == pytest.approx(
+        [0.005, 0.01, 0.02, 0.05]
+    )
+
+
 def test_the_axes_of_a_plot_can_be_chosen(mixed):
     (axes,) = mixed.plot(x="to", y="time").axes
     assert axes.lines[0].get_xydata().tolist() == [[0, 0.002], [1, 0.002]]

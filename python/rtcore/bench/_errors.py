@@ -1,12 +1,13 @@
 """Why a benchmark gives no time, or a file no results."""
 
-import contextlib
 import os
+import sysconfig
 import traceback
+from collections.abc import Iterable
 
 from rtcore._errors import Error
 
-_OWN_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, "<frozen ")
+_OWN_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
 
 
 class CheckError(Error):
@@ -33,13 +34,21 @@ class FormatError(Error, ValueError):
     __module__ = "rtcore.bench"
 
 
-def is_users(frame: traceback.FrameSummary) -> bool:
-    return not frame.filename.startswith(_OWN_CODE)
+def users_frame(innermost_first: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """The nearest line that the user wrote, or failing that the nearest in another installed package."""
+    paths = sysconfig.get_paths()
+    packages = (paths["purelib"] + os.sep, paths["platlib"] + os.sep)
+    frames = [frame for frame in innermost_first if not frame.filename.startswith(_OWN_CODE)]
+    written = [
+        frame for frame in frames if not frame.filename.startswith((*packages, paths["stdlib"] + os.sep))
+    ]
+    installed = [frame for frame in frames if frame.filename.startswith(packages)]
+    return next(iter(written + installed), None)
 
 
 def explain(error: BaseException) -> str:
     """An exception on one line, with the last of the user's lines that it passed."""
     text = " ".join(" ".join([str(error), *map(str, getattr(error, "__notes__", ()))]).split())
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame)]
-    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    frame = users_frame(reversed(traceback.extract_tb(error.__traceback__)))
+    place = f" ({frame.filename}:{frame.lineno})" if frame else ""
     return f"{type(error).__name__}{': ' if text else ''}{text[:2000]}{place}"

@@ -6,11 +6,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 
 import rtcore as rt
 from rtcore._gate import Gate, count_held_bytes, count_operations
-from rtcore.bench._errors import BlockedError, is_users
+from rtcore.bench._errors import BlockedError, users_frame
 
 # A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.
 _FULL_QUEUE = 1000
@@ -78,14 +79,11 @@ class Gatekeeper:
         gate.open()
 
     def _note_place(self, frame: FrameType | None) -> None:
-        for call in reversed(traceback.extract_stack(frame) if frame else []):
-            if is_users(call):
-                self._place = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
-                return
-            if os.path.dirname(call.filename) == os.path.dirname(
-                __file__
-            ):  # the rest is the harness's caller
-                return
+        stack = reversed(traceback.extract_stack(frame) if frame else [])
+        # Past the harness's own frames come those of its caller.
+        here = os.path.dirname(__file__)
+        if call := users_frame(takewhile(lambda call: os.path.dirname(call.filename) != here, stack)):
+            self._place = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
 
     def _explanation(self) -> str:
         if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1" and self._stream.device.kind == "cuda":

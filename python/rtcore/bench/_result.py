@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, get_args
 
@@ -12,7 +13,7 @@ from rtcore.bench import _text
 from rtcore.bench._options import MAX_CALLS, MAX_SAMPLES, MAX_WORK, Mode, check_mode, real, whole
 
 Parameter = str | int | float | bool | None
-Key = tuple[str, str, frozenset[tuple[str, Parameter]]]
+Key = tuple[Parameter, str, frozenset[tuple[Parameter, Parameter]]]
 Stop = Literal["noise", "count", "time"]
 
 _LONGEST_MS = 1e12
@@ -56,7 +57,8 @@ class Named:
 
     @property
     def _key(self) -> Key:
-        return self.name, self.mode, frozenset(self.params.items())
+        params = frozenset((_composed(axis), _composed(value)) for axis, value in self.params.items())
+        return _composed(self.name), self.mode, params
 
     @property
     def label(self) -> str:
@@ -188,6 +190,11 @@ class Result(Named):
 
     def __repr__(self) -> str:
         return f"<rtcore.bench.Result {str(self).splitlines()[0]}>"
+
+
+def _composed(value: Parameter) -> Parameter:
+    """An accent has two spellings, and a name taken from a file may have either."""
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def _sample(value: object) -> float:
