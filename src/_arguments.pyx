@@ -303,7 +303,7 @@ cdef Parameter plan(object ctype, str place):
     parameter.form = {"pointer": POINTER, "vector": VECTOR, "struct": STRUCT}.get(ctype.kind, UNTYPED)
     parameter.writes = True
     if parameter.form == VECTOR:
-        lane_size = 2 if ctype.dtype == "bfloat16" else to_element(ctype.dtype).size
+        lane_size = 2 if ctype.dtype == "bfloat16" else to_element(ctype.dtype).dtype.itemsize
         parameter.lane = plan_scalar(ctype.dtype, lane_size, ctype, place)
     elif parameter.form == POINTER:
         parameter.pointee = installed_element(ctype.pointee.dtype)

@@ -22,7 +22,7 @@ def edited(text, *edits):
     [
         "void f() { Box<Box<int>> x; A<B<C<int>>> y; g<Box<int>>(x); }",
         "template <class A, class B = Box<A>> struct S; template <class T, int N = sizeof(T)> void f();",
-        "template <class... A> int f(A... a) { return (... << a); }",
+        "template <class... A> auto f(A... a) { return (... << a); }",
         "Log& operator<<(Log&, int); void f() { log << x; }",
         "void f() { x = 0; p = nullptr; y = 1.5f; x <<= 1; }",
         'void f() { auto x = g(); char s[] = "a" "b"; int a[2] = {x, x}; S t = {.x = y}; }',

@@ -15,6 +15,8 @@ __device__ int truncated(float x) { int n = 0; n += x; return n; }
 __global__ void overflows(int limit) { sink = truncated(limit * 1e9f); }
 __global__ void count(int* x) { __syncthreads(); atomicAdd(x, 1); }
 __global__ void meet(int* arrived, long long patience) {
+    if (!patience) return;
+    if (blockIdx.x == 0) return __nanosleep(100000);
     atomicAdd(arrived, 1);
     for (long long end = clock64() + patience; atomicAdd(arrived, 0) < 2;) assert(clock64() < end);
 }
@@ -62,9 +64,11 @@ def test_the_default_stream_goes_on_after_a_fault(cpu, module):
     assert count_on(cpu.default_stream, module) == 350
 
 
-def test_two_threads_run_two_blocks_at_once(cpu, module):
+def test_two_threads_run_two_blocks_at_once_even_after_short_launches(cpu, module):
     stream, arrived = cpu.stream(dispatcher=rt.ThreadDispatcher(2)), cpu.zeros(1, "int32")
-    stream.launch(module["meet"], 2, 1, arrived, 60 * 10**9)
+    for _ in range(5):
+        stream.launch(module["meet"], 3, 1, arrived, 0)
+    stream.launch(module["meet"], 3, 1, arrived, 60 * 10**9)
     stream.synchronize()
     assert arrived.numpy()[0] == 2
 

@@ -28,6 +28,7 @@ struct RunningGrid {
     const rt_cpu_kernel* kernel;
     rt_cpu_launch shape;
     uint64_t blocks;
+    uint64_t first = 0;
     uint64_t ranges = 1;
     std::atomic<bool> faulted{false};
     FaultPtr fault = nullptr;
@@ -38,7 +39,7 @@ struct RunningGrid {
         const uint64_t size = grid.blocks / grid.ranges, longer = grid.blocks % grid.ranges;
         char text[RT_TEXT_SIZE];
         text[0] = '\0';
-        const rt_status status = grid.kernel->run(&grid.shape, range * size + std::min(range, longer),
+        const rt_status status = grid.kernel->run(&grid.shape, grid.first + range * size + std::min(range, longer),
                                                   size + (range < longer), text, sizeof text);
         if (status != RT_OK && !grid.faulted.exchange(true))
             grid.fault = std::make_shared<Fault>(Fault{rt_status_is_fatal(status) ? status : RT_LAUNCH_FAILED, text});
@@ -56,11 +57,20 @@ struct Performer {
             run_parallel(executor, RunningGrid::run_range, &grid, 1);
             return grid.fault;
         }
-        const float threads = float(grid.blocks) * shape.block[0] * shape.block[1] * shape.block[2];
-        // A user's executor (it has `run`) decides for itself what is worth spreading.
-        if (executor.run || threads * launch.function->ns_per_thread > PARALLEL_THRESHOLD_NS)
-            grid.ranges = std::min(grid.blocks, executor.threads * RANGES_PER_THREAD);
+        const uint64_t blocks = grid.blocks, most_ranges = executor.threads * RANGES_PER_THREAD;
+        const float threads = float(blocks) * shape.block[0] * shape.block[1] * shape.block[2];
         const uint64_t started = now_ns();
+        // A user's executor (it has `run`) decides for itself what is worth spreading.
+        bool spread = executor.run || threads * launch.function->ns_per_thread > PARALLEL_THRESHOLD_NS;
+        if (!spread) {
+            // The last launch was short, but this one's arguments may make it long. A sample tells.
+            grid.blocks = std::max<uint64_t>(blocks / most_ranges, 1);
+            RunningGrid::run_range(&grid, 0, 0);
+            grid.first = grid.blocks;
+            grid.blocks = blocks - grid.first;
+            spread = float(now_ns() - started) * grid.blocks / grid.first > PARALLEL_THRESHOLD_NS;
+        }
+        if (spread) grid.ranges = std::min(grid.blocks, most_ranges);
         run_parallel(executor, RunningGrid::run_range, &grid, grid.ranges);
         launch.function->ns_per_thread = (now_ns() - started) / threads;
         return grid.fault;

@@ -6,7 +6,7 @@ whose arguments repeat a call or an increment are changed: they are put in brace
 
 import itertools
 
-from rtcore._compiler.host.rewrite import Source, is_name
+from rtcore._compiler.host.rewrite import REACH, Source, is_name
 
 _BEFORE_CALL = (*"=+-*/%?:[({},;&|^!<)", "return", "else")
 _FORWARDED = "(static_cast<decltype(rtcore_values)&&>(rtcore_values)...); }, "
@@ -43,6 +43,8 @@ def sequence(source: Source) -> None:
 
 def _has_related_effects(source: Source, opener: int) -> bool:
     bounds, index, closer = [opener], opener + 1, source.closer(opener)
+    if closer - opener > REACH:
+        return False
     while index < closer:
         if source[index] == ",":
             bounds.append(index)

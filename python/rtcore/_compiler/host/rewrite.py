@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 PTX_SYMBOL = "rtcore_inline_ptx_"
+REACH = 400  # how many tokens an edit looks at, so that generated code does not take quadratic time
 
 _TOKEN = re.compile(
     r"^[ \t]*#[^\n]*"
@@ -110,9 +111,9 @@ class Source:
 
     def statement_before(self, index: int) -> list[str]:
         """The tokens from the start of a statement or bracket up to `index`, less those in brackets."""
-        tokens = []
+        tokens: list[str] = []
         index -= 1
-        while self[index] not in (";", "}", "", *_OPENERS):
+        while self[index] not in (";", "}", "", *_OPENERS) and len(tokens) < REACH:
             tokens.append(self[index])
             index = (self.opener(index) if self[index] in _CLOSERS else index) - 1
         return tokens[::-1]
