@@ -186,6 +186,13 @@ def press_ctrl_c_during(call):
     raise AssertionError("the call returned instead of raising KeyboardInterrupt")
 
 
+def replay(graph, stream, times=1):
+    executable = graph.instantiate()
+    for _ in range(times):
+        executable.launch(stream)
+    stream.synchronize()
+
+
 def second_gpu():
     gpus = rt.devices("cuda")
     if len(gpus) < 2:
