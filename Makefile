@@ -12,7 +12,7 @@ STUBS := $(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi'
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo test pytest lint install-check asan ubsan tsan format install clean
+.PHONY: demo test pytest lint ruff cython-lint mypy stubtest install-check asan ubsan tsan format install clean
 
 demo: install
 	$(BIN)/python examples/mlp.py $${WEIGHTS:+--weights "$$WEIGHTS"} $${INPUTS:+--inputs "$$INPUTS"}
@@ -22,11 +22,19 @@ test: lint install-check pytest
 pytest: .venv/test.txt install
 	$(PYTEST) -n $(JOBS) --maxprocesses 8 --dist loadfile --durations 15 $(TESTS)
 
-lint: .venv/test.txt install
-	$(BIN)/ruff check
+lint: ruff cython-lint mypy stubtest
+
+ruff: .venv/test.txt
+	$(BIN)/ruff check --output-format concise
 	$(BIN)/ruff format --check
+
+cython-lint: .venv/test.txt
 	$(BIN)/cython-lint $$(find src tests -name '*.pyx' -o -name '*.pxd')
+
+mypy: .venv/test.txt
 	$(BIN)/mypy
+
+stubtest: .venv/test.txt install
 	$(BIN)/stubtest --allowlist tests/project/stubtest-allowlist.txt --mypy-config-file pyproject.toml $(STUBS)
 
 install-check: .venv/test.txt install

@@ -305,8 +305,10 @@ def test_c_functions_serve_only_their_own_device(client, cpu, cuda):
 @needs_simulator
 def test_c_functions_may_call_the_driver_from_any_thread_and_never_break_a_capture(client, cuda, use):
     driver, stream = ctypes.CDLL("libcuda.so.1"), cuda.stream()
-    functions = (driver.cuMemAlloc_v2, driver.cuMemFree_v2)
-    use(cuda, client.driver_allocator(cuda, *(ctypes.cast(each, ctypes.c_void_p).value for each in functions)))
+    addresses = [
+        ctypes.cast(driver[name], ctypes.c_void_p).value for name in ("cuMemAlloc_v2", "cuMemFree_v2")
+    ]
+    use(cuda, client.driver_allocator(cuda, *addresses))
     kept, dropped = Background(cuda.empty, 4).result(), cuda.empty(4)
     with simcuda.counting_calls() as calls:
         with stream.capture("global") as graph:
