@@ -1,0 +1,13 @@
+"""The public device."""
+
+from rtcore import _pjrt_client
+
+
+class Device(_pjrt_client.Device):
+    """One of a client's devices. `id` is its number, `kind` its model, and `platform` is such as "cpu"."""
+
+    __module__ = "rtcore.pjrt"
+    __slots__ = ("__weakref__",)
+
+    def __repr__(self) -> str:
+        return f"<rtcore.pjrt.Device {self.id}, {self.kind}>"

@@ -1,0 +1,222 @@
+"""Compiling, serialising and loading."""
+
+import pickle
+
+import numpy as np
+import pytest
+from pjrt.support import (
+    ADD_AND_SUBTRACT,
+    MATRIX,
+    VECTOR,
+    all_reduce,
+    custom_call,
+    doubling,
+    layout,
+    ramp,
+    to_bytecode,
+    unary,
+)
+
+import rtcore as rt
+from conformance.support import run_python
+from rtcore import pjrt
+from rtcore.pjrt import _stored
+
+PERMUTATION = unary(
+    VECTOR,
+    '%y = "stablehlo.collective_permute"(%x) '
+    "{source_target_pairs = dense<[[0, 1], [1, 0]]> : tensor<2x2xi64>}"
+    f" : ({VECTOR}) -> {VECTOR}",
+)
+INFEED = unary(
+    VECTOR,
+    "%token = stablehlo.create_token : !stablehlo.token\n"
+    f'%y, %after = "stablehlo.infeed"(%token) : (!stablehlo.token) -> ({VECTOR}, !stablehlo.token)',
+)
+
+
+def test_text_bytecode_and_files_compile(client, tmp_path):
+    text, bytecode = f"// café ((( stablehlo.infeed\n{doubling()}", to_bytecode(doubling())
+    files = {
+        "Windows é.mlir": text.replace("\n", "\r\n").encode("utf-8-sig"),
+        "redirected.mlir": text.encode("utf-16"),
+        "program.mlirbc": bytecode,
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    for source in (text, bytecode, memoryview(bytecode), *(tmp_path / name for name in files)):
+        program = client.compile(source)
+        assert (program.num_outputs, program.num_replicas) == (1, 1)
+        assert program(client.upload(ramp(4)))[0].numpy().tolist() == [0, 2, 4, 6]
+    assert repr(program) == "<rtcore.pjrt.Executable (float32[4]) -> (float32[4])>"
+
+
+def test_a_plugin_error_has_its_code_and_message_and_pickles(client):
+    with pytest.raises(
+        pjrt.PjrtError, match=r"(?s)2:\d+: error.*stablehlo.frobnicate.*does not parse"
+    ) as caught:
+        client.compile(unary(VECTOR, f"%y = stablehlo.frobnicate %x : {VECTOR}"))
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert isinstance(error, rt.CompileError)
+        assert (error.code, error.name, error.call, error.fatal) == (
+            2,
+            "UNKNOWN",
+            "PJRT_Client_Compile",
+            False,
+        )
+        assert "frobnicate" in error.log
+        assert str(error) == str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        ("", "empty"),
+        (bytes(range(256)), "does not parse"),
+        (b"ML\xefR", "does not parse"),
+        ("model.mlir", "pass a pathlib.Path"),
+        ("module {}", "`main` function"),
+        (unary("tensor<?xf32>"), "dynamism"),
+        (unary("tensor<4xi7>"), "Invalid element type"),
+        (custom_call("unheard_of"), "(?s)unheard_of.*register_custom_call"),
+        ("module {" * 100_000, "nest more than 200"),
+        # Each of these ends the process that reads it.
+        (f"func.func private @main(%x: {VECTOR}) -> {VECTOR}", "crashes the plugin"),
+        (unary(VECTOR, f"%y = func.call @main(%x) : ({VECTOR}) -> {VECTOR}"), "crashes the plugin"),
+        (unary("tensor<4000000000000x4000000000000xf32>"), "overflow in static extent"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_program_is_refused(client, program, cause):
+    with pytest.raises(pjrt.PjrtError, match=cause) as caught:
+        client.compile(program)
+    assert isinstance(caught.value, rt.CompileError)
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        (unary(f"tuple<{VECTOR}>"), "argument 0 is a tuple"),
+        (unary("!stablehlo.token"), "argument 0 is a token"),
+        (unary("tensor<4xi4>"), "less than a byte"),
+        (unary("tensor<?xf32, #stablehlo.bounds<4>>"), "dynamic shape"),
+        (INFEED, "infeed"),
+    ],
+    ids=range(5),
+)
+def test_a_program_that_could_not_be_called_is_refused(client, program, cause):
+    with pytest.raises(rt.UnsupportedError, match=cause):
+        client.compile(program)
+
+
+def test_what_is_no_program_is_refused(client, tmp_path):
+    with pytest.raises(TypeError, match="not int"):
+        client.compile(4)
+    with pytest.raises(FileNotFoundError):
+        client.compile(tmp_path / "absent.mlir")
+
+
+def test_bytecode_that_is_too_new_says_so(client):
+    newer = to_bytecode(doubling(), None).replace(b"add_v1", b"add_v9")
+    with pytest.raises(pjrt.PjrtError, match=r"StableHLO 1\.\d+\.\d+, too new .* reads up to 1\.13\.3"):
+        client.compile(newer)
+
+
+def test_truncated_bytecode_is_refused(client):
+    bytecode = to_bytecode(doubling())
+    for size in range(10, len(bytecode), len(bytecode) // 5):
+        with pytest.raises(rt.CompileError):
+            client.compile(bytecode[:size])
+
+
+@pytest.mark.parametrize(
+    ("count", "error"),
+    [
+        (0, ValueError),
+        (-1, ValueError),
+        (5, ValueError),
+        (2**70, ValueError),
+        (2.0, TypeError),
+        (True, TypeError),
+    ],
+)
+def test_a_bad_number_of_replicas_is_refused(client, count, error):
+    with pytest.raises(error, match="num_replicas must be"):
+        client.compile(doubling(), num_replicas=count)
+
+
+def test_a_collective_is_not_run_on_too_few_replicas(client):
+    four = all_reduce([0, 1, 2, 3])
+    for program, count in (
+        (four, 1),
+        (four, 2),
+        (PERMUTATION, 1),
+        (to_bytecode(four), 1),
+        (to_bytecode(PERMUTATION), 1),
+    ):
+        with pytest.raises(ValueError, match=f"but num_replicas is {count}"):
+            client.compile(program, num_replicas=count)
+    with pytest.raises(rt.CompileError, match="should contain 2 replicas, but found 4"):
+        client.compile(to_bytecode(four), num_replicas=2)
+    assert client.compile(all_reduce([0]))(client.upload(ramp(4)))[0].numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.fixture(scope="module")
+def serialized(client):
+    return client.compile(ADD_AND_SUBTRACT).serialize()
+
+
+def test_an_executable_loads_in_another_process_and_still_checks(serialized, tmp_path):
+    (tmp_path / "saved").write_bytes(serialized)
+    source = """
+        import pathlib, sys, numpy as np
+        from rtcore import pjrt
+        client = pjrt.Client(cpu_device_count=2)
+        program, device = client.load(pathlib.Path(sys.argv[1])), client.devices[1]
+        fills = [(5, "f4"), (3, "f4"), (3, "i4")]
+        a, b, c = (client.upload(np.full((2, 3), *fill), device) for fill in fills)
+        print([int(result.numpy()[1, 2]) for result in program(a, b, device=device)])
+        try:
+            program(a, c, device=device)
+        except TypeError as error:
+            print(error)
+        """
+    assert run_python(source, tmp_path / "saved").stdout.splitlines() == [
+        "[8, 2]",
+        "argument 1 has dtype int32, but the program takes float32",
+    ]
+
+
+def test_loading_keeps_replicas_and_layouts(client):
+    saved = client.compile(all_reduce([0, 1, 2, 3]), num_replicas=4).serialize()
+    program = client.load(client.load(saved).serialize())
+    results = program.replicated([[client.upload(ramp(4), device)] for device in program.devices])
+    assert [result.numpy().tolist() for (result,) in results] == [[0, 4, 8, 12]] * 4
+    with pytest.raises(ValueError, match="4 replicas, but the client has 2"):
+        pjrt.Client(cpu_device_count=2).load(saved)
+    columns = layout([0, 1])
+    program = client.load(client.compile(doubling(MATRIX, takes=columns, gives=columns)).serialize())
+    np.testing.assert_array_equal(program(client.upload(ramp(2, 3)))[0].numpy(), 2 * ramp(2, 3))
+
+
+def test_a_damaged_executable_never_reaches_the_plugin(client, serialized):
+    for position in range(0, len(serialized), 37):
+        flipped = bytearray(serialized)
+        flipped[position] ^= 1
+        for data in (flipped, serialized[:position]):
+            with pytest.raises(pjrt.PjrtError, match=r"damaged|not from Executable\.serialize"):
+                client.load(data)
+    with pytest.raises(pjrt.PjrtError, match="format version 2"):
+        client.load(serialized[:8] + b"\2" + serialized[9:])
+    with pytest.raises(pjrt.PjrtError, match=r"client\.load"):
+        client.compile(serialized)
+    with pytest.raises(TypeError, match="bytes or a Path"):
+        client.load("saved")
+
+
+def test_an_executable_of_another_plugin_or_processor_is_refused(client, serialized, relay):
+    with pytest.raises(pjrt.PjrtError, match=r"compiled for .* API 0\.81 .* this is .* API 0\.90"):
+        pjrt.Client(relay(version=(0, 90)).path).load(serialized)
+    description, code = _stored.unpack(serialized)
+    with pytest.raises(pjrt.PjrtError, match="avx9000, which this one lacks"):
+        client.load(_stored.pack(description | {"features": ["avx9000"]}, code))
