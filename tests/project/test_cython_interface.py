@@ -10,6 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
+from cuda.bindings import driver
 
 import rtcore as rt
 import simcuda
@@ -33,7 +34,7 @@ ONE = (1, 1, 1)
 VALUES = np.arange(100, dtype="float32")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def client(tmp_path_factory):
     site = str(build_outside("cython_client", tmp_path_factory.mktemp("client")))
     sys.path.append(site)
@@ -243,16 +244,15 @@ def test_an_allocator_is_got_and_set(client, dev, use):
     assert dev.allocator is tracker
 
 
-def test_compaction_leaves_a_borrowed_buffer_alone_until_its_work_is_done(client, dev, use):
+def test_compaction_moves_a_borrowed_buffer_only_after_the_batch(client, dev, use):
     use(dev, pool := rt.PoolAllocator(dev.allocator))
     hole, buffer = dev.empty(4096), dev.empty(4096, movable=True)
     hole.close()
     with client.Batch(dev.stream()) as batch:
         pointer = batch.borrow_buffer(buffer)
-        compaction = Background(pool.compact)
-        let_releases_happen()
+        Background(pool.compact).result()
         batch.fill(pointer, b"\7", 4096)
-    compaction.result()
+    pool.compact()
     with buffer.locked():
         assert buffer.ptr != pointer
     assert (buffer.numpy() == 7).all()
@@ -304,9 +304,9 @@ def test_c_functions_serve_only_their_own_device(client, cpu, cuda):
 
 @needs_simulator
 def test_c_functions_may_call_the_driver_from_any_thread_and_never_break_a_capture(client, cuda, use):
-    driver, stream = ctypes.CDLL("libcuda.so.1"), cuda.stream()
+    stream = cuda.stream()
     addresses = [
-        ctypes.cast(driver[name], ctypes.c_void_p).value for name in ("cuMemAlloc_v2", "cuMemFree_v2")
+        rt.check(driver.cuGetProcAddress(name, 13000, 0))[0] for name in (b"cuMemAlloc", b"cuMemFree")
     ]
     use(cuda, client.driver_allocator(cuda, *addresses))
     kept, dropped = Background(cuda.empty, 4).result(), cuda.empty(4)

@@ -27,13 +27,13 @@ LAYERS = {
         "_temporaries",
         "_compaction",
     ],
-    "buffers and kernels": ["_buffer", "_dlpack", "_foreign", "_arguments", "_kernel"],
-    "streams": ["_callback", "_event", "_graph", "_transfer", "_rt", "_request", "_milestone"],
+    "buffers and kernels": ["_buffer", "_dlpack", "_arguments", "_kernel"],
+    "streams": ["_callback", "_event", "_graph", "_transfer", "_rt", "_foreign", "_milestone"],
     "Cython interface": ["capi"],
     "compiler": ["_compiler"],
     "Python layer": ["_core"],
     "public names": ["__init__"],
-    "clients": ["_observe", "_serving", "_gate", "bench", "pjrt", "_pjrt*"],
+    "clients": ["_observe", "_serving", "_request", "_scheduler", "_gate", "bench", "pjrt", "_pjrt*"],
     "command line": ["_cli", "__main__"],
 }
 MAY_NAME_CUDA = ("_cuda", "_compiler", "_core", "bench", "_cli")

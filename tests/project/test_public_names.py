@@ -23,6 +23,11 @@ def public_members(cls):
                 yield name, member
 
 
+def docstring_of(thing):
+    """A method that overrides another may share its docstring, as `help` has it."""
+    return thing.__doc__ if inspect.isclass(thing) else inspect.getdoc(thing)
+
+
 def test_no_other_module_looks_public():
     visible = {module.name for module in pkgutil.iter_modules(rt.__path__) if not module.name.startswith("_")}
     assert visible == {"bench", "capi", "pjrt"}
@@ -50,6 +55,8 @@ def test_everything_public_has_a_docstring(name):
     assert len(things) > len(module.__all__) + 1
     # A named tuple's or a dataclass's made-up docstring is only its signature.
     missing = [
-        label for label, thing in things.items() if (thing.__doc__ or f"{label}(").startswith(f"{label}(")
+        label
+        for label, thing in things.items()
+        if (docstring_of(thing) or f"{label}(").startswith(f"{label}(")
     ]
-    assert not missing
+    assert not missing, " ".join(missing)

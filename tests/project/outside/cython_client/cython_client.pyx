@@ -123,7 +123,9 @@ cdef struct Account:
 cdef uint64_t heap_allocate(void* context, uint64_t nbytes, uint64_t alignment) noexcept nogil:
     cdef Account* account = <Account*>context
     cdef void* block
-    if nbytes > account.limit - account.live_bytes or posix_memalign(&block, alignment, nbytes + account.skew):
+    if nbytes > account.limit - account.live_bytes:
+        return 0
+    if posix_memalign(&block, alignment, nbytes + account.skew):
         return 0
     account.live_bytes += nbytes
     return <uintptr_t>block + account.skew
