@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from rtcore._device cimport classes
 from rtcore._lifetime cimport Anchor, Owner
 from rtcore._memory cimport Memory
 
@@ -41,3 +42,7 @@ cdef Element to_element(object dtype)
 cdef Buffer plan_buffer(object shape, object dtype)
 cdef Memory memory_behind(object array)
 cdef bint is_foreign_array(object value) except -1
+
+
+cdef inline bint is_buffer(object value) noexcept:
+    return type(value) is classes.buffer or isinstance(value, Buffer)

@@ -2,9 +2,8 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 
-from rtcore._device cimport classes, new, to_index
+from rtcore._device cimport classes, new, read_small_int, to_index
 from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport in_callback, process
 from rtcore._timeline cimport uses_done, wait_for_uses
@@ -71,7 +70,8 @@ cdef Element to_element(object spec):
     return element
 
 
-cdef Element BYTE = to_element("uint8")
+cdef object DEFAULT_DTYPE = "uint8"
+cdef Element BYTE = to_element(DEFAULT_DTYPE)
 
 
 cdef tuple to_extents(object shape):
@@ -144,14 +144,11 @@ cdef class Buffer(Owner):
         return export
 
     cdef int lay_out(self, object shape, Element element) except -1:
-        cdef int overflow = 0
-        cdef long long count
+        cdef long long count = 0
         self.element = element
-        if type(shape) is int:
-            count = PyLong_AsLongLongAndOverflow(shape, &overflow)
-            if 0 <= count < (<long long>1 << 32):
-                self.size = count * element.size
-                return 0
+        if read_small_int(shape, &count) and count >= 0:
+            self.size = count * element.size
+            return 0
         extents = to_extents(shape)
         size = reach = <object>element.size
         for extent in extents:
@@ -333,7 +330,7 @@ cdef class Buffer(Owner):
 cdef Buffer plan_buffer(object shape, object dtype):
     """A buffer with its layout checked, to be attached to memory."""
     cdef Buffer buffer = <Buffer>new(classes.buffer)
-    buffer.lay_out(shape, to_element(dtype))
+    buffer.lay_out(shape, BYTE if dtype is DEFAULT_DTYPE else to_element(dtype))
     return buffer
 
 

@@ -2,6 +2,9 @@ from libc.stdint cimport uint64_t
 
 from rtcore._backend cimport rt_backend, rt_device_info
 
+cdef extern from "small_int.h":
+    bint read_small_int "rt_read_small_int"(object value, long long* into)
+
 
 cdef class Classes:
     cdef type buffer, stream, event, graph, executable, module, kernel

@@ -5,8 +5,10 @@ from libc.stdint cimport uint32_t, uintptr_t
 
 from rtcore._backend cimport RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal
 from rtcore._device cimport classes, new
+from rtcore._lifetime cimport drop
 from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport in_callback, process
+from rtcore._timeline cimport enter, finish
 from rtcore._waiting cimport begin_wait, keep_waiting, poll
 
 from rtcore._errors import CaptureError, ClosedError
@@ -40,13 +42,15 @@ cdef Event create_event(DeviceCore device, bint timing, bint blocking):
 
 cdef int record(Timeline timeline, Event event) except -1:
     cdef int status = RT_OK
-    cdef NativeEvent handle = event.open()
+    cdef NativeEvent handle = <NativeEvent>event.resource
+    if handle is None:
+        event.open()
     if handle.device is not timeline.device:
         raise ValueError(
             f"an event of {handle.device.label} cannot be recorded on a stream of {timeline.device.label}")
     handle.owners += 1
     try:
-        timeline.enter()
+        enter(timeline)
         try:
             # Set first, so that no other thread queries an event that is being captured.
             if event.capture is not timeline.capture:
@@ -59,9 +63,9 @@ cdef int record(Timeline timeline, Event event) except -1:
         except BaseException:
             timeline.leave()
             raise
-        timeline.finish(status, "record an event")
+        finish(timeline, status, "record an event")
     finally:
-        handle.drop()
+        drop(handle)
     return 0
 
 
@@ -205,6 +209,7 @@ cdef class Event(Owner):
         if self.recorded_on is not None:
             self.recorded_on.report(self.recorded_count)
 
+    @cython.binding(False)
     def elapsed_time(self, end) -> float:
         """Milliseconds of device time from this event to `end`. Waits for both if it has to."""
         if process.observed and intercepting(self):

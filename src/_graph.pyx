@@ -7,11 +7,11 @@ from rtcore._backend cimport RT_CAPTURE_RELAXED, RT_NOT_SUPPORTED, RT_OK, rt_gra
 from rtcore._callback cimport Callback
 from rtcore._device cimport DeviceCore, classes, new, to_index
 from rtcore._kernel cimport LoadedModule
-from rtcore._lifetime cimport Hold, Keep, captures_ended, hold, keep, keep_until_called, stop_keeping
+from rtcore._lifetime cimport Hold, Keep, captures_ended, drop, hold, keep, keep_until_called, stop_keeping
 from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport check_caller, in_callback, process
 from rtcore._temporaries cimport GraphArena, Temporaries
-from rtcore._timeline cimport Fence
+from rtcore._timeline cimport Fence, enter, finish, use
 from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
 
 from rtcore._errors import CaptureError, ClosedError, Error
@@ -21,7 +21,7 @@ cdef list dropped = []  # open captures whose last owner went in a stream callba
 
 
 cdef inline Timeline timeline_of(object stream):
-    if not isinstance(stream, classes.stream):
+    if type(stream) is not classes.stream and not isinstance(stream, classes.stream):
         raise TypeError(f"expected a stream, not {type(stream).__name__}")
     if (<Owner>stream).resource is None:
         raise ClosedError("The stream is closed.")
@@ -355,6 +355,43 @@ cdef class Graph(Owner):
         return executable
 
 
+cdef inline int launch(Executable executable, Timeline timeline) except -1:
+    """The hot path: a graph with no Python objects, whose turn is free."""
+    cdef GraphHandle handle = <GraphHandle>executable.resource
+    cdef int status
+    if (
+        handle is None or handle.turn.holder or executable.objects is not None or process.unusual
+        or timeline.device is not handle.device or timeline.runs_inline
+    ):
+        return executable.queue(timeline, True)
+    handle.owners += 1
+    handle.turn.holder = pthread_self()
+    try:
+        enter(timeline)
+        try:
+            if timeline.capture is not None or executable.resource is None:
+                executable.open()
+                raise launch_in_capture()
+            use(timeline, <void*>handle)
+            with nogil:
+                status = handle.device.table.executable_launch(
+                    handle.device.native, timeline.native, handle.native)
+        except BaseException:
+            timeline.leave()
+            raise
+        return finish(timeline, status, "launch a graph")
+    finally:
+        if handle.turn.contended:
+            handle.turn.give()
+        else:
+            handle.turn.holder = 0
+        drop(handle)
+
+
+cdef object launch_in_capture():
+    return CaptureError("An executable cannot be launched or uploaded in a capture. Queue its work instead.")
+
+
 cdef class Executable(Owner):
 
     cdef GraphHandle open(self):
@@ -409,8 +446,7 @@ cdef class Executable(Owner):
             timeline.enter()
             try:
                 if timeline.capture is not None:
-                    raise CaptureError(
-                        "An executable cannot be launched or uploaded inside a capture. Queue its work instead.")
+                    raise launch_in_capture()
                 if self.resource is None:
                     self.open()
                 timeline.use(handle)
@@ -454,11 +490,12 @@ cdef class Executable(Owner):
         self.disown()
         self.holds = self.objects = self.callbacks = None
 
+    @cython.binding(False)
     def launch(self, stream) -> None:
         """Queues the graph's work. Launches of one executable never overlap, whatever their streams."""
         if process.observed and intercepting(self):
             return intercept("Executable.launch", self, (stream,), None)
-        self.queue(timeline_of(stream), True)
+        launch(self, timeline_of(stream))
 
     def upload(self, stream) -> None:
         """Queues the set-up that the first launch would otherwise pay for."""

@@ -1,20 +1,25 @@
 """Loaded modules, their kernels, and the checked launch."""
 
 cimport cython
-from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.float cimport FLT_MAX
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
 
-from rtcore._arguments cimport POINTER, UNTYPED, Parameter, plan_parameters
+from rtcore._arguments cimport FLOAT32, INTEGER, POINTER, UNTYPED, Parameter, plan_parameters
 from rtcore._backend cimport RT_HOST_DEVICE, RT_NOT_FOUND, RT_OK, RT_TEXT_SIZE, rt_launch
 from rtcore._buffer cimport Buffer, is_foreign_array, plan_buffer
-from rtcore._device cimport classes, new, to_index
+from rtcore._device cimport classes, new, read_small_int, to_index
+from rtcore._timeline cimport enter, finish, use
 
 from rtcore._errors import ClosedError
 
 cdef extern from "<alloca.h>":
     void* alloca(size_t)
+
+cdef enum:
+    UNUSUAL = 2
 
 
 @cython.no_gc
@@ -199,20 +204,24 @@ cdef class Kernel(Owner):
 
 
 cdef inline bint read_plain_extent(object value, uint32_t* into, uint32_t lowest, uint32_t highest) noexcept:
-    cdef int overflow
-    cdef long long extent
-    if type(value) is not int:
+    cdef long long extent = 0
+    if not read_small_int(value, &extent):
         return False
-    extent = PyLong_AsLongLongAndOverflow(value, &overflow)
     into[0] = <uint32_t>extent
     return lowest <= extent <= highest
 
 
 cdef inline int read_extents(object value, uint32_t* into, uint32_t lowest, uint32_t* highest, str what) except -1:
-    cdef Py_ssize_t axis
     into[1] = into[2] = 1
     if read_plain_extent(value, into, lowest, highest[0]):
         return 0
+    return read_any_extents(value, into, lowest, highest, what)
+
+
+cdef int read_any_extents(
+    object value, uint32_t* into, uint32_t lowest, uint32_t* highest, str what,
+) except -1:
+    cdef Py_ssize_t axis
     if type(value) is not tuple:
         value = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if not 1 <= PyTuple_GET_SIZE(value) <= 3:
@@ -229,6 +238,29 @@ cdef inline int read_extents(object value, uint32_t* into, uint32_t lowest, uint
     return 0
 
 
+cdef inline int pack_usual(PyObject* parameter, PyObject* value, char* into, DeviceCore device) noexcept:
+    """`Parameter.pack` without a call, for the commonest arguments. Any other is UNUSUAL."""
+    cdef long long integer = 0
+    cdef float narrow
+    if (<Parameter>parameter).form == POINTER:
+        if (
+            <void*>value.ob_type == <void*>classes.buffer and (<Buffer>value).home is device
+            and (<Buffer>value).element is (<Parameter>parameter).pointee and not (<Buffer>value).frozen
+        ):
+            return 1
+    elif (<Parameter>parameter).form == INTEGER:
+        if read_small_int(<object>value, &integer) and <uint64_t>integer <= (<Parameter>parameter).highest:
+            if integer >= 0:
+                memcpy(into, &integer, 8)
+                return 0
+    elif (<Parameter>parameter).form == FLOAT32 and type(<object>value) is float:
+        if -FLT_MAX <= PyFloat_AS_DOUBLE(<object>value) <= FLT_MAX:
+            narrow = <float>PyFloat_AS_DOUBLE(<object>value)
+            memcpy(into, &narrow, 4)
+            return 0
+    return UNUSUAL
+
+
 cdef object wrong_count(Kernel kernel, Py_ssize_t count):
     types = ", ".join([str(ctype) for ctype in kernel.signature])
     return TypeError(f"kernel {kernel.name!r} takes {len(kernel.signature)} arguments ({types}), not {count}")
@@ -243,8 +275,8 @@ cdef int launch(
     cdef rt_launch shape
     cdef Py_ssize_t position, index, buffer_count = 0
     cdef uint64_t address
-    cdef int status = RT_OK
-    if not isinstance(function, Kernel):
+    cdef int packed, status = RT_OK
+    if type(function) is not classes.kernel and not isinstance(function, Kernel):
         raise TypeError(f"launch takes a kernel, as from dev.compile(source)[name], not {type(function).__name__}")
     cdef Kernel kernel = <Kernel>function
     if kernel.home is not device:
@@ -269,17 +301,19 @@ cdef int launch(
     for position in range(count):
         parameter = PyTuple_GET_ITEM(kernel.parameters, position)
         starts[position] = params + (<Parameter>parameter).offset
-        if (<Parameter>parameter).form == POINTER or (<Parameter>parameter).form == UNTYPED:
-            if type(<object>arguments[position]) is not classes.buffer:
+        packed = pack_usual(parameter, arguments[position], <char*>starts[position], device)
+        if packed == UNUSUAL:
+            if (<Parameter>parameter).form == POINTER or (<Parameter>parameter).form == UNTYPED:
                 if is_foreign_array(<object>arguments[position]):
                     return position + 1
-        if (<Parameter>parameter).pack(<object>arguments[position], <char*>starts[position], device):
+            packed = (<Parameter>parameter).pack(<object>arguments[position], <char*>starts[position], device)
+        if packed:
             buffer_positions[buffer_count] = position
             buffer_count += 1
     shape.params, shape.params_size, shape.arguments = params, kernel.params_size, starts
 
     # Converting an argument, or waiting for the turn, may have run code that closed something.
-    timeline.enter()
+    enter(timeline)
     try:
         if kernel.resource is None:
             kernel.check_open()
@@ -295,12 +329,12 @@ cdef int launch(
                     f"{(<Parameter>parameter).misalignment_mask + 1}-byte alignment, which this view lacks."
                 )
             memcpy(starts[position], &address, 8)
-            timeline.use((<Buffer>buffer).resource)
-        timeline.use(kernel.resource)
+            use(timeline, <void*>(<Buffer>buffer).resource)
+        use(timeline, <void*>kernel.resource)
         if shape.grid[0] and shape.grid[1] and shape.grid[2]:
             with nogil:
                 status = device.table.launch(device.native, timeline.native, kernel.native, &shape)
     except BaseException:
         timeline.leave()
         raise
-    return timeline.finish(status, "launch a kernel")
+    return finish(timeline, status, "launch a kernel")

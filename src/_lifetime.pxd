@@ -99,3 +99,10 @@ cdef void* keep_until_called(object payload) except NULL
 cdef void stop_keeping(void* ticket) noexcept nogil
 cdef void stop_keeping_now(void* ticket) noexcept
 cdef list streams_with_parked_work()
+
+
+cdef inline void drop(Resource resource) noexcept:
+    if resource.owners > 1:
+        resource.owners -= 1
+    else:
+        resource.drop()

@@ -1,14 +1,19 @@
 """Allocations from a backend, and what happens when it has no more."""
 
 cimport cython
+from cpython.object cimport PyObject
 
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._device cimport to_index
 from rtcore._lifetime cimport Disposer
 from rtcore._process cimport in_callback, process
+from rtcore._timeline cimport enter
 from rtcore._waiting cimport Patience, begin_wait, nap
 
 from rtcore._errors import CaptureError
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(PyObject* value)
 
 cdef uint64_t MAX_ALIGNMENT = 1 << 30
 # An allocation waits while more than this is in line to be freed.
@@ -91,6 +96,9 @@ cdef class OrderedAllocation(Memory):
             home.last_free = home.current
             home.leave()
             if status == RT_OK:
+                self.progress = self.home = self.semantic = None
+                self.retired, self.locks, self.anchors = False, 0, 0
+                home.spare_allocation = self
                 return 0
         return self.settle()
 
@@ -230,11 +238,15 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
     cdef int status = RT_OK, retry
     if not (nbytes and device.info.has_ordered_allocation):
         return allocate_for(timeline, nbytes, alignment)
-    memory = OrderedAllocation.__new__(OrderedAllocation)
+    # A race checker tells allocations apart by these objects, so one that it still knows is not reused.
+    if timeline.spare_allocation is not None and Py_REFCNT(<PyObject*>timeline.spare_allocation) == 1:
+        memory, timeline.spare_allocation = <OrderedAllocation>timeline.spare_allocation, None
+    else:
+        memory = OrderedAllocation.__new__(OrderedAllocation)
     for retry in range(2):
         if retry:
             reclaim(device)
-        timeline.enter()
+        enter(timeline)
         if timeline.capture is not None:
             timeline.leave()
             return allocate_for(timeline, nbytes, alignment)

@@ -1,6 +1,7 @@
 """Devices and streams: the entry points of the hot paths. It knows no vendor."""
 
-from cpython.object cimport PyObject
+cimport cython
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer
 from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t, uintptr_t
@@ -26,10 +27,21 @@ from rtcore._timeline cimport Capture, borrow_timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
 
 import threading
+from types import MethodType
 
 from rtcore._errors import CaptureError, ClosedError
 
 cdef extern from "Python.h":
+    enum:
+        METH_FASTCALL, METH_KEYWORDS
+    ctypedef void* PyCFunction
+    ctypedef struct PyMethodDef:
+        const char* ml_name
+        PyCFunction ml_meth
+        int ml_flags
+        const char* ml_doc
+    object PyDescr_NewMethod(PyTypeObject* cls, PyMethodDef* method)
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
     PyObject** PySequence_Fast_ITEMS(object sequence)
 
 # How long a call waits for earlier releases, whose thread may be held up by work that came later.
@@ -37,6 +49,7 @@ cdef double SYNCHRONIZE_FLUSH_SECONDS = 1.0
 cdef double MEMORY_INFO_FLUSH_SECONDS = 0.05
 cdef int NON_BLOCKING = 1
 cdef object ZERO = 0
+cdef tuple ONLY_SHARED = ("shared",)
 
 
 cdef inline Tags tags_of(object semantic, object key, object subkey):
@@ -290,29 +303,33 @@ cdef object import_argument(Stream stream, object value):
     return classes.import_array(value, stream, False) if is_foreign_array(value) else value
 
 
+cdef inline Timeline timeline_of(Stream stream):
+    if stream.resource is None:
+        raise ClosedError("The stream is closed.")
+    return <Timeline>stream.resource
+
+
 cdef class Stream(Owner):
 
     cdef Timeline timeline(self):
-        if self.resource is None:
-            raise ClosedError("The stream is closed.")
-        return <Timeline>self.resource
+        return timeline_of(self)
 
     @property
     def handle(self) -> int:
         """On CUDA, the CUstream. Once it is read, each operation checks for another library's capture."""
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         timeline.exposed = True
         return <uintptr_t>timeline.native
 
     @property
     def flags(self) -> int:
         """CU_STREAM_NON_BLOCKING, unless it is another library's stream."""
-        self.timeline()
+        timeline_of(self)
         return self.native_flags
 
     @property
     def capturing(self) -> bool:
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         if timeline.exposed:
             timeline.device.check_usable()
         return timeline.capturing()
@@ -326,6 +343,7 @@ cdef class Stream(Owner):
         self.disown()
         self.lender = None
 
+    @cython.binding(False)
     def empty(
         self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None,
         bint movable=False,
@@ -334,7 +352,7 @@ cdef class Stream(Owner):
         cdef Buffer buffer = plan_buffer(shape, dtype)
         cdef uint64_t aligned = 0 if alignment is None else to_alignment(alignment)
         cdef Tags tags = tags_of(semantic, key, subkey)
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         cdef Capture capture = capture_on(timeline)
         if capture is None:
             buffer.attach(
@@ -347,7 +365,7 @@ cdef class Stream(Owner):
         """Workspace for work on this stream, from memory kept for this thread. Use it in a `with` block."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
         cdef uint64_t aligned = 0 if alignment is None else to_alignment(alignment)
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         cdef Capture capture = capture_on(timeline)
         cdef GraphArena arena
         if capture is not None:
@@ -366,9 +384,10 @@ cdef class Stream(Owner):
         stack = getattr(stacks, "stack", None)
         if stack is None:
             stack = stacks.stack = Stack.__new__(Stack)
-        self.timeline()
+        timeline_of(self)
         return buffer.attach((<Stack>stack).take(self, buffer.size, aligned), 0)
 
+    @cython.binding(False)
     def copy(self, dst, src) -> None:
         """Queues a copy between buffers, host arrays or other libraries' arrays of equal size and dtype."""
         if type(dst) is not classes.buffer and is_foreign_array(dst):
@@ -377,7 +396,7 @@ cdef class Stream(Owner):
             src = classes.import_array(src, self, True)
         if process.observed and intercepting(self):
             return intercept("Stream.copy", self, (dst, src), None)
-        _transfer.copy(self.timeline(), dst, src)
+        _transfer.copy(timeline_of(self), dst, src)
 
     def fill(self, buffer, value) -> None:
         """Queues setting every element to `value`, converted to the buffer's dtype."""
@@ -385,7 +404,7 @@ cdef class Stream(Owner):
             buffer = classes.import_array(buffer, self, False)
         if process.observed and intercepting(self):
             return intercept("Stream.fill", self, (buffer, value), None)
-        _transfer.fill(self.timeline(), buffer, value)
+        _transfer.fill(timeline_of(self), buffer, value)
 
     def launch(self, kernel, grid, block, *args, shared=0) -> None:
         """Queues a kernel, with its arguments checked against its signature."""
@@ -397,7 +416,7 @@ cdef class Stream(Owner):
             raise TypeError("shared must be an integer, not None")
         while True:
             foreign = _kernel.launch(
-                self.timeline(), kernel, grid, block, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args),
+                timeline_of(self), kernel, grid, block, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args),
                 None if shared is ZERO else shared,
             )
             if not foreign:
@@ -408,22 +427,23 @@ cdef class Stream(Owner):
         """Queues `fn(*args)`. It must not call CUDA or rtcore; the stream's next wait raises its exception."""
         if process.observed and intercepting(self):
             return intercept("Stream.call", self, (fn,) + args, None)
-        _callback.call(self.timeline(), fn, args)
+        _callback.call(timeline_of(self), fn, args)
 
     def parallel(self, fn, parallelism) -> None:
         """On a CPU stream, queues `fn(index, thread_id)` for each index below `parallelism`."""
         if process.observed and intercepting(self):
             return intercept("Stream.parallel", self, (fn, parallelism), None)
-        _callback.parallel(self.timeline(), fn, parallelism)
+        _callback.parallel(timeline_of(self), fn, parallelism)
 
+    @cython.binding(False)
     def record(self, event=None):
         """Marks this point of the stream with `event`, or with a new event, and returns it."""
         if process.observed and intercepting(self):
             return intercept("Stream.record", self, (event,), None)
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         if event is None:
             event = create_event(timeline.device, True, False)
-        elif not isinstance(event, Event):
+        elif type(event) is not classes.event and not isinstance(event, Event):
             raise TypeError(f"record takes an event, not {type(event).__name__}")
         record(timeline, <Event>event)
         return event
@@ -432,7 +452,7 @@ cdef class Stream(Owner):
         """Makes later work on this stream wait for an event, or for all work now on another stream."""
         if process.observed and intercepting(self):
             return intercept("Stream.wait", self, (event_or_stream,), None)
-        cdef Timeline other, timeline = self.timeline()
+        cdef Timeline other, timeline = timeline_of(self)
         cdef Event event
         if isinstance(event_or_stream, Event):
             event = <Event>event_or_stream
@@ -450,7 +470,7 @@ cdef class Stream(Owner):
         """Whether all queued work is done."""
         if process.observed and intercepting(self):
             return intercept("Stream.query", self, (), None)
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         cdef bint done = timeline.reached(timeline.everything())
         timeline.collect()
         timeline.device.check_usable()
@@ -463,7 +483,7 @@ cdef class Stream(Owner):
         if process.observed and intercepting(self):
             return intercept("Stream.synchronize", self, (timeout,), None)
         cdef Patience patience
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         begin_wait(&patience, timeout)
         cdef uint64_t count = timeline.everything()
         timeline.wait(count, &patience)
@@ -475,14 +495,14 @@ cdef class Stream(Owner):
     def _begin_capture(self, int mode, tuple keep not None, bint remember, temporaries):
         if process.observed and intercepting(self):
             return intercept("Stream._begin_capture", self, (mode, keep, remember, temporaries), None)
-        recording = begin_capture(self.timeline(), mode, keep, temporaries)
+        recording = begin_capture(timeline_of(self), mode, keep, temporaries)
         if remember:
             self.recording = recording
         return recording
 
     def end_capture(self):
         """Ends the capture that `begin_capture` began on this stream, and returns its graph."""
-        cdef Timeline timeline = self.timeline()
+        cdef Timeline timeline = timeline_of(self)
         cdef Recording recording = self.recording
         if recording is None or recording.capture.ended:
             raise CaptureError(
@@ -494,3 +514,32 @@ cdef class Stream(Owner):
         finally:
             if recording.capture.ended:
                 self.recording = None
+
+
+cdef object launch_in_place(object stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    """`Stream.launch` without a tuple of its arguments, which costs a tenth of a launch."""
+    cdef object shared = None
+    cdef bint usual = count >= 3 and not process.observed
+    if keywords != NULL:
+        usual = usual and <tuple>keywords == ONLY_SHARED and arguments[count] != <PyObject*>None
+        shared = <object>arguments[count] if usual else None
+    if usual and not _kernel.launch(
+        timeline_of(<Stream>stream), <object>arguments[0], <object>arguments[1], <object>arguments[2],
+        arguments + 3, count - 3, shared,
+    ):
+        return None
+    return PyObject_Vectorcall(MethodType(Stream.launch, stream), arguments, count, keywords)
+
+
+cdef PyMethodDef launch_method = PyMethodDef(
+    "launch", <PyCFunction><void*>launch_in_place, METH_FASTCALL | METH_KEYWORDS,
+    "launch($self, /, kernel, grid, block, *args, shared=0)\n--\n\n"
+    "Queues a kernel, with its arguments checked against its signature.",
+)
+
+
+def speed_up_launch(type cls not None) -> None:
+    """Gives the public stream class its own `launch`, which the interpreter can call directly."""
+    if not issubclass(cls, Stream):
+        raise TypeError("expected a stream class")
+    cls.launch = PyDescr_NewMethod(<PyTypeObject*>cls, &launch_method)

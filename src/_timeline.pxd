@@ -2,10 +2,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
-from rtcore._backend cimport rt_stream_options
+from rtcore._backend cimport RT_OK, rt_stream_options
 from rtcore._device cimport DeviceCore
 from rtcore._lifetime cimport Progress, Resource
-from rtcore._waiting cimport Patience, Turn
+from rtcore._process cimport process
+from rtcore._waiting cimport Patience, Turn, pthread_self
 
 cdef class Timeline
 
@@ -49,6 +50,7 @@ cdef class Timeline(Progress):
     cdef bint gone
     cdef object executor   # or the owner of a borrowed stream
     cdef object fences
+    cdef object spare_allocation  # a freed one's Python object, for the next
     cdef vector[void*] spare_events
     cdef object error
     cdef uint64_t error_count
@@ -92,3 +94,32 @@ cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner)
 cdef int wait_for_uses(Resource resource, Patience* patience) except -1
 cdef bint uses_done(Resource resource) except -1
 cdef int probe(DeviceCore device) except -1
+
+
+# The usual cases of the methods of the same names, inlined for the hot paths.
+
+cdef inline int enter(Timeline timeline) except -1:
+    if (
+        process.unusual or timeline.turn.holder or timeline.exposed or timeline.gone
+        or timeline.submitted >= timeline.checkpoint or timeline.capture is not None
+        or timeline.device.fault is not None
+    ):
+        return timeline.enter()
+    timeline.turn.holder = pthread_self()
+    timeline.submitted += 1
+    timeline.current = timeline.submitted
+    return 0
+
+
+cdef inline int use(Timeline timeline, void* resource) except -1:
+    if (<Resource>resource).progress is not timeline or not timeline.current:
+        return timeline.use(<Resource>resource)
+    (<Resource>resource).count = timeline.current
+    return 0
+
+
+cdef inline int finish(Timeline timeline, int status, str doing) except -1:
+    if status != RT_OK or timeline.runs_inline or timeline.turn.contended:
+        return timeline.finish(status, doing)
+    timeline.current = timeline.turn.holder = 0
+    return 0

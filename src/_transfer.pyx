@@ -5,10 +5,11 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_CheckBuffer
 from libc.stdint cimport uint32_t, uint64_t
 
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK
-from rtcore._buffer cimport BYTE, Buffer, Element, memory_behind, plan_buffer, to_element
+from rtcore._buffer cimport BYTE, Buffer, Element, is_buffer, memory_behind, plan_buffer, to_element
 from rtcore._device cimport DeviceCore
 from rtcore._lifetime cimport Keep, Resource, keep
 from rtcore._memory cimport Memory
+from rtcore._timeline cimport enter, finish, use
 from rtcore._waiting cimport Patience, begin_wait
 
 import numbers
@@ -24,7 +25,7 @@ cdef object ndarray = np.ndarray
 
 
 cdef int copy(Timeline timeline, object target, object source) except -1:
-    if isinstance(target, Buffer) and isinstance(source, Buffer):
+    if is_buffer(target) and is_buffer(source):
         if is_native(<Buffer>target, timeline) and is_native(<Buffer>source, timeline):
             return copy_native(timeline, <Buffer>target, <Buffer>source)
     return copy_any(timeline, Side(target, True), Side(source, False))
@@ -53,26 +54,30 @@ cdef inline int check_apart(uint64_t target, uint64_t size, uint64_t low, uint64
     return 0
 
 
-cdef int copy_native(Timeline timeline, Buffer target, Buffer source) except -1:
+cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) except -1:
     """The hot path: two buffers of the stream's own device."""
     cdef int status = RT_OK
     cdef uint64_t to, start, size = target.size
-    check_match(target.element, size, source.element, source.size)
+    if target.element is not source.element or size != source.size:
+        check_match(target.element, size, source.element, source.size)
     if target.frozen:
         raise ValueError("the destination of a copy is read-only")
-    timeline.enter()
+    enter(timeline)
     try:
-        to, start = target.memory().pointer + target.offset, source.memory().pointer + source.offset
+        if target.resource is None or source.resource is None:
+            raise ClosedError("The buffer is closed.")
+        to = (<Memory>target.resource).pointer + target.offset
+        start = (<Memory>source.resource).pointer + source.offset
         check_apart(to, size, start, start + size)
-        timeline.use(target.resource)
-        timeline.use(source.resource)
+        use(timeline, <void*>target.resource)
+        use(timeline, <void*>source.resource)
         if size:
             with nogil:
                 status = timeline.device.table.copy(timeline.device.native, timeline.native, to, start, size)
     except BaseException:
         timeline.leave()
         raise
-    return timeline.finish(status, "queue a copy")
+    return finish(timeline, status, "queue a copy")
 
 
 @cython.final
