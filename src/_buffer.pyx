@@ -170,7 +170,8 @@ cdef class Buffer(Owner):
         view.lay_out(shape, element)
         if view.size > self.size - offset:
             raise ValueError(
-                f"a view of {view.size} bytes at offset {offset} does not fit in a buffer of {self.size} bytes"
+                f"a view of {view.size} bytes at offset {offset} does not fit in a buffer of "
+                f"{self.size} bytes"
             )
         view.frozen = self.frozen
         return view.attach(self.memory(), self.offset + offset)
@@ -298,7 +299,8 @@ cdef class Buffer(Owner):
             raise ValueError(f"offset {offset} is outside a buffer of {self.size} bytes")
         if (start + offset) % element.alignment:
             raise ValueError(
-                f"offset {offset} would misalign {element.dtype}, which needs {element.alignment}-byte alignment"
+                f"offset {offset} would misalign {element.dtype}, which needs "
+                f"{element.alignment}-byte alignment"
             )
         rest = self.size - offset
         if shape is None and offset == 0 and element.size == self.element.size:

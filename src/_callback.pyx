@@ -84,7 +84,8 @@ cdef void run_index(void* callback, uint64_t index, uint32_t thread_id) noexcept
 
 cdef uint64_t host_bytes(tuple arguments) except? 0:
     arrays = [each for each in arguments if type(each) in (ndarray, bytes, bytearray)]
-    return sum([min(each.nbytes if type(each) is ndarray else len(each), MAX_COUNTED_BYTES) for each in arrays])
+    return sum(
+        [min(each.nbytes if type(each) is ndarray else len(each), MAX_COUNTED_BYTES) for each in arrays])
 
 
 cdef int queue_callback(Timeline timeline, object function, tuple arguments, uint64_t parallelism) except -1:
@@ -94,6 +95,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     cdef Callback callback = Callback.__new__(Callback)
     if process.exiting and threading.current_thread() is threading.main_thread():
         raise ClosedError("The interpreter is exiting, and no longer runs stream callbacks.")
+    process.has_callbacks = True
     callback.function, callback.arguments, callback.runs = function, arguments, deque()
     callback.calls_per_run, callback.run = max(parallelism, <uint64_t>1), (timeline, 0)
     buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
@@ -178,7 +180,9 @@ cdef class Task:
             self.finished.release()
 
 
-cdef int dispatch(DispatcherBridge bridge, rt_task body, void* argument, uint64_t count, bint spread) except -1:
+cdef int dispatch(
+    DispatcherBridge bridge, rt_task body, void* argument, uint64_t count, bint spread,
+) except -1:
     cdef Task task = Task.__new__(Task)
     task.task, task.argument, task.threads = body, argument, bridge.executor.threads
     task.claimed, task.unclaimed, task.finished = bytearray(count), count, threading.Lock()

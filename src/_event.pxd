@@ -3,11 +3,12 @@ from libc.stdint cimport uint64_t
 from rtcore._device cimport DeviceCore
 from rtcore._lifetime cimport Owner, Resource
 from rtcore._timeline cimport Capture, Timeline
-from rtcore._waiting cimport Patience
+from rtcore._waiting cimport Patience, Turn
 
 
 cdef class NativeEvent(Resource):
     cdef void* native
+    cdef Turn turn  # keeps what the front knows of its capture in step with the backend
 
 
 cdef class Event(Owner):

@@ -9,7 +9,7 @@ from rtcore._lifetime cimport drop
 from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport in_callback, process
 from rtcore._timeline cimport enter, finish
-from rtcore._waiting cimport begin_wait, keep_waiting, poll
+from rtcore._waiting cimport begin_wait, give_turn, keep_waiting, poll, take_turn
 
 from rtcore._errors import CaptureError, ClosedError
 
@@ -34,7 +34,7 @@ cdef Event create_event(DeviceCore device, bint timing, bint blocking):
     cdef uint32_t flags = (RT_EVENT_TIMING if timing else 0) | (RT_EVENT_BLOCKING if blocking else 0)
     device.check_usable()
     device.check(device.table.event_create(device.native, flags, &handle.native), "create an event")
-    handle.device = device
+    handle.device, handle.turn = device, Turn.__new__(Turn)
     event.own(handle)
     event.device, event.timing, event.blocking = device, timing, blocking
     return event
@@ -48,18 +48,23 @@ cdef int record(Timeline timeline, Event event) except -1:
     if handle.device is not timeline.device:
         raise ValueError(
             f"an event of {handle.device.label} cannot be recorded on a stream of {timeline.device.label}")
+    cdef void* device = handle.device.native
     handle.owners += 1
     try:
         enter(timeline)
         try:
+            take_turn(handle.turn)
             # Set first, so that no other thread queries an event that is being captured.
             if event.capture is not timeline.capture:
                 event.capture = timeline.capture
             if event.recorded_on is not timeline:
                 event.recorded_on = timeline
             event.recorded_count = timeline.current
-            with nogil:
-                status = handle.device.table.event_record(handle.device.native, timeline.native, handle.native)
+            try:
+                with nogil:
+                    status = handle.device.table.event_record(device, timeline.native, handle.native)
+            finally:
+                give_turn(handle.turn)
         except BaseException:
             timeline.leave()
             raise
@@ -83,9 +88,13 @@ cdef int wait_for_event(Timeline timeline, Event event) except -1:
     try:
         timeline.enter()
         try:
-            if check_wait(timeline, event):
-                with nogil:
-                    status = device.table.stream_wait(device.native, timeline.native, handle.native)
+            take_turn(handle.turn)
+            try:
+                if check_wait(timeline, event):
+                    with nogil:
+                        status = device.table.stream_wait(device.native, timeline.native, handle.native)
+            finally:
+                give_turn(handle.turn)
         except BaseException:
             timeline.leave()
             raise
@@ -96,21 +105,23 @@ cdef int wait_for_event(Timeline timeline, Event event) except -1:
 
 
 cdef bint check_wait(Timeline timeline, Event event) except -1:
-    """Applies the rules of capture, which the driver enforces by invalidating it. False: nothing to wait for."""
+    """Applies the rules that the driver enforces by invalidating a capture. False: nothing to wait for."""
     cdef Capture capture = event.capture
     if event.recorded_on is None and not event.exposed:
         return False
     if capture is None:
         if timeline.capture is not None and not event.exposed:
             raise CaptureError(
-                "A capturing stream cannot wait for work outside its capture. Wait before the capture begins, "
+                "A capturing stream cannot wait for work outside its capture. Wait before the "
+                "capture begins, "
                 "or fork the other stream first with other.wait(this)."
             )
         return True
     if capture.ended:
         event.check_uncaptured()
     if (<DeviceCore>event.device).backend is not timeline.device.backend:
-        raise CaptureError(f"A stream of {timeline.device.label} cannot join a capture on another kind of device.")
+        raise CaptureError(
+            f"A stream of {timeline.device.label} cannot join a capture on another kind of device.")
     if timeline.capture is None:
         timeline.fence()  # none can be recorded until the capture ends
         if capture.ended:
@@ -135,7 +146,8 @@ cdef class Event(Owner):
     cdef int check_uncaptured(self) except -1:
         if self.capture is not None:
             raise CaptureError(
-                "The event was last recorded in a capture, where it only orders nodes: it never completes and "
+                "The event was last recorded in a capture, where it only orders nodes: it never "
+                "completes and "
                 "has no time. Record it again outside the capture."
             )
         return 0
@@ -238,7 +250,10 @@ cdef class Event(Owner):
 
 
 cdef inline bint is_timed(Event event) noexcept:
-    return event.resource is not None and event.timing and event.capture is None and event.recorded_on is not None
+    return (
+        event.resource is not None and event.timing and event.capture is None
+        and event.recorded_on is not None
+    )
 
 
 cdef int check_timed(Event start, Event end) except -1:

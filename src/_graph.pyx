@@ -12,7 +12,7 @@ from rtcore._observing cimport intercept, intercepting
 from rtcore._process cimport check_caller, in_callback, process
 from rtcore._temporaries cimport GraphArena, Temporaries
 from rtcore._timeline cimport Fence, enter, finish, use
-from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
+from rtcore._waiting cimport Patience, begin_wait, give_turn, nap, pthread_self
 
 from rtcore._errors import CaptureError, ClosedError, Error
 
@@ -210,7 +210,8 @@ cdef class Recording:
         cdef DeviceCore device = graph.device
         check_caller()
         if self.thread and self.thread != pthread_self():
-            raise CaptureError("A capture must end on the thread that began it, unless its mode is 'relaxed'.")
+            raise CaptureError(
+                "A capture must end on the thread that began it, unless its mode is 'relaxed'.")
         cdef int status = self.end(&native)
         cdef bint wanted = graph.recording
         error = device.error(status, "end a capture") if status != RT_OK else None
@@ -293,7 +294,9 @@ cdef class Graph(Owner):
         found = ([], [])
         cdef rt_graph_visitor visitor = rt_graph_visitor(<void*>found, add_node, add_edge)
         handle.device.check(
-            handle.device.table.graph_visit(handle.device.native, handle.native, &visitor), "list a graph's nodes")
+            handle.device.table.graph_visit(handle.device.native, handle.native, &visitor),
+            "list a graph's nodes",
+        )
         return found
 
     @property
@@ -381,10 +384,7 @@ cdef inline int launch(Executable executable, Timeline timeline) except -1:
             raise
         return finish(timeline, status, "launch a graph")
     finally:
-        if handle.turn.contended:
-            handle.turn.give()
-        else:
-            handle.turn.holder = 0
+        give_turn(handle.turn)
         drop(handle)
 
 
@@ -424,7 +424,8 @@ cdef class Executable(Owner):
                 timeline.enter()
                 if fence is not None and timeline.capture is None:
                     with nogil:
-                        status = handle.device.table.stream_wait(handle.device.native, timeline.native, fence.event)
+                        status = handle.device.table.stream_wait(
+                            handle.device.native, timeline.native, fence.event)
                 timeline.finish(status, "launch a graph")
         return 0
 
@@ -517,11 +518,13 @@ cdef class Executable(Owner):
             source = (<Graph>graph).open()
             holds, objects = (<Graph>graph).holds, (<Graph>graph).objects
             if source.device is not device:
-                raise ValueError(f"an executable of {device.label} cannot take a graph of {source.device.label}")
+                raise ValueError(
+                    f"an executable of {device.label} cannot take a graph of {source.device.label}")
             source.take()
             try:
                 with nogil:
-                    status = device.table.executable_update(device.native, handle.native, source.native, &refusal)
+                    status = device.table.executable_update(
+                        device.native, handle.native, source.native, &refusal)
                 error = device.error(status, "update an executable") if status != RT_OK else None
             finally:
                 source.give()

@@ -104,7 +104,8 @@ cdef class Module(Owner):
         device.check_usable()
         kernel.own(loaded)
         with nogil:
-            status = device.table.module_function(device.native, loaded.native, text, &kernel.native, &kernel.info)
+            status = device.table.module_function(
+                device.native, loaded.native, text, &kernel.native, &kernel.info)
         device.check(status, f"find kernel {name!r}")
         if signature is None:
             signature = []
@@ -159,7 +160,9 @@ cdef class Kernel(Owner):
             self.check_open()
             device.check_usable()
             device.check(
-                device.table.function_allow_shared(device.native, self.native, most), "allow more shared memory")
+                device.table.function_allow_shared(device.native, self.native, most),
+                "allow more shared memory",
+            )
             self.info.max_dynamic_shared_bytes = most
         return shared
 
@@ -211,7 +214,9 @@ cdef inline bint read_plain_extent(object value, uint32_t* into, uint32_t lowest
     return lowest <= extent <= highest
 
 
-cdef inline int read_extents(object value, uint32_t* into, uint32_t lowest, uint32_t* highest, str what) except -1:
+cdef inline int read_extents(
+    object value, uint32_t* into, uint32_t lowest, uint32_t* highest, str what,
+) except -1:
     into[1] = into[2] = 1
     if read_plain_extent(value, into, lowest, highest[0]):
         return 0
@@ -232,7 +237,8 @@ cdef int read_any_extents(
         extent = to_index(value[axis], f"each extent of {what}")
         if not lowest <= extent <= highest[axis]:
             raise ValueError(
-                f"{what}'s {'xyz'[axis]} extent must be {lowest} to {highest[axis]} on this device, not {extent}"
+                f"{what}'s {'xyz'[axis]} extent must be {lowest} to {highest[axis]} on this device, "
+                f"not {extent}"
             )
         into[axis] = extent
     return 0
@@ -277,7 +283,8 @@ cdef int launch(
     cdef uint64_t address
     cdef int packed, status = RT_OK
     if type(function) is not classes.kernel and not isinstance(function, Kernel):
-        raise TypeError(f"launch takes a kernel, as from dev.compile(source)[name], not {type(function).__name__}")
+        raise TypeError(
+            f"launch takes a kernel, as from dev.compile(source)[name], not {type(function).__name__}")
     cdef Kernel kernel = <Kernel>function
     if kernel.home is not device:
         kernel.check_open()
@@ -286,7 +293,8 @@ cdef int launch(
     read_extents(block, shape.block, 1, device.info.max_block, "block")
     if shape.block[0] * shape.block[1] * shape.block[2] > kernel.info.max_threads_per_block:
         raise ValueError(
-            f"kernel {kernel.name!r} can have at most {kernel.info.max_threads_per_block} threads in a block, "
+            f"kernel {kernel.name!r} can have at most {kernel.info.max_threads_per_block} threads in "
+            "a block, "
             f"not {shape.block[0] * shape.block[1] * shape.block[2]}"
         )
     shape.shared_bytes = 0 if shared is None else kernel.allow_shared(shared)

@@ -273,7 +273,7 @@ cdef Keep keep(DeviceCore device, object payload, uint64_t nbytes):
 
 @cython.final
 cdef class Disposer:
-    """Runs a device's releases on a thread of its own, as they may wait for the device, and between captures."""
+    """Runs a device's releases between captures, and on a thread of its own, as they may wait."""
 
     cdef int add(self, Resource resource) except -1:
         self.backlog.append(resource)

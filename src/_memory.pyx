@@ -252,8 +252,12 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
             return allocate_for(timeline, nbytes, alignment)
         memory.progress, memory.count = timeline, timeline.current
         try:
-            with nogil:
+            # Taking back what this stream has just freed is a hit in the driver's pool, and never waits.
+            if padded <= memory.nbytes and not (retry or process.has_callbacks):
                 status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
+            else:
+                with nogil:
+                    status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
         finally:
             timeline.leave()
         if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:

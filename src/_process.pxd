@@ -9,6 +9,8 @@ cdef struct Process:
     bint exiting
     # Captures that rtcore has begun and not ended, on all devices.
     int captures
+    # Python has been queued on a stream, so the device may at any time be waiting for the GIL.
+    bint has_callbacks
     # A tracer or a checker wants to see each call.
     bint observed
 

@@ -1,7 +1,7 @@
 """Devices and streams: the entry points of the hot paths. It knows no vendor."""
 
 cimport cython
-from cpython.object cimport PyObject, PyTypeObject
+from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer
 from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t, uintptr_t
@@ -27,21 +27,10 @@ from rtcore._timeline cimport Capture, borrow_timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
 
 import threading
-from types import MethodType
 
 from rtcore._errors import CaptureError, ClosedError
 
 cdef extern from "Python.h":
-    enum:
-        METH_FASTCALL, METH_KEYWORDS
-    ctypedef void* PyCFunction
-    ctypedef struct PyMethodDef:
-        const char* ml_name
-        PyCFunction ml_meth
-        int ml_flags
-        const char* ml_doc
-    object PyDescr_NewMethod(PyTypeObject* cls, PyMethodDef* method)
-    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
     PyObject** PySequence_Fast_ITEMS(object sequence)
 
 # How long a call waits for earlier releases, whose thread may be held up by work that came later.
@@ -49,7 +38,6 @@ cdef double SYNCHRONIZE_FLUSH_SECONDS = 1.0
 cdef double MEMORY_INFO_FLUSH_SECONDS = 0.05
 cdef int NON_BLOCKING = 1
 cdef object ZERO = 0
-cdef tuple ONLY_SHARED = ("shared",)
 
 
 cdef inline Tags tags_of(object semantic, object key, object subkey):
@@ -240,14 +228,18 @@ cdef class Device(DeviceCore):
         """Uninitialised memory, ready for any stream. The tags are for a tracking allocator."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
         cdef Memory memory = obtain(
-            self.memory_source, self, buffer.size, to_alignment(alignment), None, tags_of(semantic, key, subkey))
+            self.memory_source, self, buffer.size, to_alignment(alignment), None,
+            tags_of(semantic, key, subkey),
+        )
         return label(buffer.attach(memory, 0), semantic, movable)
 
     def pinned(self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None):
         """Uninitialised page-locked host memory, which kernels can also read. `.array` views it."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
         cdef Memory memory = obtain(
-            self.pinned_source, self, buffer.size, to_alignment(alignment), None, tags_of(semantic, key, subkey))
+            self.pinned_source, self, buffer.size, to_alignment(alignment), None,
+            tags_of(semantic, key, subkey),
+        )
         return label(buffer.attach(memory, 0), semantic, False)
 
     def memory_info(self) -> tuple:
@@ -343,7 +335,6 @@ cdef class Stream(Owner):
         self.disown()
         self.lender = None
 
-    @cython.binding(False)
     def empty(
         self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None,
         bint movable=False,
@@ -421,10 +412,10 @@ cdef class Stream(Owner):
             )
             if not foreign:
                 return
-            args = args[:foreign - 1] + (classes.import_array(args[foreign - 1], self, False),) + args[foreign:]
+            args = (*args[:foreign - 1], import_argument(self, args[foreign - 1]), *args[foreign:])
 
     def call(self, fn, *args) -> None:
-        """Queues `fn(*args)`. It must not call CUDA or rtcore; the stream's next wait raises its exception."""
+        """Queues `fn(*args)`. It must not call CUDA or rtcore. The next wait raises its exception."""
         if process.observed and intercepting(self):
             return intercept("Stream.call", self, (fn,) + args, None)
         _callback.call(timeline_of(self), fn, args)
@@ -435,7 +426,6 @@ cdef class Stream(Owner):
             return intercept("Stream.parallel", self, (fn, parallelism), None)
         _callback.parallel(timeline_of(self), fn, parallelism)
 
-    @cython.binding(False)
     def record(self, event=None):
         """Marks this point of the stream with `event`, or with a new event, and returns it."""
         if process.observed and intercepting(self):
@@ -514,32 +504,3 @@ cdef class Stream(Owner):
         finally:
             if recording.capture.ended:
                 self.recording = None
-
-
-cdef object launch_in_place(object stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
-    """`Stream.launch` without a tuple of its arguments, which costs a tenth of a launch."""
-    cdef object shared = None
-    cdef bint usual = count >= 3 and not process.observed
-    if keywords != NULL:
-        usual = usual and <tuple>keywords == ONLY_SHARED and arguments[count] != <PyObject*>None
-        shared = <object>arguments[count] if usual else None
-    if usual and not _kernel.launch(
-        timeline_of(<Stream>stream), <object>arguments[0], <object>arguments[1], <object>arguments[2],
-        arguments + 3, count - 3, shared,
-    ):
-        return None
-    return PyObject_Vectorcall(MethodType(Stream.launch, stream), arguments, count, keywords)
-
-
-cdef PyMethodDef launch_method = PyMethodDef(
-    "launch", <PyCFunction><void*>launch_in_place, METH_FASTCALL | METH_KEYWORDS,
-    "launch($self, /, kernel, grid, block, *args, shared=0)\n--\n\n"
-    "Queues a kernel, with its arguments checked against its signature.",
-)
-
-
-def speed_up_launch(type cls not None) -> None:
-    """Gives the public stream class its own `launch`, which the interpreter can call directly."""
-    if not issubclass(cls, Stream):
-        raise TypeError("expected a stream class")
-    cls.launch = PyDescr_NewMethod(<PyTypeObject*>cls, &launch_method)

@@ -58,6 +58,7 @@ cdef class Timeline(Progress):
     cdef object fault
     cdef uint64_t fault_count
     cdef bint fault_reported
+    cdef set told  # the resources whose waits have raised the fault
 
     cdef int enter(self) except -1
     cdef bint try_enter(self) noexcept

@@ -10,9 +10,9 @@ from libc.stdint cimport UINT64_MAX
 from rtcore._backend cimport (
     RT_FAULT_ENDS_DEVICE, RT_NOT_READY, RT_NOT_SUPPORTED, RT_OK, rt_status_is_fatal,
 )
-from rtcore._lifetime cimport hold, keep_until_called, stop_keeping
+from rtcore._lifetime cimport hold as claim, keep_until_called, stop_keeping
 from rtcore._process cimport in_callback, process
-from rtcore._waiting cimport begin_wait, keep_waiting, nap, poll, pthread_self
+from rtcore._waiting cimport begin_wait, give_turn, keep_waiting, nap, poll, pthread_self
 
 import copy
 from collections import deque
@@ -44,7 +44,7 @@ cdef class Capture:
     cdef int hold(self, Resource resource) except -1:
         resource = resource.stand_in(self)
         if resource not in self.holds:
-            self.holds[resource] = hold(resource, None)
+            self.holds[resource] = claim(resource, None)
         return 0
 
     cdef int enrol(self, Timeline timeline) except -1:
@@ -115,10 +115,7 @@ cdef class Timeline(Progress):
 
     cdef void leave(self) noexcept:
         self.current = 0
-        if self.turn.contended:
-            self.turn.give()
-        else:
-            self.turn.holder = 0
+        give_turn(self.turn)
 
     cdef int finish(self, int status, str doing) except -1:
         self.leave()
@@ -288,7 +285,7 @@ cdef class Timeline(Progress):
                 raise error
             if self.fault is None and not self.device.traits & RT_FAULT_ENDS_DEVICE:
                 self.fault, self.fault_count, self.fault_reported = error, self.completed + 1, False
-                self.troubled, self.checkpoint = True, 0
+                self.troubled, self.checkpoint, self.told = True, 0, set()
             if self.device.fault is not None or not self.permanent:
                 count = UINT64_MAX
         self.completed = max(self.completed, count)
@@ -395,7 +392,8 @@ cdef class Timeline(Progress):
             return 0
         if self.capturing():
             raise capturing_since()
-        status = poll(self.device, self.device.table.stream_query, self.native, patience, &self.turn.contended)
+        status = poll(
+            self.device, self.device.table.stream_query, self.native, patience, &self.turn.contended)
         self.absorb(status, covered)
         if status == RT_NOT_READY and self.turn.contended:
             self.fence()
@@ -436,7 +434,7 @@ cdef class Timeline(Progress):
         self.troubled = self.error is not None
         # A device has one default stream for good, so that one starts afresh.
         if self.permanent and self.device.table.stream_recover(self.device.native, self.native) == RT_OK:
-            self.fault = None
+            self.fault = self.told = None
         raise fault
 
     # As a resource, a stream is used by its own work
@@ -481,6 +479,9 @@ cdef class Timeline(Progress):
         cdef int status = RT_OK
         cdef void* event
         self.fences.clear()
+        self.spare_allocation = None
+        if self.told:  # they name this timeline, so would otherwise never die
+            self.told.clear()
         self.capture = None
         with nogil:
             for event in self.spare_events:
@@ -544,22 +545,11 @@ cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource) ex
     """Each resource whose work a fault dropped says so once, whoever else has been told."""
     cdef bint dropped = timeline.fault is not None and count >= timeline.fault_count
     if dropped:
-        forget_uses(resource, timeline)
+        dropped = resource not in timeline.told
+        timeline.told.add(resource)
     timeline.report(count)
     if dropped and timeline.fault is not None:
         timeline.raise_fault()
-    return 0
-
-
-cdef int forget_uses(Resource resource, Timeline timeline) except -1:
-    cdef size_t index
-    if resource.progress is timeline and resource.count <= timeline.completed:
-        resource.count = 0
-    for index in range(resource.earlier.size()):
-        if resource.earlier[index].progress == <void*>timeline and resource.earlier[index].count <= timeline.completed:
-            resource.earlier[index].count = 0
-    for replayer in resource.replayers or ():
-        forget_uses(replayer, timeline)
     return 0
 
 

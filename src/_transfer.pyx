@@ -223,10 +223,7 @@ cdef int queue_copy(Timeline timeline, Side target, Side source) except -1:
     cdef Keep arrays = None
     if target.memory is None or source.memory is None:
         arrays = keep(
-            device,
-            (target.array if target.memory is None else None, source.array if source.memory is None else None),
-            size,
-        )
+            device, [(<Side>side).array for side in (target, source) if (<Side>side).memory is None], size)
     try:
         timeline.enter()
         try:
@@ -324,7 +321,8 @@ cdef int fill(Timeline timeline, object target, object value) except -1:
         timeline.use(memory)
         if buffer.size:
             with nogil:
-                status = device.table.fill(device.native, timeline.native, to, start, width, buffer.size // width)
+                status = device.table.fill(
+                    device.native, timeline.native, to, start, width, buffer.size // width)
     except BaseException:
         timeline.leave()
         raise

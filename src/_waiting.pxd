@@ -38,6 +38,20 @@ cdef class Turn:
     cdef void give(self) noexcept
 
 
+cdef inline int take_turn(Turn turn) except -1:
+    if turn.holder:
+        return turn.take(NULL)
+    turn.holder = pthread_self()
+    return 0
+
+
+cdef inline void give_turn(Turn turn) noexcept:
+    if turn.contended:
+        turn.give()
+    else:
+        turn.holder = 0
+
+
 cdef int begin_wait(Patience* patience, object timeout) except -1
 cdef bint expired(Patience* patience) noexcept
 cdef int keep_waiting(Patience* patience) except -1

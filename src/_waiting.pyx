@@ -23,7 +23,8 @@ cdef extern from "<sched.h>" nogil:
         timespec now, wall;
         clock_gettime(clock, &now);
         clock_gettime(CLOCK_REALTIME, &wall);
-        long long ns = wall.tv_nsec + (until->tv_sec - now.tv_sec) * 1000000000LL + until->tv_nsec - now.tv_nsec;
+        long long ns = wall.tv_nsec + (until->tv_sec - now.tv_sec) * 1000000000LL;
+        ns += until->tv_nsec - now.tv_nsec;
         if (ns < 0) ns = 0;
         wall.tv_sec += ns / 1000000000;
         wall.tv_nsec = ns % 1000000000;
@@ -56,7 +57,9 @@ cdef int begin_wait(Patience* patience, object timeout) except -1:
     try:
         patience.timeout = min(timeout, LONGEST_TIMEOUT)
     except TypeError:
-        raise TypeError(f"timeout must be a number of seconds or None, not {type(timeout).__name__}") from None
+        raise TypeError(
+            f"timeout must be a number of seconds or None, not {type(timeout).__name__}"
+        ) from None
     if not patience.timeout >= 0:
         raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
     patience.started = now_ns()
@@ -116,6 +119,7 @@ cdef int poll_released(
     cdef int schedule = RT_SCHEDULE_BLOCKING if patience.sleep_at_once else device.wait_schedule
     cdef uint64_t waited, pause, now = now_ns(), end = slice_end(patience, now)
     cdef uint64_t awake = YIELD_BEFORE_BACKEND_SLEEP_NS if backend_sleeps else YIELD_NS
+    cdef uint64_t spin = 0 if backend_sleeps else SPIN_NS
     if schedule == RT_SCHEDULE_BLOCKING:
         awake = 0
     elif schedule == RT_SCHEDULE_SPIN or schedule == RT_SCHEDULE_YIELD:
@@ -123,7 +127,7 @@ cdef int poll_released(
     while status == RT_NOT_READY and now < end and not (stop != NULL and (<volatile bint*>stop)[0]):
         waited, pause = now - patience.started, 0
         if waited < awake:
-            if schedule == RT_SCHEDULE_YIELD or (schedule != RT_SCHEDULE_SPIN and waited > SPIN_NS):
+            if schedule == RT_SCHEDULE_YIELD or (schedule != RT_SCHEDULE_SPIN and waited >= spin):
                 sched_yield()
         elif backend_sleeps:
             pause = min(end - now, <uint64_t>(SLICE_NS if stop == NULL else LONGEST_NAP_NS))
@@ -165,7 +169,8 @@ cdef class Turn:
             self.holder = me.thread
             return True
         if self.holder == me.thread:
-            raise Error("A finalizer or signal handler used an object in the middle of a call on that object.")
+            raise Error(
+                "A finalizer or signal handler used an object in the middle of a call on that object.")
         if process.exiting and sys.is_finalizing():
             raise ClosedError("The interpreter is exiting, and has stopped a thread that used this object.")
         end = slice_end(patience, now_ns())

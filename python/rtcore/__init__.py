@@ -35,6 +35,9 @@ from rtcore._errors import (
 if _typing.TYPE_CHECKING:
     from rtcore._compiler.compiler import Compiler
     from rtcore._compiler.program import Program
+    from rtcore._observe.races import check_races
+    from rtcore._observe.tracing import trace
+    from rtcore._serving import Pipeline, Row
 
 __all__ = [
     "Allocator",
@@ -57,9 +60,11 @@ __all__ = [
     "Module",
     "OutOfMemoryError",
     "OverloadedError",
+    "Pipeline",
     "PoolAllocator",
     "Program",
     "RaceError",
+    "Row",
     "Stream",
     "Temporaries",
     "ThreadDispatcher",
@@ -67,6 +72,7 @@ __all__ = [
     "TrackingAllocator",
     "UnsupportedError",
     "check",
+    "check_races",
     "copy",
     "current_device",
     "current_stream",
@@ -78,13 +84,18 @@ __all__ = [
     "get_include",
     "init",
     "register_backend",
+    "trace",
     "versions",
 ]
 
 # Imported on first use, to keep `import rtcore` light.
 _LAZY = {
     "Compiler": "rtcore._compiler.compiler",
+    "Pipeline": "rtcore._serving",
     "Program": "rtcore._compiler.program",
+    "Row": "rtcore._serving",
+    "check_races": "rtcore._observe.races",
+    "trace": "rtcore._observe.tracing",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -91,7 +91,7 @@ def start(kind: str) -> Started:
     check_usable()
     if kind not in _loaders and kind not in kinds():
         raise DeviceUnavailableError(
-            f"There is no {kind!r} backend. Use one of {', '.join(kinds())}, or install the package that has it."
+            f"There is no {kind!r} backend. Use one of {', '.join(kinds())}, or install its package."
         )
     with lock:
         if kind not in _started:

@@ -126,7 +126,7 @@ class ThreadDispatcher(Dispatcher):
 
 
 def executor_for(dispatcher: Dispatcher) -> object:
-    """What the stream runs work through: a native pool, None for itself, or a Python dispatcher's thread count."""
+    """What runs a stream's work: a native pool, None for itself, or a Python dispatcher's thread count."""
     if not isinstance(dispatcher, Dispatcher):
         raise TypeError(f"dispatcher must be an rt.Dispatcher, not {type(dispatcher).__name__}")
     if isinstance(dispatcher, ThreadDispatcher):

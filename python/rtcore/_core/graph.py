@@ -85,7 +85,7 @@ class Graph(_graph.Graph):
         return "\n".join(["digraph rtcore {", *lines, "}", ""])
 
     def _refusal(self, error: Error, handle: int, reason: str | None) -> Error:
-        """Adds the node at fault and the reason to a failure to instantiate, or to update from, this graph."""
+        """Adds the node at fault and the reason to a failure to instantiate or update from this graph."""
         node = next((node for node in self.nodes if node.handle == handle), None) if handle else None
         log = reason or str(error)
         if error.fatal or isinstance(error, OutOfMemoryError):

@@ -78,6 +78,10 @@ def _open(kind: str, index: int) -> Device:
         raise DeviceUnavailableError(f"There is no {kind}:{index}: {cause}. rt.devices() lists the devices.")
     with backends.lock:
         if (kind, index) not in _opened:
+            if not _opened and os.environ.get("RTCORE_CHECK_RACES", "").strip() not in ("", "0"):
+                from rtcore._observe.races import check_races_from_now_on
+
+                check_races_from_now_on()
             try:
                 _opened[kind, index] = Device._create(backend, index)
             except Error as error:
@@ -116,7 +120,7 @@ def devices(kind: str | None = None) -> list[Device]:
 
 
 def current_device() -> Device:
-    """The device of the innermost `with device:` or `with stream:` of this thread or task, else `device()`."""
+    """The device of this thread's or task's innermost `with device:` or `with stream:`, else `device()`."""
     return current.device() or device()
 
 

@@ -93,7 +93,7 @@ class DefaultStream(Stream):
     __slots__ = ()
 
     @property
-    def close(self) -> NoReturn:  # type: ignore[override]
+    def close(self) -> NoReturn:
         raise AttributeError("a device's default stream cannot be closed")
 
     def __repr__(self) -> str:

@@ -2,7 +2,7 @@
 
 import atexit
 
-from rtcore import _device, _janitor, _process, _rt
+from rtcore import _device, _janitor, _process, _shortcuts
 from rtcore._core import registry, status
 from rtcore._core.buffer import Buffer, import_array
 from rtcore._core.graph import Executable, Graph
@@ -30,5 +30,5 @@ def connect() -> None:
         import_array=import_array,
         current_device=registry.current_device,
     )
-    _rt.speed_up_launch(Stream)
+    _shortcuts.install(Stream)
     atexit.register(_shut_down)

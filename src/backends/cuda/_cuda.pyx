@@ -536,7 +536,9 @@ cdef int launch(void* gpu, void* stream, void* function, const rt_launch* shape)
 
 # Modules
 
-cdef int module_load(void* gpu, const void* image, uint64_t nbytes, void** module, char* log) except? -1 nogil:
+cdef int module_load(
+    void* gpu, const void* image, uint64_t nbytes, void** module, char* log,
+) except? -1 nogil:
     cdef Scope scope
     cdef cu.CUjit_option[2] options = [cu.CU_JIT_ERROR_LOG_BUFFER, cu.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     cdef (void*)[2] values = [<void*>log, <void*><size_t>RT_TEXT_SIZE]

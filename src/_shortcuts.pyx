@@ -1,0 +1,98 @@
+"""The usual forms of the hottest stream calls, as methods that the interpreter calls with no parsing.
+
+Each hands any other form, and so every error in its form, to the general method of the same name.
+"""
+
+from cpython.object cimport PyObject, PyTypeObject
+
+from rtcore._allocator cimport Allocator
+from rtcore._buffer cimport Buffer, plan_buffer
+from rtcore._device cimport classes
+from rtcore._event cimport Event, record as record_event
+from rtcore._kernel cimport launch as launch_kernel
+from rtcore._process cimport process
+from rtcore._rt cimport Stream
+from rtcore._timeline cimport Timeline
+
+from types import MethodType
+
+cdef extern from "Python.h":
+    enum:
+        METH_FASTCALL, METH_KEYWORDS
+    ctypedef void* PyCFunction
+    ctypedef struct PyMethodDef:
+        const char* ml_name
+        PyCFunction ml_meth
+        int ml_flags
+        const char* ml_doc
+    object PyDescr_NewMethod(PyTypeObject* cls, PyMethodDef* method)
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
+
+ctypedef object (*Shortcut)(Stream, PyObject**, Py_ssize_t, PyObject*)
+
+cdef tuple ONLY_SHARED = ("shared",)
+cdef PyMethodDef[3] methods
+cdef list kept_texts = []
+
+
+cdef object in_general(str name, Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    return PyObject_Vectorcall(MethodType(getattr(Stream, name), stream), arguments, count, keywords)
+
+
+cdef object launch(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    cdef PyObject* shared = <PyObject*>None
+    cdef bint usual = count >= 3 and stream.resource is not None and not process.observed
+    if keywords != NULL:
+        usual = usual and <tuple>keywords == ONLY_SHARED and arguments[count] != shared
+        shared = arguments[count] if usual else shared
+    if usual:
+        timeline = stream.resource
+        if not launch_kernel(
+            <Timeline>timeline, <object>arguments[0], <object>arguments[1], <object>arguments[2],
+            arguments + 3, count - 3, <object>shared,
+        ):
+            return None
+    return in_general("launch", stream, arguments, count, keywords)
+
+
+cdef object record(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    if count != 1 or keywords != NULL or stream.resource is None or process.observed:
+        return in_general("record", stream, arguments, count, keywords)
+    if <void*>arguments[0].ob_type != <void*>classes.event:
+        return in_general("record", stream, arguments, count, keywords)
+    timeline = stream.resource
+    record_event(<Timeline>timeline, <Event>arguments[0])
+    return <object>arguments[0]
+
+
+cdef object empty(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    cdef Buffer buffer
+    cdef Timeline timeline
+    if 1 <= count <= 2 and keywords == NULL:
+        buffer = plan_buffer(<object>arguments[0], <object>arguments[1] if count == 2 else "uint8")
+        timeline = <Timeline>stream.resource
+        if buffer.size and timeline is not None and timeline.capture is None and not timeline.exposed:
+            source = timeline.device.memory_source
+            return buffer.attach((<Allocator>source).obtain(timeline.device, buffer.size, 0, stream, None), 0)
+    return in_general("empty", stream, arguments, count, keywords)
+
+
+cdef int define(type cls, PyMethodDef* method, str name, Shortcut shortcut, str parameters) except -1:
+    cdef bytes spelling = name.encode()
+    cdef bytes doc = f"{name}($self, /, {parameters})\n--\n\n{getattr(Stream, name).__doc__}".encode()
+    kept_texts.extend((spelling, doc))
+    method[0] = PyMethodDef(spelling, <PyCFunction><void*>shortcut, METH_FASTCALL | METH_KEYWORDS, doc)
+    setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, method))
+    return 0
+
+
+def install(type cls not None) -> None:
+    """Puts the shortcuts on the public stream class."""
+    if not issubclass(cls, Stream):
+        raise TypeError("expected a stream class")
+    define(cls, &methods[0], "launch", launch, "kernel, grid, block, *args, shared=0")
+    define(cls, &methods[1], "record", record, "event=None")
+    define(
+        cls, &methods[2], "empty", empty,
+        "shape, dtype='uint8', *, alignment=None, semantic=None, key=None, subkey=None, movable=False",
+    )
