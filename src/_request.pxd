@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
@@ -14,21 +15,23 @@ cdef class Field:
     cdef vector[Py_ssize_t] extents
     cdef size_t row_bytes
     cdef bytes pad
-    cdef tuple batch_shape  # of the latest batch, as most have the size of the one before
-    cdef Py_ssize_t batch_rows
 
-    cdef object accept(self, object value, bint single, Py_ssize_t* rows, char** data)
+    cdef object accept(self, object value, bint single)
+    cdef object allocate(self, Py_ssize_t rows, bint single)
     cdef object convert(self, object value)
     cdef object convert_python(self, object value)
     cdef int refuse_shape(self, object array, bint single) except -1
-    cdef tuple shape_of(self, Py_ssize_t rows)
+
+
+cdef struct Array:
+    PyObject* owner
+    char* data
 
 
 @cython.final
 cdef class Request:
-    cdef dict inputs
     cdef dict results
-    cdef vector[char*] data     # where each input starts, then each result
+    cdef vector[Array] arrays   # the inputs, then the results
     cdef Py_ssize_t rows
     cdef Py_ssize_t taken       # rows that slots have taken
     cdef Py_ssize_t answered
@@ -42,7 +45,8 @@ cdef class Request:
     cdef Request previous
     cdef Request next
 
-    cdef int copy_inputs(self, tuple fields) except -1
+    cdef void add(self, object array) noexcept
+    cdef int copy_inputs(self, size_t count) except -1
     cdef void finish(self, object error) noexcept
     cdef bint wait(self, Patience* patience) except -1
     cdef dict outcome(self)

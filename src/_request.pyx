@@ -1,11 +1,13 @@
 """A pipeline's requests: the checks of their arrays, the line they stand in, and waking their callers."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pythread cimport (
     NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock, PyThread_release_lock,
 )
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
 from rtcore._buffer cimport Buffer
 from rtcore._process cimport now_ns, process
@@ -13,6 +15,7 @@ from rtcore._signal cimport fire
 from rtcore._waiting cimport expired
 
 import copy
+import sys
 
 import numpy as np
 
@@ -21,22 +24,33 @@ from rtcore._errors import ClosedError, Error
 cdef extern from "pythread.h" nogil:
     int PyThread_acquire_lock_timed(PyThread_type_lock lock, long long microseconds, int interruptible)
 
+cdef extern from "numpy_abi.h":
+    struct rt_ndarray:
+        char* data
+        int ndim
+        Py_ssize_t* shape
+        PyObject* dtype
+        int flags
+    enum:
+        RT_NDARRAY_C_CONTIGUOUS, RT_NUMPY_NEWEST_ABI
+    unsigned rt_numpy_abi(void** api)
+    object rt_numpy_empty(void** api, object dtype, int ndim, const Py_ssize_t* shape)
+
 cdef enum:
     # How long a wait stays away from signal handlers.
     SLICE_NS = 20_000_000
-    MAX_NESTING = 32
+    MAX_DIMENSIONS = 32
 
 cdef object ndarray = np.ndarray
-cdef object empty = np.empty
+multiarray = sys.modules.get("numpy._core._multiarray_umath") or sys.modules["numpy.core._multiarray_umath"]
+cdef void** numpy_api = <void**>PyCapsule_GetPointer(multiarray._ARRAY_API, NULL)
+if rt_numpy_abi(numpy_api) > <unsigned>RT_NUMPY_NEWEST_ABI:
+    raise ImportError(f"rt.Pipeline works with NumPy 1 and 2, and NumPy {np.__version__} has another ABI.")
 
 
-cdef inline char* start_of(object array) except? NULL:
-    """It stays valid for as long as the array is referred to, since NumPy then refuses to resize it."""
-    cdef Py_buffer view
-    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-    cdef char* start = <char*>view.buf
-    PyBuffer_Release(&view)
-    return start
+cdef inline rt_ndarray* inside(object array) noexcept:
+    """Its data stays where it is while we refer to it, since NumPy then refuses to resize it."""
+    return <rt_ndarray*><PyObject*>array
 
 
 cdef str kind_of(object dtype):
@@ -77,30 +91,32 @@ cdef class Field:
 
     def __cinit__(self, str name not None, dtype, tuple shape not None, bytes pad not None):
         self.name, self.dtype, self.shape, self.pad = name, np.dtype(dtype), shape, pad
-        self.extents, self.row_bytes, self.batch_rows = shape, self.dtype.itemsize, -1
+        self.extents, self.row_bytes = shape, self.dtype.itemsize
+        if len(shape) >= MAX_DIMENSIONS:
+            raise ValueError("a row has too many dimensions")
         for extent in shape:
             self.row_bytes *= extent
 
-    cdef object accept(self, object value, bint single, Py_ssize_t* rows, char** data):
-        """The value as a packed array of this field's rows, with their number and address."""
-        cdef Py_buffer view
+    cdef object accept(self, object value, bint single):
+        """The value as a packed array of this field's rows."""
         cdef size_t axis, leading = not single
-        if type(value) is not ndarray or value.dtype is not self.dtype:
+        if type(value) is not ndarray or inside(value).dtype != <PyObject*>self.dtype:
             value = self.convert(value)
-        PyObject_GetBuffer(value, &view, PyBUF_STRIDES)
-        cdef bint fits = <size_t>view.ndim == leading + self.extents.size()
-        cdef bint packed = PyBuffer_IsContiguous(&view, b"C")
-        if fits:
-            for axis in range(self.extents.size()):
-                fits &= view.shape[leading + axis] == self.extents[axis]
-            rows[0], data[0] = 1 if single else view.shape[0], <char*>view.buf
-        PyBuffer_Release(&view)
-        if not fits:
+        cdef rt_ndarray* array = inside(value)
+        if <size_t>array.ndim != leading + self.extents.size():
             self.refuse_shape(value, single)
-        if not packed:
-            value = value.copy()
-            data[0] = start_of(value)
-        return value
+        for axis in range(self.extents.size()):
+            if array.shape[leading + axis] != self.extents[axis]:
+                self.refuse_shape(value, single)
+        return value if array.flags & RT_NDARRAY_C_CONTIGUOUS else value.copy()
+
+    cdef object allocate(self, Py_ssize_t rows, bint single):
+        cdef Py_ssize_t[MAX_DIMENSIONS] shape
+        cdef size_t axis
+        shape[0] = rows
+        for axis in range(self.extents.size()):
+            shape[1 + axis] = self.extents[axis]
+        return rt_numpy_empty(numpy_api, self.dtype, 1 + self.extents.size() - single, &shape[single])
 
     cdef object convert(self, object value):
         if isinstance(value, Buffer):
@@ -121,12 +137,12 @@ cdef class Field:
         first, depth = value, 0
         while isinstance(first, (list, tuple)) and len(first):
             first, depth = first[0], depth + 1
-            if depth > MAX_NESTING:
+            if depth > MAX_DIMENSIONS:
                 raise ValueError(f"input {self.name!r} is not a regular array: it is nested too deeply")
         if isinstance(first, ndarray):  # a list of rows, which do have a dtype
             return self.convert(to_array(value, f"input {self.name!r}"))
         array = convert_numbers(value, self.dtype, f"input {self.name!r}")
-        return array.reshape(self.shape_of(0)) if array.shape == (0,) else array
+        return array.reshape((0, *self.shape)) if array.shape == (0,) else array
 
     cdef int refuse_shape(self, object array, bint single) except -1:
         wanted = str(self.shape) if single else str(("rows", *self.shape)).replace("'", "")
@@ -136,13 +152,6 @@ cdef class Field:
         elif not single and array.shape == self.shape:
             advice = ". Add a first axis to one row, or pass it to infer"
         raise ValueError(f"input {self.name!r} must have the shape {wanted}, not {array.shape}{advice}")
-
-    cdef tuple shape_of(self, Py_ssize_t rows):
-        cdef tuple shape = self.batch_shape
-        if rows != self.batch_rows:
-            shape = (rows, *self.shape)
-            self.batch_shape, self.batch_rows = shape, rows
-        return shape
 
 
 cdef int refuse_names(tuple inputs, dict given) except -1:
@@ -154,52 +163,61 @@ cdef int refuse_names(tuple inputs, dict given) except -1:
 
 
 cdef Request make_request(tuple inputs, tuple outputs, dict given, bint single):
-    """Checks the arrays and makes room for the results. It takes `given` for its own."""
+    """Checks the arrays and makes room for the results. `given` becomes their dict, to save making one."""
     cdef Request request = Request.__new__(Request)
     cdef Field field
-    cdef Py_ssize_t rows = 0
-    cdef char* data = NULL
-    request.arrived, request.single, request.inputs, request.results = now_ns(), single, given, {}
-    request.data.reserve(len(inputs) + len(outputs))
+    cdef Py_ssize_t rows
+    request.arrived, request.single, request.results = now_ns(), single, given
+    request.arrays.reserve(len(inputs) + len(outputs))
     if len(given) != len(inputs):
         refuse_names(inputs, given)
     for field in inputs:
         value = given.get(field.name)
         if value is None and field.name not in given:
             refuse_names(inputs, given)
-        array = field.accept(value, single, &rows, &data)
-        if array is not value:
-            given[field.name] = array
-        if request.data.size() and rows != request.rows:
+        array = field.accept(value, single)
+        rows = 1 if single else inside(array).shape[0]
+        if request.arrays.size() and rows != request.rows:
             raise ValueError(
                 f"input {field.name!r} has {rows} rows and {(<Field>inputs[0]).name!r} has {request.rows}: "
                 "all inputs must have the same number"
             )
         request.rows = rows
-        request.data.push_back(data)
+        request.add(array)
+    for field in inputs:
+        del given[field.name]
     for field in outputs:
-        array = empty(field.shape if single else field.shape_of(rows), field.dtype)
-        request.results[field.name] = array
-        request.data.push_back(start_of(array))
+        given[field.name] = array = field.allocate(request.rows, single)
+        request.add(array)
     return request
 
 
 @cython.final
 @cython.no_gc
+@cython.freelist(8)
 cdef class Request:
     """It keeps its arrays for as long as it lives, since a slot may still copy them after it has failed."""
 
     def __dealloc__(self):
+        cdef Array array
         if self.bell != NULL:
             PyThread_free_lock(self.bell)
+        for array in self.arrays:
+            Py_XDECREF(array.owner)
 
-    cdef int copy_inputs(self, tuple fields) except -1:
+    cdef void add(self, object array) noexcept:
+        Py_INCREF(array)
+        self.arrays.push_back(Array(<PyObject*>array, inside(array).data))
+
+    cdef int copy_inputs(self, size_t count) except -1:
         """For a caller that goes on running, and may change its arrays, before they are staged."""
-        cdef Py_ssize_t index
-        for index in range(len(fields)):
-            name = (<Field>fields[index]).name
-            self.inputs[name] = array = self.inputs[name].copy()
-            self.data[index] = start_of(array)
+        cdef size_t index
+        for index in range(count):
+            original = <object>self.arrays[index].owner
+            array = original.copy()
+            Py_INCREF(array)
+            self.arrays[index] = Array(<PyObject*>array, inside(array).data)
+            Py_DECREF(original)
         return 0
 
     cdef void finish(self, object error) noexcept:

@@ -8,6 +8,8 @@ The GIL guards this state, and no step that changes it runs Python code. A free 
 """
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
@@ -39,6 +41,11 @@ cdef struct Move:
     char* target
     const char* source
     size_t nbytes
+
+
+cdef struct Member:
+    PyObject* request
+    size_t rows
 
 
 cdef struct Stage:
@@ -89,8 +96,7 @@ cdef class Slot:
     cdef bint lost
 
     # The batch
-    cdef list members
-    cdef vector[Py_ssize_t] member_rows
+    cdef vector[Member] members, former_members
     cdef vector[Move] moves_in, moves_out
     cdef size_t rows
     cdef uint64_t count_before  # the stream's operations before its launch
@@ -102,7 +108,7 @@ cdef class Slot:
         cdef Buffer buffer
         cdef uint64_t start
         self.scheduler, self.stream, self.staging, self.executables = scheduler, stream, staging, executables
-        self.timeline, self.members, self.input_count = stream.timeline(), [], len(scheduler.inputs)
+        self.timeline, self.input_count = stream.timeline(), len(scheduler.inputs)
         self.dirty_rows = scheduler.largest
         for field, buffer in zip(scheduler.inputs + scheduler.outputs, staging, strict=True):
             start = buffer.memory().pointer + buffer.offset
@@ -116,12 +122,12 @@ cdef class Slot:
         cdef size_t count = min(request.rows - request.taken, self.scheduler.largest - <Py_ssize_t>self.rows)
         cdef char* ours
         cdef char* theirs
-        self.members.append(request)
-        self.member_rows.push_back(count)
+        self.members.push_back(Member(<PyObject*>request, count))
+        Py_INCREF(request)
         for index in range(self.stages.size()):
             size = self.stages[index].row_bytes
             ours = self.stages[index].start + self.rows * size
-            theirs = request.data[index] + request.taken * size
+            theirs = request.arrays[index].data + request.taken * size
             if index < self.input_count:
                 self.moves_in.push_back(Move(ours, theirs, count * size))
             else:
@@ -190,28 +196,30 @@ cdef class Slot:
     cdef void answer(self, object error) noexcept:
         """Tells the batch's requests how it went, once."""
         cdef Request request
-        cdef Py_ssize_t index
+        cdef Member member
         if self.answered:
             return
         self.answered = True
-        for index in range(len(self.members)):
-            request = <Request>self.members[index]
-            request.answered += self.member_rows[index]
+        for member in self.members:
+            request = <Request>member.request
+            request.answered += member.rows
             if error is not None:
                 self.scheduler.end(request, error, &self.scheduler.counts.failed)
             elif request.answered == request.rows:
                 self.scheduler.complete(request)
 
     cdef int move_on(self) except -1:
-        """The device has finished with the slot, which takes the next batch or becomes free."""
-        fresh = []
-        _finished, self.members = self.members, fresh  # their finalizers run last
-        self.member_rows.clear()
+        """Takes the next batch or becomes free. The device has finished, or the slot is lost and closed."""
+        cdef Member member
+        for member in self.members:
+            self.former_members.push_back(member)
+        self.members.clear()
         self.moves_in.clear()
         self.moves_out.clear()
         self.rows = 0
-        self.busy = self.launched = self.answered = self.lost = False
-        self.scheduler.fill(self)
+        self.busy = self.launched = self.answered = False
+        if not self.lost:
+            self.scheduler.fill(self)
         if self.busy:
             self.delegate()
         else:
@@ -219,6 +227,10 @@ cdef class Slot:
             if self.scheduler.closed:
                 self.retire()
                 self.scheduler.tell_closers()
+        while not self.former_members.empty():  # last, as that can run any finalizer
+            member = self.former_members.back()
+            self.former_members.pop_back()
+            Py_XDECREF(member.request)
         return 0
 
     cdef void delegate(self) noexcept:
@@ -285,6 +297,7 @@ cdef class Slot:
             except Exception as error:
                 self.answer(error)
                 if self.scheduler.device.fault is not None:  # nothing runs after a fault
+                    self.lost = False
                     return True
                 failures += 1
                 self.lost = failures >= RETRIES_UNTIL_LOST
@@ -292,8 +305,7 @@ cdef class Slot:
                     self.scheduler.give_up(error)
                     self.scheduler.tell_closers()
                 if self.lost and self.scheduler.closed:  # the executable keeps what its launch uses
-                    self.busy = self.delegated = False
-                    self.retire()
+                    self.move_on()
                     break
                 with nogil:
                     sleep_ns(RETRY_NS)
@@ -510,7 +522,7 @@ cdef class Front:
         cdef Request request = make_request(scheduler.inputs, scheduler.outputs, inputs, single)
         cdef Slot slot = scheduler.find_room(request)
         if slot is None or request.rows > scheduler.largest:
-            request.copy_inputs(scheduler.inputs)
+            request.copy_inputs(len(scheduler.inputs))
             slot = scheduler.find_room(request)  # other threads may have run
         request.ticket = signal.arm()
         scheduler.admit(request, slot)
