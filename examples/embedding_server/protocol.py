@@ -1,0 +1,99 @@
+"""The JSON of OpenAI's embeddings API: checking a request, and writing its answer."""
+
+import base64
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_BODY_BYTES = 1 << 20
+MAX_INPUTS = 256
+
+
+class Refusal(Exception):
+    """A request that is not answered, with its HTTP status and its cause."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def body(self) -> dict[str, Any]:
+        """The error object to send."""
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+@dataclass(frozen=True)
+class Query:
+    """A request that has passed the checks."""
+
+    texts: list[str]
+    as_base64: bool
+
+
+def _check_texts(given: object) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, list):
+        raise Refusal(400, "invalid_input", "input must be a string or a list of strings.", "input")
+    if not texts:
+        raise Refusal(400, "empty_input", "input is an empty list.", "input")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            # Clients that send token ids take them from OpenAI's vocabularies, not from this model's.
+            message = f"input {index} is not a string. Send text, not token ids."
+            raise Refusal(400, "invalid_input", message, "input")
+        if not text:
+            raise Refusal(400, "empty_input", f"input {index} is an empty string.", "input")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise Refusal(
+                400, "invalid_input", f"input {index} has half a surrogate pair.", "input"
+            ) from None
+    if len(texts) > MAX_INPUTS:
+        message = f"input has {len(texts)} texts, and a request can have {MAX_INPUTS}."
+        raise Refusal(400, "too_many_inputs", message, "input")
+    return texts
+
+
+def parse(body: bytes, model: str, dimensions: int) -> Query:
+    """Checks a request's body against the model that is served."""
+    try:
+        fields = json.loads(body)
+    except RecursionError:
+        raise Refusal(400, "invalid_json", "The body's JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise Refusal(400, "invalid_json", "The body must be a JSON object.")
+    if "input" not in fields:
+        raise Refusal(400, "missing_input", "The body has no input.", "input")
+    wanted = fields.get("model")
+    if wanted is not None and str(wanted).rpartition("/")[2] != model.rpartition("/")[2]:
+        raise Refusal(404, "model_not_found", f"This server has only the model {model}.", "model")
+    if fields.get("dimensions") not in (None, dimensions):
+        raise Refusal(
+            400, "invalid_dimensions", f"This model has only {dimensions} dimensions.", "dimensions"
+        )
+    if fields.get("encoding_format") not in (None, "float", "base64"):
+        raise Refusal(400, "invalid_format", "encoding_format must be float or base64.", "encoding_format")
+    return Query(_check_texts(fields["input"]), fields.get("encoding_format") == "base64")
+
+
+def answer(query: Query, embeddings: NDArray[np.float32], model: str, tokens: int) -> dict[str, Any]:
+    """The body of a response."""
+
+    def encode(row: NDArray[np.float32]) -> object:
+        return base64.b64encode(row.astype("<f4").tobytes()).decode() if query.as_base64 else row.tolist()
+
+    return {
+        "object": "list",
+        "data": [
+            {"object": "embedding", "index": i, "embedding": encode(row)} for i, row in enumerate(embeddings)
+        ],
+        "model": model,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
