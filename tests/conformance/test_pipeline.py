@@ -15,6 +15,7 @@ import rtcore as rt
 import simcuda
 from conformance.pipeline_model import WIDTH, counts, is_answer, kernels, make, row, rows
 from conformance.support import needs_simulator
+from rtcore import _observing
 
 INT = rt.Row((), "int32")
 
@@ -416,6 +417,23 @@ def test_a_forward_that_forks_a_second_stream(dev):
 
     with rt.Pipeline(dev, forward, inputs={"x": INT}, outputs={"y": INT}) as pipeline:
         assert pipeline.run(x=[1, 2, 3])["y"].tolist() == [1, 2, 3]
+
+
+def test_observers_see_each_batch_launched_and_waited_for(pipe):
+    seen = {}
+
+    def observer(name, target, arguments, options, proceed):
+        seen.setdefault(arguments[0] if name == "Executable.launch" else target, []).append(name)
+        return proceed()
+
+    _observing.add_observer(observer)
+    try:
+        assert is_answer(pipe.run(x=rows(5)), rows(5))
+        assert is_answer(asyncio.run(pipe.infer(x=row(0))), row(0))
+    finally:
+        _observing.remove_observer(observer)
+    calls = [name for names in seen.values() for name in names]
+    assert calls == ["Executable.launch", "Stream.synchronize"] * 3
 
 
 @needs_simulator

@@ -1,6 +1,7 @@
 """A pipeline after a cancel, a timeout, Ctrl-C, an error, a fault, a fork and at exit."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
@@ -111,6 +112,33 @@ def test_cancelling_one_row_of_a_running_batch_leaves_the_others(dev):
     assert counts(pipe, "batches", "cancelled") == (2, 1)
 
 
+@isolated
+def test_a_storm_of_interrupts_loses_no_slot_and_mixes_no_answers(dev):
+    armed = False
+
+    def handler(*_):
+        nonlocal armed
+        if armed:
+            armed = False
+            raise KeyboardInterrupt
+
+    with make(dev) as pipe:
+        signal.signal(signal.SIGALRM, handler)
+        for number in range(300):
+            x = rows(1 + number % 11, number)
+            try:
+                armed = True
+                signal.setitimer(signal.ITIMER_REAL, (1 + number * 7 % 300) * 1e-6)
+                result = pipe.run(x=x)
+                armed = False
+            except KeyboardInterrupt:
+                continue
+            assert is_answer(result, x)
+        eventually(lambda: counts(pipe, "in_flight", "queued") == (0, 0))
+        assert is_answer(pipe.run(x=rows(9)), rows(9))
+    assert sum(counts(pipe, "completed", "cancelled")) == pipe.stats()["requests"]
+
+
 def test_ctrl_c_interrupts_close_and_the_requests_still_finish(dev):
     pipe = make(dev)
     with held(dev) as arrivals:
@@ -165,6 +193,29 @@ def test_an_exception_in_a_stream_call_fails_its_whole_batch_and_no_other(dev):
             pipe.run(x=rows(40))
         assert is_answer(pipe.run(x=rows(2)), rows(2))
     assert counts(pipe, "failed", "batches") == (5, 6)
+
+
+def test_a_failed_batch_is_no_answer_even_if_a_device_wait_takes_its_exception(dev):
+    failing = []
+
+    def step():
+        if failing:
+            raise LookupError
+
+    def wait():
+        with contextlib.suppress(LookupError):
+            dev.synchronize(timeout=PATIENCE)
+
+    with make(dev, depth=1, after=lambda stream: stream.call(step)) as pipe:
+        failing.append(True)
+        for _ in range(10):
+            with held(dev) as arrivals:
+                caller = Background(lambda: pipe.run(x=rows(1)))
+                eventually(arrivals)
+                thief = Background(wait)
+            with pytest.raises((LookupError, rt.Error)):
+                caller.result()
+            thief.result()
 
 
 def test_a_stream_call_cannot_use_a_pipeline(dev, s):
