@@ -16,6 +16,8 @@ cdef class Allocator:
     cdef bint pinned
     cdef bint scripted    # a subclass has its own `allocate` or `free`
     cdef dict lent        # what `allocate` gave out, by address
+    cdef int depth        # how many allocators are under it; -1 while it still needs an upstream
+    cdef Py_ssize_t unreturned  # allocations that are let go of, and that its `free` has yet to get
 
     cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
     cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)

@@ -6,9 +6,10 @@ from cpython.object cimport PyObject
 
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._device cimport classes, to_index
-from rtcore._lifetime cimport Hold, hold
-from rtcore._memory cimport Loan, allocate, allocate_ordered, describe_size, to_alignment
+from rtcore._lifetime cimport Disposer, Hold, hold
+from rtcore._memory cimport Loan, allocate, allocate_ordered, describe_size, to_alignment, wait_for_parked
 from rtcore._timeline cimport Timeline
+from rtcore._waiting cimport Patience, begin_wait
 
 import warnings
 
@@ -16,11 +17,16 @@ from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
 
 cdef extern from *:
     """
-    // The device on whose behalf a user's allocator runs, for an upstream that does not know its own yet.
-    static thread_local PyObject* asking_device = nullptr;
+    // The ScriptedMemory that a user's allocator is being asked for.
+    static thread_local PyObject* being_asked = nullptr;
     """
-    PyObject* asking_device
+    PyObject* being_asked
 
+cdef enum:
+    MAX_DEPTH = 32
+
+# The thread that runs deferred frees may be the one that is waiting for them.
+cdef double FLUSH_SECONDS = 1.0
 cdef object MAX_BYTES = (1 << 63) - 1
 
 
@@ -63,11 +69,17 @@ cdef Timeline timeline_of(object stream):
 @cython.final
 @cython.no_gc
 cdef class ScriptedMemory(Loan):
-    cdef object allocator
+    cdef Allocator allocator
     cdef Owner stream
+    cdef Memory source  # while it is asked for: the last thing that one of rtcore's allocators gave out
+
+    cdef int recycle(self) except -1:
+        self.allocator.unreturned += 1
+        return self.settle()
 
     cdef int release(self) except -1:
-        allocator, self.allocator = self.allocator, None
+        cdef Allocator allocator = self.allocator
+        self.allocator = None
         stream = None if self.stream is None or self.stream.resource is None else self.stream
         self.stream = None
         try:
@@ -76,33 +88,29 @@ cdef class ScriptedMemory(Loan):
             warnings.warn(
                 f"{type(allocator).__name__}.free raised {error!r} for {describe_size(self.nbytes)}, which "
                 "may be leaked.", RuntimeWarning, stacklevel=1)
+        finally:
+            allocator.unreturned -= self.retired
         return RT_OK
 
 
-cdef Memory take_scripted(
-    Allocator allocator, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags,
-):
-    global asking_device
-    cdef PyObject* outer = asking_device
-    cdef ScriptedMemory memory = ScriptedMemory.__new__(ScriptedMemory)
-    cdef Timeline timeline = timeline_of(stream)
-    device.check_usable()
-    if timeline is not None:
-        timeline.enter()  # holds back a producer that is far ahead
-        timeline.finish(RT_OK, "")
-    alignment, tags = max(alignment, <uint64_t>device.info.alignment), tags or Tags.__new__(Tags)
-    asked = f"{type(allocator).__name__}.allocate"
-    asking_device = <PyObject*>device
+cdef object ask_script(Allocator allocator, ScriptedMemory memory, uint64_t alignment, Tags tags):
+    """Calls a user's `allocate`, and checks that the answer is an address."""
+    global being_asked
+    cdef PyObject* outer = being_asked
+    asked, nbytes = f"{type(allocator).__name__}.allocate", memory.nbytes
+    being_asked = <PyObject*>memory
     try:
         pointer = allocator.allocate(
-            nbytes, alignment, stream, semantic=tags.semantic, key=tags.key, subkey=tags.subkey)
+            nbytes, alignment, memory.stream, semantic=tags.semantic, key=tags.key, subkey=tags.subkey)
     except RecursionError as error:
         raise Error(f"{asked} calls itself. Have it ask an upstream allocator, not the device.") from error
     except Exception as error:
-        error.add_note(f"Raised by {asked}, for {describe_size(nbytes)} on {device.label}.")
+        note = f"Raised by {asked}, for {describe_size(nbytes)} on {memory.device.label}."
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
         raise
     finally:
-        asking_device = outer
+        being_asked = outer
     if isinstance(pointer, bool) or not PyIndex_Check(pointer):
         raise TypeError(f"{asked} must return an address as an int, not {type(pointer).__name__}")
     pointer = PyNumber_Index(pointer)
@@ -112,14 +120,55 @@ cdef Memory take_scripted(
         raise error
     if not 0 < pointer < 2**64 - <object>nbytes:
         raise Error(f"{asked} returned {pointer:#x}, which is no address.")
-    memory.device, memory.pointer, memory.nbytes = device, pointer, nbytes
-    memory.allocator, memory.stream, memory.home = allocator, stream, timeline
+    return pointer
+
+
+cdef str flaw_of(ScriptedMemory memory, Memory source, uint64_t alignment):
+    if memory.pointer % alignment:
+        return f"is not aligned to the {alignment} bytes asked for"
+    if source is None or source.pointer != memory.pointer:
+        return None
+    if source.device is not memory.device and not source.pinned:
+        return f"is memory of {source.device.label}, not of {memory.device.label}"
+    if source.nbytes < memory.nbytes:
+        return f"has {source.nbytes} bytes, not the {memory.nbytes} asked for"
+    return None
+
+
+cdef Memory take_scripted(
+    Allocator allocator, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags,
+):
+    cdef Patience patience
+    cdef ScriptedMemory memory = ScriptedMemory.__new__(ScriptedMemory)
+    cdef Timeline timeline = timeline_of(stream)
+    device.check_usable()
+    if not allocator.depth and type(allocator).free is Allocator.free:
+        raise NotImplementedError(f"{type(allocator).__name__} must define free() as well as allocate().")
+    if timeline is not None:
+        timeline.enter()  # holds back a producer that is far ahead
+        timeline.finish(RT_OK, "")
+    alignment, tags = max(alignment, <uint64_t>device.info.alignment), tags or Tags.__new__(Tags)
+    memory.device, memory.nbytes, memory.stream = device, nbytes, stream
+    cdef bint expects_more = allocator.unreturned > 0
+    try:
+        memory.pointer = ask_script(allocator, memory, alignment, tags)
+    except MemoryError:
+        if not expects_more:
+            raise
+    if not memory.pointer:
+        wait_for_parked(device)
+        begin_wait(&patience, None)
+        (<Disposer>device.disposer).flush(&patience, FLUSH_SECONDS)
+        memory.pointer = ask_script(allocator, memory, alignment, tags)
+    flaw = flaw_of(memory, memory.source, alignment)
+    memory.allocator, memory.source = allocator, None
+    if flaw is not None:
+        memory.release()
+        raise Error(f"{type(allocator).__name__}.allocate returned {memory.pointer:#x}, which {flaw}.")
     memory.pinned, memory.on_host = allocator.pinned, allocator.pinned or device.traits & RT_HOST_DEVICE
     if timeline is not None:
+        memory.home = timeline
         memory.note(timeline, timeline.so_far())
-    if memory.pointer % alignment:
-        memory.release()
-        raise Error(f"{asked} returned {pointer:#x}, which is not aligned to the {alignment} bytes asked for.")
     return memory
 
 
@@ -148,8 +197,11 @@ cdef class Allocator:
     cdef int stack_on(self, object upstream) except -1:
         if not isinstance(upstream, Allocator):
             raise TypeError(f"upstream must be an allocator, such as dev.allocator, not {type(upstream).__name__}")
-        if upstream is self:
-            raise ValueError("an allocator cannot be its own upstream")
+        if (<Allocator>upstream).depth < 0:
+            raise TypeError(f"upstream is a {type(upstream).__name__} whose __init__ has not run")
+        if (<Allocator>upstream).depth >= MAX_DEPTH:
+            raise ValueError(f"an allocator can have at most {<int>MAX_DEPTH} others under it")
+        self.depth = (<Allocator>upstream).depth + 1
         self.home, self.pinned = (<Allocator>upstream).home, (<Allocator>upstream).pinned
         return 0
 
@@ -160,7 +212,7 @@ cdef class Allocator:
         cdef Tags labels = to_tags(tags.get("semantic"), tags.get("key"), tags.get("subkey"))
         cdef DeviceCore device = self.home if timeline is None else timeline.device
         if device is None:
-            device = classes.current_device() if asking_device == NULL else <DeviceCore>asking_device
+            device = classes.current_device() if being_asked == NULL else (<ScriptedMemory>being_asked).device
         device.check_usable()
         if timeline is not None and timeline.capturing():
             raise CaptureError("A graph cannot own a raw allocation. Use the stream's empty() in a capture.")
@@ -168,6 +220,8 @@ cdef class Allocator:
             return 0
         cdef Memory memory = self.take(device, size, aligned, stream, labels)
         self.lent[memory.pointer] = hold(memory, None)
+        if being_asked != NULL:
+            (<ScriptedMemory>being_asked).source = memory
         return memory.pointer
 
     def free(self, ptr, nbytes, stream=None) -> None:
@@ -183,7 +237,10 @@ cdef class Allocator:
             raise ValueError(f"{pointer:#x} has {claim.resource.nbytes} bytes, not {size}")
         if timeline is not None:
             claim.resource.note(timeline, timeline.so_far())
-        del self.lent[pointer]
+        self.lent.pop(pointer, None)
+
+    def __repr__(self) -> str:
+        return f"<rtcore.Allocator {type(self).__qualname__}>"
 
 
 @cython.final

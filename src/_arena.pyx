@@ -56,6 +56,10 @@ cdef class Arena:
 cdef class Piece(Memory):
     """A block in use. It keeps its arena, and so its chunk."""
 
+    def __dealloc__(self):
+        if self.block != NULL:  # it never got an owner
+            self.block.tenant = NULL
+
     cdef void occupy(self, Arena arena, Block* block, uint64_t nbytes) noexcept:
         self.arena, self.block, self.device = arena, block, arena.device
         self.pointer, self.nbytes = block.start, nbytes

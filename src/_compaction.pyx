@@ -10,15 +10,15 @@ from libc.stdint cimport UINT64_MAX, uint64_t
 from rtcore._arena cimport Bins, Block, Chunk
 from rtcore._backend cimport RT_OK
 from rtcore._device cimport DeviceCore
-from rtcore._lifetime cimport Hold, hold
+from rtcore._lifetime cimport Hold, Progress, Use, hold
 from rtcore._memory cimport Memory, align_up, allocate
 from rtcore._pool cimport Pool, PoolAllocator, Pooled
 from rtcore._timeline cimport Timeline
-from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
+from rtcore._waiting cimport Patience, begin_wait, keep_waiting, nap, pthread_self
 
 from bisect import bisect_right
 
-from rtcore._errors import CaptureError
+from rtcore._errors import CaptureError, Error
 
 cdef enum:
     # A buffer that other threads keep queuing work on stays where it is after this many waits.
@@ -29,6 +29,15 @@ cdef enum:
 
 cdef bint can_move(Pooled piece) noexcept:
     return piece.movable and piece.owners and not (piece.retired or piece.locks or piece.anchors)
+
+
+cdef bint is_idle(Pooled piece) noexcept:
+    """Unlike `pending`, it forgets no use, as one may have an error to report."""
+    cdef Use use
+    for use in piece.earlier:
+        if (<Progress>use.progress).completed < use.count:
+            return False
+    return piece.progress is None or piece.progress.completed >= piece.count
 
 
 cdef list tenants(Chunk chunk):
@@ -65,42 +74,57 @@ cdef class Mover:
     cdef DeviceCore device
     cdef Timeline service
     cdef Hold staging
-    cdef Patience patience
 
     cdef bint wait_until_idle(self, Pooled piece) except -1:
+        cdef Patience patience
         cdef Timeline timeline
+        begin_wait(&patience, None)
         for _ in range(ATTEMPTS):
+            if not can_move(piece):
+                return False
+            revealed, piece.revealed = piece.revealed, False
             try:
-                for timeline, count in piece.uses():
-                    timeline.wait(count, &self.patience)
+                uses = piece.uses()
+                for timeline in tuple(self.device.timelines) if revealed else ():
+                    if timeline.exposed:
+                        uses.append((timeline, timeline.so_far()))
+                for timeline, count in uses:
+                    timeline.wait(count, &patience)
+                revealed = False
             except CaptureError:
                 return False
+            finally:
+                piece.revealed |= revealed
             while self.device.paused_by:  # by another pool's move
-                nap(&self.patience)
-            if not piece.pending():
-                return True
+                self.device.check_usable()
+                nap(&patience)
+            if is_idle(piece) and not piece.revealed:
+                return can_move(piece)
         return False
 
     cdef bint begin(self, Pooled piece) except -1:
-        """Waits for a buffer's work, and holds back other threads' until `end`."""
-        if not (can_move(piece) and self.wait_until_idle(piece) and can_move(piece)):
+        """Waits for a buffer's work. Until `end`, a lock or an export waits, and new work calls the move off."""
+        cdef Patience patience
+        if piece.shelter is None:
+            begin_wait(&patience, None)
+            keep_waiting(&patience)
+        if not self.wait_until_idle(piece):
             return False
         piece.owners += 1
-        piece.moving, self.device.paused_by = True, pthread_self()
-        for timeline in self.device.timelines:
-            (<Timeline>timeline).checkpoint = 0
+        piece.moving = True
         return True
 
     cdef void end(self, Pooled piece) noexcept:
-        piece.moving, self.device.paused_by = False, 0
+        piece.moving = False
         piece.drop()
 
     cdef bint copy(self, Pooled piece, uint64_t target, Memory also_used) except -1:
         """Copies a buffer's bytes to `target`. True if nobody used it meanwhile, so that it may follow."""
+        cdef Patience patience
         cdef int status = RT_OK
-        cdef uint64_t source = piece.pointer, size = piece.nbytes, count
-        uses = piece.uses()
-        if piece.pending():
+        cdef uint64_t source = piece.pointer, size = piece.nbytes, last_count = piece.count, count
+        cdef Progress last_user = piece.progress
+        if not is_idle(piece):
             return False
         self.service.enter()
         count = self.service.current
@@ -112,13 +136,16 @@ cdef class Mover:
         except BaseException:
             self.service.leave()
             raise
-        self.service.finish(status, "move a buffer")
         try:
-            self.service.wait(count, &self.patience)
+            self.service.finish(status, "move a buffer")
+            begin_wait(&patience, None)
+            self.service.wait(count, &patience)
+            if self.service.fault is not None:
+                self.service.raise_fault()
         except BaseException:
             piece.note(self.service, count)
             raise
-        return all([use in uses for use in piece.uses()]) and not (piece.pending() or piece.anchors)
+        return piece.moving and piece.progress is last_user and piece.count == last_count and not piece.anchors
 
     cdef bint move_into(self, Pooled piece, Bins* bins, Block* hole) except -1:
         """Between `begin` and `end`: moves a buffer to the start of a free block that it fits."""
@@ -133,56 +160,71 @@ cdef class Mover:
             self.pool.idle.put(target, 0)
             return False
         piece.occupy(self.pool, target, piece.nbytes)
-        piece.shelter = None
         self.pool.idle.put(old, 0)
+        piece.shelter = None
         return True
 
     cdef int slide(self, Pooled piece) except -1:
-        """Moves a buffer down into the free block below it."""
-        if not (has_room_below(self.pool, piece) and self.begin(piece)):
+        """Moves a buffer down into the free block below it, by way of the host if its places overlap."""
+        if can_move(piece) and has_room_below(self.pool, piece):
+            if piece.shelter is not None or fits_below(piece) or self.prepare_staging(piece):
+                if self.begin(piece):
+                    try:
+                        self.move_down(piece)
+                    finally:
+                        self.end(piece)
+        return self.bring_home(piece)
+
+    cdef int move_down(self, Pooled piece) except -1:
+        cdef uint64_t size = piece.block.size
+        if not has_room_below(self.pool, piece):
             return 0
-        try:
-            if not has_room_below(self.pool, piece):
-                return 0
-            if piece.block.before.fits(piece.block.size, piece.alignment):
-                self.move_into(piece, &self.pool.idle, piece.block.before)
-            elif piece.shelter is not None or self.shelter(piece):
-                size = piece.block.size
-                block = self.pool.idle.put(piece.block, 0)
-                piece.block = self.pool.idle.carve(block, size, piece.alignment)
-                piece.block.tenant = <void*>piece
-                self.leave_shelter(piece)
-        finally:
-            self.end(piece)
+        if fits_below(piece):
+            self.move_into(piece, &self.pool.idle, piece.block.before)
+        elif piece.shelter is not None or self.shelter(piece):
+            piece.block = self.pool.idle.carve(self.pool.idle.put(piece.block, 0), size, piece.alignment)
+            piece.block.tenant = <void*>piece
         return 0
 
-    cdef bint shelter(self, Pooled piece) except -1:
-        """Moves a buffer to pinned host memory, where it stays usable, as its new place overlaps its old."""
+    cdef bint can_stage(self, Pooled piece) noexcept:
         if self.staging is None or self.staging.resource.nbytes < piece.nbytes:
+            return False
+        return (<Memory>self.staging.resource).pointer % piece.alignment == 0
+
+    cdef bint prepare_staging(self, Pooled piece) except -1:
+        """Not inside a move, as it may wait for work that waits for the move."""
+        if not self.can_stage(piece):
             self.staging = None
             try:
                 self.staging = hold(allocate(self.device, piece.nbytes, piece.alignment, True), None)
             except MemoryError:
                 return False
+        return True
+
+    cdef bint shelter(self, Pooled piece) except -1:
+        """Moves a buffer to pinned host memory, where it stays usable."""
+        if not self.can_stage(piece):
+            return False
         cdef Memory staging = <Memory>self.staging.resource
-        if staging.pointer % piece.alignment:
-            self.staging = None
-            return self.shelter(piece)
         if not self.copy(piece, staging.pointer, staging):
             return False
         piece.pointer, piece.shelter, self.staging = staging.pointer, self.staging, None
         return True
 
-    cdef int leave_shelter(self, Pooled piece) except -1:
-        if self.copy(piece, piece.block.start, None):
-            piece.pointer, self.staging, piece.shelter = piece.block.start, piece.shelter, None
-        return 0
-
     cdef int bring_home(self, Pooled piece) except -1:
-        if piece.shelter is not None and self.begin(piece):
+        """Holds back other threads' work meanwhile, as it would leave the buffer on the host."""
+        for _ in range(ATTEMPTS):
+            if piece.shelter is None or not self.begin(piece):
+                break
             try:
-                self.leave_shelter(piece)
+                self.device.paused_by = pthread_self()
+                for timeline in self.device.timelines:
+                    (<Timeline>timeline).checkpoint = 0
+                if self.copy(piece, piece.block.start, None):
+                    shelter, piece.shelter, piece.pointer = piece.shelter, None, piece.block.start
+                    self.staging = shelter
             finally:
+                self.device.paused_by = 0
                 self.end(piece)
         return 0
 
@@ -258,6 +300,10 @@ cdef bint has_room_below(Pool pool, Pooled piece) noexcept:
     return hole.bins == &pool.idle and hole.padding(piece.alignment) < hole.size
 
 
+cdef inline bint fits_below(Pooled piece) noexcept:
+    return piece.block.before.fits(piece.block.size, piece.alignment)
+
+
 cdef int pack(Mover mover, Pool pool) except -1:
     """Fills the chunks that must stay, and then the fullest, from the others. It asks upstream for nothing."""
     cdef Chunk chunk
@@ -281,7 +327,6 @@ cdef int pack(Mover mover, Pool pool) except -1:
         finished.add(chunk)
         for piece in pieces:
             mover.slide(piece)
-            mover.bring_home(piece)
         if chunk in pool.chunks:
             mover.fill(chunk, sizes, donors, finished)
     return 0
@@ -305,7 +350,8 @@ def compact(PoolAllocator allocator not None) -> int:
         return 0
     pool.device.check_usable()
     mover.pool, mover.device, mover.service = pool, pool.device, pool.device.service
-    begin_wait(&mover.patience, None)
+    if pool.device.paused_by == pthread_self():
+        raise Error("A finalizer or signal handler called compact() in the middle of another.")
     pool.compacting.take(NULL)
     cdef uint64_t before = pool.reserved
     try:
@@ -314,6 +360,8 @@ def compact(PoolAllocator allocator not None) -> int:
         pack(mover, pool)
         pool.trim()
         shrink(mover, pool)
+        pool.sweep()
+        pool.trim()
     finally:
         pool.compacting.give()
     return before - min(before, pool.reserved)

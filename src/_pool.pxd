@@ -23,27 +23,32 @@ cdef class Pool(Arena):
     cdef uint64_t used, growing
     cdef dict lanes
     cdef Lane recent
+    cdef set leaving   # pieces that are let go of, and parked until their work is done
+    cdef list growers  # the threads that are asking upstream
     cdef Turn compacting
 
     cdef Lane lane_of(self, Timeline timeline)
     cdef int put_idle(self, Block* block) except -1
     cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1
     cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL
-    cdef Block* search(self, Timeline timeline, uint64_t size, uint64_t alignment, uint64_t tries) except? NULL
+    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, uint64_t tries) except? NULL
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL
+    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list failures) except? NULL
+    cdef bint wait_for_rivals(self) except -1
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL
     cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list failures) except? NULL
     cdef int sweep(self) except -1
     cdef int take_over_lanes(self, Timeline timeline) except -1
     cdef int gather(self) except -1
     cdef uint64_t trim(self) except? 0
-    cdef object exhausted(self, uint64_t size)
+    cdef object exhausted(self, uint64_t size, object cause)
 
 
 @cython.final
 cdef class Pooled(Piece):
     cdef uint64_t alignment
     cdef Hold shelter  # host memory that has its contents, if a move failed half-way
+    cdef bint revealed  # its address was given out, so other libraries may have queued work on it
 
 
 cdef class PoolAllocator(Allocator):

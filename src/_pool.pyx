@@ -9,13 +9,13 @@ from libc.stdint cimport UINT64_MAX
 
 from rtcore._allocator cimport Tags, to_size
 from rtcore._arena cimport Chunk, memory_under
-from rtcore._backend cimport RT_OK
+from rtcore._backend cimport RT_OK, RT_OUT_OF_MEMORY
 from rtcore._device cimport DeviceCore
-from rtcore._lifetime cimport Owner
+from rtcore._lifetime cimport Owner, streams_with_parked_work
 from rtcore._memory cimport Memory, align_up, describe_size, wait_for_parked
 from rtcore._process cimport process
 from rtcore._timeline cimport Fence
-from rtcore._waiting cimport Patience, begin_wait
+from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
 
 from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
 
@@ -27,6 +27,8 @@ cdef enum:
     # Past this, what a stream did not allocate itself is parked on it, which holds back its producer.
     MAX_LANE_BYTES = 256 << 20
     QUICK_SEARCH_TRIES = 64
+    # Other threads may take what one has waited for. It starts over this many times.
+    ROUNDS = 16
 
 
 @cython.final
@@ -41,12 +43,10 @@ cdef class Pooled(Piece):
 
     cdef int recycle(self) except -1:
         cdef Pool pool = <Pool>self.arena
-        if not self.pending_on_one_stream() or self.shelter is not None:
-            return self.settle()
-        if self.progress is not self.home and (
-            self.pinned or self.progress.device is not self.device
-            or pool.lane_of(<Timeline>self.progress).bins.bytes + self.nbytes > MAX_LANE_BYTES
-        ):
+        if not self.pending():
+            return self.dispose()
+        if not suits_a_lane(self, pool):
+            pool.leaving.add(self)
             return self.settle()
         pool.used -= self.block.size
         pool.put_busy(self.vacate(), <Timeline>self.progress, self.count)
@@ -55,10 +55,28 @@ cdef class Pooled(Piece):
 
     cdef int dispose(self) except -1:
         cdef Pool pool = <Pool>self.arena
+        if pool.leaving:
+            pool.leaving.discard(self)
         pool.used -= self.block.size
         pool.put_idle(self.vacate())
         self.arena = self.shelter = None
         return 0
+
+    cdef int stand_still(self) except -1:
+        if self.moving and (<Pool>self.arena).compacting.holder == pthread_self():
+            self.moving = False  # a finalizer or signal handler inside the move, which is called off
+        Piece.stand_still(self)
+        self.revealed = True
+        return 0
+
+
+cdef inline bint suits_a_lane(Pooled piece, Pool pool) except -1:
+    if not piece.pending_on_one_stream() or piece.shelter is not None:
+        return False
+    return piece.progress is piece.home or (
+        not piece.pinned and piece.progress.device is piece.device
+        and pool.lane_of(<Timeline>piece.progress).bins.bytes + piece.nbytes <= MAX_LANE_BYTES
+    )
 
 
 @cython.final
@@ -82,8 +100,8 @@ cdef class Pool(Arena):
         return 0
 
     cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1:
-        cdef Lane lane = self.lane_of(timeline)
         memory_under(block).note(timeline, count)  # in case the pool dies first
+        cdef Lane lane = self.lane_of(timeline)
         lane.latest = max(lane.latest, count)
         lane.bins.put(block, count)
         return 0
@@ -98,67 +116,88 @@ cdef class Pool(Arena):
                 block = lane.bins.find(size, alignment)
         return self.idle.find(size, alignment) if block == NULL else block
 
-    cdef Block* search(self, Timeline timeline, uint64_t size, uint64_t alignment, uint64_t tries) except? NULL:
+    # These return a block that is taken already, which stays good whatever Python code runs next.
+
+    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, uint64_t tries) except? NULL:
         cdef Lane lane = self.lanes.get(timeline)
         cdef Block* block = self.find(timeline, size, alignment)
         if block == NULL and tries > QUICK_SEARCH_TRIES:
             block = self.idle.search(size, alignment)
         if block == NULL and lane is not None:
             block = lane.bins.widen(self.idle, size, alignment, tries)
-        return block
+        return block if block == NULL else block.bins.carve(block, size, alignment)
 
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL:
-        """After a miss. Each step costs more than the one before."""
-        cdef Block* block
+        """After a miss."""
         cdef list failures = []
-        if size > self.limit:
-            raise self.exhausted(size)
+        cdef bint possible = size <= self.limit and (self.upstream.pinned or size <= self.device.info.total_memory)
         self.sweep()
-        block = self.search(timeline, size, alignment, QUICK_SEARCH_TRIES)
-        if block == NULL:
-            block = self.grow_for(size, alignment, failures)
-        if block == NULL and size <= self.device.info.total_memory:
-            block = self.search(timeline, size, alignment, UINT64_MAX)
-            if block == NULL and self.trim():
-                block = self.grow_for(size, alignment, failures)
-            if block == NULL and timeline is not None:
-                self.take_over_lanes(timeline)
-                block = self.search(timeline, size, alignment, UINT64_MAX)
-            if block == NULL:
-                self.gather()
-                block = self.search(timeline, size, alignment, UINT64_MAX)
-            if block == NULL:
-                self.trim()
-                block = self.grow_for(size, alignment, failures)
-        if block != NULL:
-            return block
-        cause = failures.pop() if failures else None
-        failures.clear()
-        error = self.exhausted(size)
-        if isinstance(cause, Error):
-            error.args = (f"{error} Its upstream said: {cause}",)
-            error.code, error.name, error.call = cause.code, cause.name, cause.call
-            error.free = getattr(cause, "free", error.free)
+        cdef Block* block = self.claim(timeline, size, alignment, QUICK_SEARCH_TRIES)
         try:
-            raise error from cause
+            if block == NULL:
+                block = self.grow_for(size, alignment, failures)
+            for _ in range(ROUNDS if possible and block == NULL else 0):
+                block = self.squeeze(timeline, size, alignment, failures)
+                if block != NULL or not self.wait_for_rivals():
+                    break
+            if block == NULL:
+                raise self.exhausted(size, failures[-1] if failures else None)
         finally:
-            error = cause = None
+            failures.clear()
+        return block
+
+    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list failures) except? NULL:
+        """When the pool cannot simply grow. Each step costs more than the one before."""
+        cdef Block* block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL and self.trim():
+            block = self.grow_for(size, alignment, failures)
+        if block == NULL and timeline is not None and self.reserved - self.used >= size:
+            self.take_over_lanes(timeline)
+            block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL:
+            self.gather()
+            block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL and self.trim():
+            block = self.grow_for(size, alignment, failures)
+        if block == NULL:
+            wait_for_parked(self.device)  # host arrays, callbacks and other allocators may hold its memory
+            self.sweep()
+            block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL:
+            self.trim()
+            block = self.grow_for(size, alignment, failures)
+        return self.claim(timeline, size, alignment, UINT64_MAX) if block == NULL else block
+
+    cdef bint wait_for_rivals(self) except -1:
+        """Whether another try may succeed: other threads hide free blocks while they grow, move or free."""
+        cdef Patience patience
+        if pthread_self() in self.growers or self.compacting.holder == pthread_self():
+            return False
+        if not (self.growers or self.compacting.holder):
+            return len(self.leaving) or any([(<Lane>lane).bins.bytes for lane in list(self.lanes.values())])
+        begin_wait(&patience, None)
+        while self.growers or self.compacting.holder:
+            self.device.check_usable()
+            nap(&patience)
+        return True
 
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL:
         """A new idle chunk of exactly this size, or NULL if the limit forbids it."""
         if size > self.limit or self.reserved + self.growing > self.limit - size:
             return NULL
+        self.growers.append(pthread_self())
         self.growing += size
         try:
             return self.idle.put(self.add_chunk(self.upstream.obtain(self.device, size, alignment, None, None)), 0)
         finally:
             self.growing -= size
+            self.growers.remove(pthread_self())
 
     cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list failures) except? NULL:
         """A large request gets a chunk to itself, rounded up so that it suits slightly larger ones later."""
         cdef Block* block = NULL
         cdef uint64_t step = self.device.info.alignment
-        while step * 64 <= size:
+        while step <= size // 64:
             step *= 2
         cdef uint64_t roomy = align_up(size, step)
         if size <= self.block_size // 2:
@@ -169,13 +208,16 @@ cdef class Pool(Arena):
             except MemoryError as error:
                 failures.append(error)
             if block != NULL:
-                break
-        return block
+                return self.idle.carve(block, size, alignment)
+        return NULL
 
     cdef int sweep(self) except -1:
         """Makes idle what finished work has let go of, without waiting."""
         cdef Lane lane
         cdef Timeline timeline
+        for timeline in streams_with_parked_work() if self.leaving else ():
+            timeline.tend()
+            timeline.collect()
         for lane in list(self.lanes.values()):
             timeline = lane.timeline
             if lane.bins.bytes:
@@ -187,6 +229,11 @@ cdef class Pool(Arena):
             if not lane.bins.bytes and self.lanes.get(timeline) is lane:
                 del self.lanes[timeline]
                 self.recent = None
+        if self.idle.bytes > self.max_idle:
+            for chunk in list(self.chunks):
+                if self.idle.bytes > self.max_idle and (<Chunk>chunk).first.bins == &self.idle:
+                    if (<Chunk>chunk).first.is_whole_chunk():
+                        self.detach((<Chunk>chunk).first)
         return 0
 
     cdef int take_over_lanes(self, Timeline timeline) except -1:
@@ -206,29 +253,32 @@ cdef class Pool(Arena):
             except (CaptureError, ClosedError):
                 continue
             timeline.enter()
-            if timeline.capture is not None:
+            try:
+                if timeline.capture is None and fence is not None:
+                    with nogil:
+                        status = self.device.table.stream_wait(self.device.native, timeline.native, fence.event)
+                if timeline.capture is None and status == RT_OK:
+                    own = self.lane_of(timeline)
+                    own.latest = max(own.latest, timeline.current)
+                    lane.bins.hand_over(own.bins, count, timeline.current)
+            except BaseException:
                 timeline.leave()
-                break
-            if fence is not None:
-                with nogil:
-                    status = self.device.table.stream_wait(self.device.native, timeline.native, fence.event)
-            if status == RT_OK:
-                own = self.lane_of(timeline)
-                own.latest = max(own.latest, timeline.current)
-                lane.bins.hand_over(own.bins, count, timeline.current)
+                raise
             timeline.finish(status, "reuse another stream's memory")
         return 0
 
     cdef int gather(self) except -1:
-        """Waits for the work on all that users have let go of."""
+        """Waits for the work, on any device, on what users have let go of."""
         cdef Patience patience
-        cdef Lane lane
-        wait_for_parked(self.device)
+        cdef Timeline timeline
+        uses = [((<Lane>lane).timeline, (<Lane>lane).latest) for lane in list(self.lanes.values())
+                if (<Lane>lane).bins.bytes]
+        for piece in list(self.leaving):
+            uses += (<Pooled>piece).uses()
         begin_wait(&patience, None)
-        for lane in list(self.lanes.values()):
+        for timeline, count in uses:
             try:
-                if lane.bins.bytes:
-                    lane.timeline.wait(lane.latest, &patience)
+                timeline.wait(count, &patience)
             except CaptureError:
                 pass  # another library is capturing it
         return self.sweep()
@@ -236,15 +286,28 @@ cdef class Pool(Arena):
     cdef uint64_t trim(self) except? 0:
         return sum([(<Chunk>chunk).size for chunk in self.detach_free_chunks(&self.idle)])
 
-    cdef object exhausted(self, uint64_t size):
-        limit = "" if self.limit == UINT64_MAX else f", under a limit of {describe_size(self.limit)}"
-        advice = " Its compact() may join the free parts." if self.reserved - self.used >= size else ""
-        error = OutOfMemoryError(
-            f"The pool on {self.device.label} could not allocate {describe_size(size)}. It has "
-            f"{describe_size(self.reserved - self.used)} free and {describe_size(self.used)} in use{limit}.{advice}"
+    cdef object exhausted(self, uint64_t size, object cause):
+        cdef uint64_t spare = self.reserved - self.used
+        text = (
+            f"The {'pinned ' if self.upstream.pinned else ''}pool on {self.device.label} could not allocate "
+            f"{describe_size(size)}. It has {describe_size(self.used)} in use and {describe_size(spare)} spare."
         )
-        error.requested = size
-        error.free = max(self.reserved, 0 if self.limit == UINT64_MAX else self.limit) - self.used
+        error = OutOfMemoryError(
+            code=RT_OUT_OF_MEMORY, name=self.device.error(RT_OUT_OF_MEMORY, "allocate").name, call="PoolAllocator")
+        error.requested, error.free, error.__cause__ = size, spare, cause
+        if spare >= size:
+            text += " Its compact() may join the spare parts."
+        if cause is None:
+            error.free = max(self.reserved, self.limit) - self.used
+            text += (
+                f" Its limit of {describe_size(self.limit)} leaves {describe_size(error.free)}: close buffers "
+                "or raise the limit."
+            )
+        else:
+            text += f" Its upstream said: {cause if isinstance(cause, Error) else repr(cause)}"
+        if isinstance(cause, OutOfMemoryError) and cause.code is not None:
+            error.name, error.call, error.free = cause.name, cause.call, cause.free
+        error.args = (text,)
         return error
 
 
@@ -254,9 +317,10 @@ cdef uint64_t to_bound(object nbytes, str what) except? 0:
 
 cdef class PoolAllocator(Allocator):
 
+    def __cinit__(self):
+        self.depth = -1
+
     def __init__(self, upstream, *, limit=None, block_size=None, max_idle=None):
-        if self.pool is not None:
-            raise TypeError("this pool is set up already")
         cdef Pool pool = Pool.__new__(Pool)
         pool.limit, pool.max_idle = to_bound(limit, "limit"), to_bound(max_idle, "max_idle")
         if block_size is None:
@@ -266,8 +330,11 @@ cdef class PoolAllocator(Allocator):
             pool.block_size = to_size(block_size, "block_size")
             if pool.block_size < SMALLEST_BLOCK_SIZE:
                 raise ValueError(f"block_size must be at least {<int>SMALLEST_BLOCK_SIZE}, not {block_size}")
+        if self.pool is not None:
+            raise TypeError("this pool is set up already")
         self.stack_on(upstream)
-        pool.upstream, pool.lanes, pool.compacting = upstream, {}, Turn.__new__(Turn)
+        pool.upstream, pool.compacting = upstream, Turn.__new__(Turn)
+        pool.lanes, pool.leaving, pool.growers = {}, set(), []
         self.pool = pool
 
     cdef Pool open(self):
@@ -289,7 +356,8 @@ cdef class PoolAllocator(Allocator):
         cdef Block* block = pool.find(timeline, size, alignment)
         if block == NULL:
             block = pool.make_room(timeline, size, alignment)
-        block = block.bins.carve(block, size, alignment)
+        else:
+            block = block.bins.carve(block, size, alignment)
         piece.occupy(pool, block, nbytes)
         piece.alignment, piece.home = alignment, timeline
         if block.count:

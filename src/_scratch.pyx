@@ -37,20 +37,31 @@ cdef class Stack(Arena):
     cdef Memory take(self, Owner stream, uint64_t nbytes, uint64_t alignment):
         cdef Timeline timeline = <Timeline>stream.resource
         cdef Frame frame = Frame.__new__(Frame)
-        cdef Memory memory
         self.device = timeline.device
         self.device.check_usable()
-        cdef uint64_t size = align_up(nbytes, self.device.info.alignment), outgrown
+        cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
         alignment = max(alignment, <uint64_t>self.device.info.alignment)
         cdef Block* block = self.idle.search(size, alignment)
         if block == NULL:
-            # The new chunk also takes the place of those that are free and too small.
-            outgrown = sum([(<Chunk>chunk).size for chunk in self.detach_free_chunks(&self.idle)])
-            memory = (<Allocator>self.device.memory_source).obtain(
-                self.device, max(size, outgrown, SMALLEST_CHUNK), alignment, stream, WORKSPACE)
-            block = self.idle.put(self.add_chunk(memory), timeline.submitted)
+            block = self.idle.put(self.add_chunk(obtain_chunk(self, size, alignment)), 0)
         block = self.idle.carve(block, size, alignment)
         frame.occupy(self, block, nbytes)
         frame.home, frame.progress, frame.count = timeline, timeline, block.count
         frame.semantic = WORKSPACE.semantic
         return frame
+
+
+cdef Memory obtain_chunk(Stack stack, uint64_t size, uint64_t alignment):
+    """It also takes the place of the chunks that are free and too small.
+
+    The allocator is not told the stream: it might keep it, and the stream keeps the stack.
+    """
+    cdef Allocator source = <Allocator>stack.device.memory_source
+    cdef uint64_t outgrown = sum([(<Chunk>chunk).size for chunk in stack.detach_free_chunks(&stack.idle)])
+    cdef uint64_t roomy = max(outgrown, SMALLEST_CHUNK)
+    if roomy > size:
+        try:
+            return source.obtain(stack.device, roomy, alignment, None, WORKSPACE)
+        except MemoryError:
+            pass
+    return source.obtain(stack.device, size, alignment, None, WORKSPACE)

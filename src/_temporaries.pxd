@@ -10,8 +10,8 @@ from rtcore._timeline cimport Capture, Timeline
 @cython.final
 cdef class GraphArena(Arena):
     cdef Capture capture
-    cdef Bins behind_origin  # freed in this capture, behind all that its first stream records next
-    cdef Bins in_branches    # freed in this capture, where another branch may be using them
+    cdef dict shelves      # by stream: freed in this capture, behind all that the stream records next
+    cdef Bins in_branches  # freed in this capture, where another branch may be using them
 
     cdef int serve(self, Capture capture, Timeline origin) except -1
     cdef Memory take(self, Timeline timeline, uint64_t nbytes, uint64_t alignment, Tags tags)

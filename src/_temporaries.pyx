@@ -7,18 +7,38 @@ from rtcore._allocator cimport Allocator
 from rtcore._arena cimport Block, Piece, memory_under
 from rtcore._lifetime cimport Resource
 from rtcore._memory cimport align_up
+from rtcore._waiting cimport pthread_self
 
 from rtcore._errors import CaptureError, ClosedError
 
 
 @cython.final
 @cython.no_gc
+cdef class Shelf:
+    cdef Bins bins
+
+
+@cython.final
+@cython.no_gc
 cdef class Temporary(Piece):
     cdef Capture capture
+    cdef Timeline maker
+    cdef Shelf shelf  # its maker's; None once another branch has used it
 
     cdef Resource stand_in(self, object capture):
         # In a later capture it carries data from one graph to another, and must stay its own.
-        return memory_under(self.block) if capture is self.capture else self
+        if capture is not self.capture:
+            return self
+        for member in self.capture.members:
+            if member is not self.maker and (<Timeline>member).turn.holder == pthread_self():
+                self.shelf = None  # that stream is the one recording this use
+        return memory_under(self.block)
+
+    cdef bint may_have_unseen_uses(self) noexcept:
+        for member in self.capture.members:
+            if member is not self.maker and (<Timeline>member).exposed:
+                return True
+        return False
 
     cdef list uses(self):
         own = Piece.uses(self)
@@ -28,11 +48,11 @@ cdef class Temporary(Piece):
         cdef GraphArena arena = <GraphArena>self.arena
         if self.capture.ended:
             arena.idle.put(self.vacate(), 0)
-        elif len(self.capture.members) == 1:
-            arena.behind_origin.put(self.vacate(), 0)
-        else:
+        elif self.shelf is None or self.may_have_unseen_uses():
             arena.in_branches.put(self.vacate(), 0)
-        self.arena = self.capture = None
+        else:
+            self.shelf.bins.put(self.vacate(), 0)
+        self.arena = self.capture = self.maker = self.shelf = None
         return 0
 
 
@@ -40,35 +60,39 @@ cdef class Temporary(Piece):
 @cython.no_gc
 cdef class GraphArena(Arena):
 
+    def __cinit__(self):
+        self.shelves = {}
+
     cdef int serve(self, Capture capture, Timeline origin) except -1:
         if self.device is not None and self.device is not origin.device:
             raise ValueError(f"temporaries of {self.device.label} cannot serve a capture on {origin.device.label}")
         if self.capture is not None and not self.capture.ended:
             raise CaptureError("Another capture is using these temporaries. Capture one graph at a time.")
-        self.behind_origin.hand_over(self.idle, UINT64_MAX, 0)
+        for shelf in self.shelves.values():
+            (<Shelf>shelf).bins.hand_over(self.idle, UINT64_MAX, 0)
         self.in_branches.hand_over(self.idle, UINT64_MAX, 0)
         self.device, self.capture = origin.device, capture
+        self.shelves.clear()
         return 0
 
     cdef Memory take(self, Timeline timeline, uint64_t nbytes, uint64_t alignment, Tags tags):
         cdef Temporary temporary = Temporary.__new__(Temporary)
         cdef Capture capture = self.capture
         cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
-        cdef bint on_origin = capture.members and capture.members[0] is timeline
+        cdef Allocator source = <Allocator>self.device.memory_source
+        cdef Shelf shelf = self.shelves.get(timeline)
+        if shelf is None:
+            shelf = self.shelves[timeline] = Shelf.__new__(Shelf)
         alignment = max(alignment, <uint64_t>self.device.info.alignment)
-        cdef Block* block = self.behind_origin.search(size, alignment) if on_origin else NULL
+        cdef Block* block = shelf.bins.search(size, alignment)
         if block == NULL:
             block = self.idle.search(size, alignment)
-        if block == NULL and on_origin:
-            block = self.behind_origin.widen(self.idle, size, alignment, UINT64_MAX)
         if block == NULL:
-            block = self.idle.put(
-                self.add_chunk(
-                    (<Allocator>self.device.memory_source).obtain(self.device, size, alignment, None, tags)),
-                0,
-            )
+            block = shelf.bins.widen(self.idle, size, alignment, UINT64_MAX)
+        if block == NULL:
+            block = self.idle.put(self.add_chunk(source.obtain(self.device, size, alignment, None, tags)), 0)
         temporary.occupy(self, block.bins.carve(block, size, alignment), nbytes)
-        temporary.capture = capture
+        temporary.capture, temporary.maker, temporary.shelf = capture, timeline, shelf
         return temporary
 
 

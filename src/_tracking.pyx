@@ -87,13 +87,11 @@ cdef class TrackingAllocator(Allocator):
 
     def __cinit__(self):
         self._current, self.unscoped = ContextVar("rtcore.tracking"), new_scope(None, None)
-        self._tallies, self.accounts, self.era = {}, {}, 1
+        self._tallies, self.accounts, self.era, self.depth = {}, {}, 1, -1
 
     def __init__(self, upstream):
         if self.upstream is not None:
             raise TypeError("this tracker is set up already")
-        if isinstance(upstream, TrackingAllocator) and (<TrackingAllocator>upstream).upstream is None:
-            raise TypeError("upstream is not set up")
         self.stack_on(upstream)
         self.upstream = upstream
 
@@ -133,7 +131,9 @@ cdef class TrackingAllocator(Allocator):
         try:
             memory = self.upstream.obtain(device, nbytes, alignment, stream, account.tags)
         except OutOfMemoryError as error:
-            error.args = (f"{error}{self._largest_holders()}",)
+            holders = self._largest_holders()
+            if holders not in str(error):  # a tracker further down may have said the same
+                error.args = (f"{error}{holders}",)
             raise
         except MemoryError as error:
             refusal = OutOfMemoryError(f"Could not allocate {nbytes} bytes: {error!r}.{self._largest_holders()}")

@@ -13,6 +13,7 @@ from rtcore._tracking import ANY
 Key = str | int
 
 _HOLDERS_IN_AN_ERROR = 5
+_PARTS_IN_AN_ERROR = 3
 _UNTAGGED = "-"
 
 Allocator = _allocator.Allocator
@@ -35,7 +36,10 @@ class PoolAllocator(_pool.PoolAllocator):
         return compact(self)
 
     def __repr__(self) -> str:
-        return f"<rtcore.PoolAllocator, {_size(self.used_bytes)} used of {_size(self.reserved_bytes)}>"
+        try:
+            return f"<rtcore.PoolAllocator, {_size(self.used_bytes)} used of {_size(self.reserved_bytes)}>"
+        except TypeError:
+            return "<rtcore.PoolAllocator, not set up>"
 
 
 class Usage(NamedTuple):
@@ -123,11 +127,17 @@ class TrackingAllocator(_tracking.TrackingAllocator):
         return sorted(self._accounts(), key=lambda account: account[1], reverse=True)
 
     def _largest_holders(self) -> str:
-        holders = [
-            f"{'/'.join(_cell(tag) for tag in tags if tag is not None) or 'untagged'} {_size(usage.current_bytes)}"
-            for tags, usage in self._ranked()[:_HOLDERS_IN_AN_ERROR]
-            if usage.current_bytes
-        ]
+        by_key: dict[Key | None, list[tuple[str, int]]] = {}
+        for (key, *rest), usage in self._ranked():
+            if usage.current_bytes:
+                part = "/".join(_cell(tag) for tag in rest if tag is not None)
+                by_key.setdefault(key, []).append((part, usage.current_bytes))
+        totals = {key: sum(nbytes for _, nbytes in parts) for key, parts in by_key.items()}
+        holders = []
+        for key in sorted(totals, key=totals.__getitem__, reverse=True)[:_HOLDERS_IN_AN_ERROR]:
+            parts = [f"{part} {_size(nbytes)}" for part, nbytes in by_key[key][:_PARTS_IN_AN_ERROR] if part]
+            detail = f" ({', '.join(parts)})" if parts else ""
+            holders.append(f"{'no key' if key is None else _cell(key)} {_size(totals[key])}{detail}")
         return f" Largest holders: {', '.join(holders)}." if holders else ""
 
     def __repr__(self) -> str:
