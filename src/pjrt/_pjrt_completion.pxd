@@ -1,16 +1,22 @@
 cimport cython
 from libc.stdint cimport uint64_t
+from libcpp.vector cimport vector
 
+from rtcore._pjrt_abi cimport Api
 from rtcore._pjrt_plugin cimport Table
 from rtcore._waiting cimport Patience
 
 
 cdef extern from "pjrt_outcome.h" namespace "pjrt" nogil:
     cppclass Outcome:
+        Outcome(const Api* api, size_t parts) except +
+        const Api* api
         void* loan
         bint done()
+        bint all_ended()
         void* error()
-        void finish(void* error, void (*wake)(void*, int) noexcept nogil)
+        void* leave()
+        bint end_part(void* error, void (*wake)(void*, int) noexcept nogil)
         bint sleep(uint64_t nanoseconds)
         bint subscribe(void* ticket) except +
 
@@ -19,7 +25,7 @@ cdef extern from "pjrt_outcome.h" namespace "pjrt" nogil:
 cdef class Completion:
     cdef Outcome* outcome
     cdef Table table
-    cdef void* event
+    cdef vector[void*] events
     cdef const char* call
     cdef object kept
 
@@ -29,4 +35,4 @@ cdef class Completion:
     cdef bint query(self) except -1
 
 
-cdef Completion watch(Table table, void* event, const char* call, object kept)
+cdef Completion watch(Table table, void** events, size_t count, const char* call, object kept)

@@ -24,9 +24,12 @@ cdef int query_outcome(void* device, void* target, uint64_t pause) except? -1 no
 
 cdef void on_ready(void* error, void* target) noexcept nogil:
     cdef Outcome* outcome = <Outcome*>target
-    outcome.finish(error, fire)
-    give_back(outcome.loan)
-    end_work()
+    if not outcome.end_part(error, fire):
+        discard(outcome.api, error)
+    cdef void* loan = outcome.leave()
+    if loan != NULL:
+        give_back(loan)
+        end_work()
 
 
 cdef void destroy_event(Table table, void* event) noexcept:
@@ -40,8 +43,8 @@ cdef void destroy_event(Table table, void* event) noexcept:
 cdef class Completion:
     """Work that had not ended, or had failed, when it was queued."""
 
-    def __cinit__(self, Table table not None):
-        self.table, self.outcome = table, new Outcome()
+    def __cinit__(self, Table table not None, size_t parts):
+        self.table, self.outcome = table, new Outcome(table.api, parts)
 
     def __dealloc__(self):
         if self.outcome != NULL and not (process.forked or process.exiting):
@@ -50,10 +53,10 @@ cdef class Completion:
 
     cdef void settle(self) noexcept:
         """Once the work has ended, lets go of what it used."""
-        cdef void* event = self.event
-        if event != NULL:
-            self.event = NULL
-            destroy_event(self.table, event)
+        if self.outcome.all_ended():
+            for event in self.events:
+                destroy_event(self.table, event)
+            self.events.clear()
             self.kept = None
 
     cdef int outlast(self, Patience* patience) except -1:
@@ -97,27 +100,37 @@ cdef class Watcher:
             self.completion.settle()
 
 
-cdef Completion watch(Table table, void* event, const char* call, object kept):
-    """Takes over an event, and holds `kept` until it is ready. None: the work has succeeded already."""
+cdef bint has_succeeded(Table table, void* event) noexcept:
     cdef abi.Event_IsReady state
     cdef abi.Event_Error status
-    cdef abi.Event_OnReady request
-    state.event = status.event = request.event = event
+    state.event = status.event = event
     cdef void* error = invoke(table.api, &state)
     if error == NULL and state.is_ready:
         error = invoke(table.api, &status)
-        if error == NULL:
-            destroy_event(table, event)
-            return None
-    cdef Completion completion = Completion.__new__(Completion, table)
+    if error != NULL:
+        discard(table.api, error)
+    return error == NULL and state.is_ready
+
+
+cdef Completion watch(Table table, void** events, size_t count, const char* call, object kept):
+    """Takes over events, and holds `kept` until all are ready. None: the work has succeeded already."""
+    cdef abi.Event_OnReady request
+    cdef void* error
+    while count and has_succeeded(table, events[count - 1]):
+        count -= 1
+        destroy_event(table, events[count])
+    if count == 0:
+        return None
+    cdef Completion completion = Completion.__new__(Completion, table, count)
     cdef Watcher watcher = Watcher.__new__(Watcher)
-    completion.event, completion.call, completion.kept = event, call, kept
-    watcher.completion = completion
+    completion.events.assign(events, events + count)
+    completion.call, completion.kept, watcher.completion = call, kept, completion
     completion.outcome.loan = lend(watcher)
     begin_work()
-    if error == NULL:
-        request.callback, request.user_arg = on_ready, completion.outcome
+    request.callback, request.user_arg = on_ready, completion.outcome
+    for event in completion.events:
+        request.event = event
         error = invoke(table.api, &request)
-    if error != NULL:
-        on_ready(error, completion.outcome)
+        if error != NULL:
+            on_ready(error, completion.outcome)
     return completion

@@ -92,6 +92,7 @@ cdef class Executable:
         cdef abi.ExecuteOptions options
         cdef void* on_stack[STACK_POINTERS]
         cdef void* error
+        cdef Completion completion
         cdef Py_ssize_t replica, count = self.replica_count
         cdef Py_ssize_t inputs = len(self.parameters), outputs = len(self.results)
         cdef Py_ssize_t needed = count * (3 + inputs + outputs)
@@ -125,12 +126,9 @@ cdef class Executable:
             with nogil:
                 error = invoke(compiled.table.api, &args)
             check(compiled.table, error, args.call)
+            completion = watch(compiled.table, args.device_complete_events, count, args.call, compiled)
             return [
-                self.wrap(
-                    <Device>devices[replica],
-                    args.output_lists[replica],
-                    watch(compiled.table, args.device_complete_events[replica], args.call, compiled),
-                )
+                self.wrap(<Device>devices[replica], args.output_lists[replica], completion)
                 for replica in range(count)
             ]
         finally:
@@ -158,6 +156,8 @@ cdef class Executable:
                 array = <Array?>self._rearrange(array, form)
             buffers[i] = array.handle.native
             held.append(array.handle)
+            if self.replica_count > 1 and array.completion is not None:
+                array.query()  # a replica that cannot start would leave the others waiting for it
         return 0
 
     cdef list wrap(self, Device device, void** buffers, Completion completion):

@@ -47,7 +47,7 @@ cdef Array adopt(Device device, Form form, void* native, const char* call, Handl
     cdef Handle handle = device.client.child(BUFFER, native)
     args.buffer = native
     check(device.table, invoke(handle.api, &args), args.call)
-    return new_array(device, form, handle, watch(device.table, args.event, call, (handle, source)))
+    return new_array(device, form, handle, watch(device.table, &args.event, 1, call, (handle, source)))
 
 
 cdef Handle pin(Table table, Handle buffer, void** address):
@@ -75,7 +75,7 @@ def upload(Device device not None, Form form not None, host):
         error = invoke(device.table.api, &args)
     check(device.table, error, args.call)
     if args.done_with_host_buffer != NULL:
-        watch(device.table, args.done_with_host_buffer, args.call, host)
+        watch(device.table, &args.done_with_host_buffer, 1, args.call, host)
     return adopt(device, form, args.buffer, args.call, None)
 
 
@@ -151,7 +151,7 @@ def start_download(Array array not None):
     with nogil:
         error = invoke(handle.api, &args)
     check(device.table, error, args.call)
-    return host, watch(device.table, args.event, args.call, (host, handle))
+    return host, watch(device.table, &args.event, 1, args.call, (host, handle))
 
 
 def finish_download(Completion completion not None):

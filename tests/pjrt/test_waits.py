@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from pjrt.support import LONG, custom_call, ramp, shut_gate, tensor
 
-from conformance.support import PATIENCE, Background, press_ctrl_c_during
+from conformance.support import PATIENCE, Background, press_ctrl_c_during, run_python
 from rtcore import pjrt
 
 
@@ -143,3 +143,37 @@ def test_a_failure_is_raised_by_every_wait_and_spoils_only_what_depends_on_it(cl
         with pytest.raises(pjrt.PjrtError, match="the handler gave up"):
             spoilt().numpy()
     assert gated(x)[0].numpy()[1] == 2
+
+
+def test_one_failed_replica_fails_the_run_and_does_not_end_the_process(plugin, handlers):
+    source = """
+        import asyncio, sys, time, pytest
+        from pjrt.support import LONG, VECTOR, all_reduce, custom_call, ramp, shut_gate, tensor
+        from rtcore import pjrt
+        client, kind = pjrt.Client(cpu_device_count=2), tensor([LONG])
+        client.register_custom_call("gated_failure", sys.argv[1])
+        failing = client.compile(custom_call("gated_failure", kind))
+        reduction = client.compile(all_reduce([0, 1]).replace(VECTOR, kind), num_replicas=2)
+        first, second = (client.upload(ramp(LONG), device) for device in client.devices)
+        gave_up = lambda: pytest.raises(pjrt.PjrtError, match="the handler gave up")
+
+        (failed,) = failing(first)
+        with gave_up():
+            failed.synchronize()
+        with gave_up():
+            reduction.replicated([[failed], [second]])
+        assert reduction.replicated([[first], [second]])[1][0].numpy()[1] == 2
+
+        with shut_gate(sys.argv[1]):
+            _, (abandoned,) = reduction.replicated([failing(first), [second]])
+        with gave_up():
+            asyncio.run(abandoned.numpy_async())
+        time.sleep(2)
+        print("alive")
+        """
+    flags = " ".join(
+        f"--xla_cpu_collective_call_{limit}"
+        for limit in ("terminate_timeout_seconds=1", "warn_stuck_timeout_seconds=0")
+    )
+    done = run_python(source, handlers, env={"XLA_FLAGS": flags}, check=False)
+    assert (done.returncode, done.stdout) == (0, "alive\n"), done.stderr
