@@ -136,10 +136,10 @@ def test_importing_loads_nothing_and_a_client_is_silent(plugin):
         from rtcore import pjrt
         assert "xla_cpu" not in open("/proc/self/maps").read() and threading.active_count() == 1
         pjrt.Client(cpu_device_count=2)
-        assert "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+        assert not {"TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS"} & set(os.environ)
         assert not {"jax", "jaxlib", "cuda.bindings"} & set(sys.modules)
         """,
-        env={"TF_CPP_MIN_LOG_LEVEL": None},
+        env={"TF_CPP_MIN_LOG_LEVEL": None, "XLA_FLAGS": None},
     )
 
 

@@ -145,11 +145,16 @@ def test_a_failure_is_raised_by_every_wait_and_spoils_only_what_depends_on_it(cl
     assert gated(x)[0].numpy()[1] == 2
 
 
-def test_one_failed_replica_fails_the_run_and_does_not_end_the_process(plugin, handlers):
+@pytest.mark.parametrize("impatient", [False, True])
+def test_one_failed_replica_fails_the_run_and_does_not_end_the_process(plugin, handlers, impatient):
+    """The plugin's own limit is too long to wait for. The impatient case shows that rtcore's replaces it."""
     source = """
-        import asyncio, sys, time, pytest
+        import asyncio, resource, sys, time, pytest
         from pjrt.support import LONG, VECTOR, all_reduce, custom_call, ramp, shut_gate, tensor
         from rtcore import pjrt
+        if sys.argv[2] == "True":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            pjrt._environment.ABORT_AFTER_SECONDS = 1
         client, kind = pjrt.Client(cpu_device_count=2), tensor([LONG])
         client.register_custom_call("gated_failure", sys.argv[1])
         failing = client.compile(custom_call("gated_failure", kind))
@@ -168,12 +173,12 @@ def test_one_failed_replica_fails_the_run_and_does_not_end_the_process(plugin, h
             _, (abandoned,) = reduction.replicated([failing(first), [second]])
         with gave_up():
             asyncio.run(abandoned.numpy_async())
-        time.sleep(2)
+        time.sleep(30 if sys.argv[2] == "True" else 1.5)
         print("alive")
         """
-    flags = " ".join(
-        f"--xla_cpu_collective_call_{limit}"
-        for limit in ("terminate_timeout_seconds=1", "warn_stuck_timeout_seconds=0")
-    )
-    done = run_python(source, handlers, env={"XLA_FLAGS": flags}, check=False)
-    assert (done.returncode, done.stdout) == (0, "alive\n"), done.stderr
+    flags = "--xla_cpu_collective_call_warn_stuck_timeout_seconds=0"
+    done = run_python(source, handlers, impatient, env={"XLA_FLAGS": flags}, check=False)
+    if impatient:
+        assert "of 1 seconds exceeded" in done.stderr
+    else:
+        assert (done.returncode, done.stdout) == (0, "alive\n"), done.stderr

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NoReturn, Self
 
-from rtcore import _pjrt_client, _pjrt_custom_calls, _process
+from rtcore import _pjrt_custom_calls, _process
 from rtcore._errors import ClosedError
 from rtcore.pjrt import _array, _executable, _options, _programs, _screening, _sharing
 from rtcore.pjrt._array import Array
@@ -29,10 +29,7 @@ class Client:
     def __init__(self, plugin: str | os.PathLike[str] | Plugin = "cpu", **options: object) -> None:
         values = _options.encode(options)
         self._plugin = plugin if isinstance(plugin, Plugin) else Plugin(plugin)
-        if self._plugin.path.name == "xla_cuda_plugin.so":
-            # It would take three quarters of a GPU that rtcore's own buffers share.
-            values.setdefault(b"preallocate", False)
-        self._devices = _pjrt_client.create(self._plugin._table, values, Device)
+        self._devices = self._plugin._start_client(values)
         if not self._devices:
             raise refusal(PjrtUnavailableError, Code.NOT_FOUND, f"{self._plugin.path} found no devices.")
 

@@ -100,20 +100,9 @@ def _assemble(
     return executable
 
 
-def _compile(device: Device, code: bytes, num_replicas: int) -> _pjrt_compiler.Compiled:
-    options = _programs.options(num_replicas)
-    if device.platform == "cpu" and num_replicas > 1:
-        try:
-            return _pjrt_compiler.compile(device, code, options + _programs.patient_collectives())
-        except PjrtCompileError as error:
-            if _programs.ABORT_FLAG not in error.log:  # or else this plugin has no such flag
-                raise
-    return _pjrt_compiler.compile(device, code, options)
-
-
 def build(plugin: Plugin, devices: tuple[Device, ...], code: bytes, num_replicas: int) -> Executable:
     try:
-        compiled = _compile(devices[0], code, num_replicas)
+        compiled = _pjrt_compiler.compile(devices[0], code, _programs.options(num_replicas))
     except PjrtCompileError as error:
         advise(error, _programs.advice(code, error.log, plugin.attributes))
         raise

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from rtcore import _pjrt_custom_calls, _pjrt_plugin, _process
-from rtcore.pjrt import _discovery, _libraries
+from rtcore import _pjrt_client, _pjrt_custom_calls, _pjrt_plugin, _process
+from rtcore.pjrt import _discovery, _environment, _libraries, _options
+from rtcore.pjrt._device import Device
 from rtcore.pjrt._errors import (
     Code,
     PjrtError,
@@ -21,23 +21,9 @@ from rtcore.pjrt._errors import (
 )
 
 OLDEST_MINOR = 70
-_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 _lock = threading.RLock()
 _loaded: dict[int, Plugin] = {}
-
-
-@contextlib.contextmanager
-def _without_progress_messages() -> Iterator[None]:
-    """XLA reads the level once, as it loads. Warnings and errors still show, and the user's choice holds."""
-    if _LOG_LEVEL in os.environ:
-        yield
-        return
-    os.environ[_LOG_LEVEL] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(_LOG_LEVEL, None)
 
 
 def _check_name(name: object, what: str) -> str:
@@ -55,9 +41,10 @@ class Plugin:
     """
 
     __module__ = "rtcore.pjrt"
-    __slots__ = ("_attributes", "_custom_calls", "_path", "_size", "_table")
+    __slots__ = ("_attributes", "_custom_calls", "_had_client", "_path", "_size", "_table")
     _attributes: dict[str, Any]
     _custom_calls: dict[tuple[str | None, str, bool], int]
+    _had_client: bool
     _path: Path
     _size: int
     _table: _pjrt_plugin.Table
@@ -65,7 +52,7 @@ class Plugin:
     def __new__(cls, plugin: str | os.PathLike[str] = "cpu") -> Self:
         _process.check_usable()
         path = _discovery.locate(plugin)
-        with _lock, _without_progress_messages():
+        with _lock, _environment.for_loading():
             try:
                 entry = _libraries.function_address(path, "GetPjrtApi")
                 table = _pjrt_plugin.Table(entry, translate)
@@ -88,10 +75,21 @@ class Plugin:
             )
         table.initialize()
         self._table, self._path, self._custom_calls, self._attributes = table, path, {}, {}
-        self._size = path.stat().st_size
+        self._size, self._had_client = path.stat().st_size, False
         with contextlib.suppress(PjrtUnsupportedError):
             self._attributes = table.attributes()
         return self
+
+    def _start_client(self, options: dict[bytes, _options.Value]) -> tuple[Device, ...]:
+        if self._path.name == "xla_cuda_plugin.so":
+            # It would take three quarters of a GPU that rtcore's own buffers share.
+            options = {b"preallocate": False} | options
+        if self._had_client:
+            return _pjrt_client.create(self._table, options, Device)
+        with _lock, _environment.for_first_client(self._path):
+            devices = _pjrt_client.create(self._table, options, Device)
+        self._had_client = True
+        return devices
 
     @property
     def path(self) -> Path:

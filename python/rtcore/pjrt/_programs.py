@@ -12,14 +12,12 @@ from rtcore.pjrt._errors import Code, PjrtCompileError, refusal
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
 
 BYTECODE_MAGIC = b"ML\xefR"
-ABORT_FLAG = "xla_cpu_collective_call_terminate_timeout_seconds"
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _PRODUCER = re.compile(rb"StableHLO_v(\d+)\.(\d+)\.(\d+)")
 
 # Field numbers, from XLA's compile_options.proto.
-_BUILD_OPTIONS, _PORTABLE, _OVERRIDES = 3, 4, 7
-_OVERRIDE_NAME, _OVERRIDE_VALUE, _INTEGER_VALUE = 1, 2, 3
+_BUILD_OPTIONS, _PORTABLE = 3, 4
 _NUM_REPLICAS, _NUM_PARTITIONS = 4, 5
 
 
@@ -58,12 +56,6 @@ def options(num_replicas: int) -> bytes:
     """The CPU plugin aborts unless both counts are given. A portable program can run on any device."""
     counts = _protobuf.encode(_NUM_REPLICAS, num_replicas) + _protobuf.encode(_NUM_PARTITIONS, 1)
     return _protobuf.encode(_BUILD_OPTIONS, counts) + _protobuf.encode(_PORTABLE, int(num_replicas == 1))
-
-
-def patient_collectives() -> bytes:
-    """More options. Without them the CPU plugin aborts the process when a replica is 40 s behind the others."""
-    never = _protobuf.encode(_OVERRIDE_VALUE, _protobuf.encode(_INTEGER_VALUE, 2**31 - 1))
-    return _protobuf.encode(_OVERRIDES, _protobuf.encode(_OVERRIDE_NAME, ABORT_FLAG.encode()) + never)
 
 
 def advice(code: bytes, failure: str, attributes: dict[str, Any]) -> str:

@@ -26,7 +26,8 @@ _DECLARED_REPLICAS = re.compile(rb"mhlo\.num_replicas\s*=\s*(\d{1,9})")
 _GROUPS = re.compile(rb"replica_groups\s*=\s*dense<[^>]*>\s*:\s*tensor<(\d{1,9})x(\d{1,9})x")
 _PAIRS = re.compile(rb"source_target_pairs\s*=\s*dense<([\d\s,\[\]]*)>")
 
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+# It ended well, or from outside.
+_BLAMELESS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 _TRIAL = """
 import _imp, sys
 class spec:
@@ -98,13 +99,12 @@ def check_readable(plugin: os.PathLike[str], code: bytes) -> None:
         )
     except OSError:
         return
-    if trial.stdout.startswith(b"reading\n") and -trial.returncode in _CRASHES:
+    if trial.stdout.startswith(b"reading\n") and trial.returncode not in _BLAMELESS:
         log = trial.stderr.decode("utf-8", "replace").strip()
         raise PjrtCompileError(
-            "The program crashes the plugin as it is read "
-            f"({signal.Signals(-trial.returncode).name}, in a trial process). It is damaged, or has "
-            "recursion, a function without a body or an impossible shape. Export it again."
-            f"\n{log[-500:]}".strip(),
+            f"The program crashes the plugin as it is read (status {trial.returncode}, in a trial process). "
+            "It is damaged, or has recursion, a function without a body or an impossible shape. "
+            f"Export it again.\n{log[:500]}".strip(),
             log=log,
             code=int(Code.INVALID_ARGUMENT),
             name=Code.INVALID_ARGUMENT.name,

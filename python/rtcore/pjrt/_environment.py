@@ -1,0 +1,46 @@
+"""XLA settings that only the environment can give. XLA reads each once, so they are set only meanwhile."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOG_LEVEL, _FLAGS = "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS"
+_ABORT_FLAG = "xla_cpu_collective_call_terminate_timeout_seconds"
+ABORT_AFTER_SECONDS = 2**31 - 1
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
+def for_loading() -> contextlib.AbstractContextManager[None]:
+    """Warnings and errors still show, and the user's choice holds."""
+    return contextlib.nullcontext() if _LOG_LEVEL in os.environ else _setting(_LOG_LEVEL, "1")
+
+
+def _knows_flag(library: Path, flag: str) -> bool:
+    """XLA aborts on a flag that it does not know."""
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return contents.find(flag.encode()) >= 0
+    except OSError:
+        return False
+
+
+def for_first_client(library: Path) -> contextlib.AbstractContextManager[None]:
+    """The CPU plugin would abort the process once a replica is 40 s late for a collective."""
+    flags = os.environ.get(_FLAGS, "").strip()
+    is_users_choice = _ABORT_FLAG in flags or flags[:1] not in ("", "-")  # the latter names a file of flags
+    if is_users_choice or "cpu" not in library.resolve().name or not _knows_flag(library, _ABORT_FLAG):
+        return contextlib.nullcontext()
+    return _setting(_FLAGS, f"--{_ABORT_FLAG}={ABORT_AFTER_SECONDS} {flags}")
