@@ -191,6 +191,7 @@ cdef class Buffer(Owner):
 
     @property
     def readonly(self) -> bool:
+        """Whether work may only read it."""
         return self.frozen
 
     def lock(self) -> None:
@@ -208,20 +209,24 @@ cdef class Buffer(Owner):
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return self.size
 
     @property
     def shape(self) -> tuple:
+        """Its extents, in C order."""
         if self.extents is None:
             return (self.size // self.element.size if self.size else 0,)
         return self.extents
 
     @property
     def dtype(self):
+        """The NumPy dtype of its elements."""
         return None if self.element is None else self.element.dtype
 
     @property
     def device(self):
+        """The device that it belongs to."""
         return self.home
 
     @property
@@ -231,6 +236,7 @@ cdef class Buffer(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None
 
     @property

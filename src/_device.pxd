@@ -33,7 +33,9 @@ cdef class DeviceCore:
     cdef rt_device_info info
     cdef Backend backend
     cdef readonly str kind
+    """The name of its backend, such as "cuda" or "cpu"."""
     cdef readonly int index
+    """Its number among the devices of its kind."""
     cdef str label
     cdef uint64_t traits
     cdef int wait_schedule

@@ -13,8 +13,11 @@ cdef class NativeEvent(Resource):
 
 cdef class Event(Owner):
     cdef readonly object device
+    """The device that it belongs to."""
     cdef readonly bint timing
+    """Whether it records a time."""
     cdef readonly bint blocking
+    """Whether waits on it sleep from the start."""
     cdef bint exposed
     # Where it was last recorded.
     cdef Timeline recorded_on

@@ -198,6 +198,7 @@ cdef class Event(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None
 
     def close(self) -> None:

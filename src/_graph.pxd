@@ -17,6 +17,7 @@ cdef class GraphHandle(Resource):
 
 cdef class Graph(Owner):
     cdef readonly object device
+    """The device that it belongs to."""
     cdef bint recording
     cdef list holds
     cdef tuple objects
@@ -27,6 +28,7 @@ cdef class Graph(Owner):
 
 cdef class Executable(Owner):
     cdef readonly object device
+    """The device that it belongs to."""
     cdef list holds
     cdef tuple objects
     cdef tuple callbacks

@@ -306,6 +306,7 @@ cdef class Graph(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None and not self.recording
 
     def close(self) -> None:
@@ -484,6 +485,7 @@ cdef class Executable(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None
 
     def close(self) -> None:

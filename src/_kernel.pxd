@@ -15,6 +15,7 @@ cdef class LoadedModule(Memory):
 
 cdef class Module(Owner):
     cdef readonly object device
+    """The device that it belongs to."""
     cdef readonly object _program
 
     cdef LoadedModule loaded(self)
@@ -27,8 +28,11 @@ cdef class Kernel(Owner):
     cdef tuple parameters
     cdef uint32_t params_size
     cdef readonly str name
+    """Its name in the source."""
     cdef readonly object module
+    """The module that it is in."""
     cdef readonly tuple signature
+    """The C++ types of its parameters."""
 
     cdef int check_open(self) except -1
     cdef uint32_t allow_shared(self, object shared) except? 0

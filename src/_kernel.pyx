@@ -73,6 +73,7 @@ cdef class Module(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None
 
     def close(self) -> None:
@@ -174,6 +175,7 @@ cdef class Kernel(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None
 
     def close(self) -> None:

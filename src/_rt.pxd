@@ -9,8 +9,11 @@ cdef class Device(DeviceCore):
 
 cdef class Stream(Owner):
     cdef readonly object device
+    """The device that it belongs to."""
     cdef readonly int priority
+    """The priority that it was granted. A lower number goes first."""
     cdef readonly object dispatcher
+    """What runs a CPU stream's work; otherwise None."""
     cdef unsigned int native_flags
     cdef object lender  # of a wrapped stream
     cdef object recording

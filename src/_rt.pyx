@@ -321,6 +321,7 @@ cdef class Stream(Owner):
 
     @property
     def capturing(self) -> bool:
+        """Whether its work is being recorded into a graph, by rtcore or another library."""
         cdef Timeline timeline = timeline_of(self)
         if timeline.exposed:
             timeline.device.check_usable()
@@ -328,6 +329,7 @@ cdef class Stream(Owner):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.resource is None
 
     def _close(self) -> None:

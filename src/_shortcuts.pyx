@@ -6,13 +6,16 @@ Each hands any other form, and so every error in its form, to the general method
 from cpython.object cimport PyObject, PyTypeObject
 
 from rtcore._allocator cimport Allocator
+from rtcore._backend cimport RT_PYTHON_ERROR
 from rtcore._buffer cimport Buffer, plan_buffer
 from rtcore._device cimport classes
-from rtcore._event cimport Event, record as record_event
+from rtcore._event cimport Event, NativeEvent, record as record_event
 from rtcore._kernel cimport launch as launch_kernel
+from rtcore._lifetime cimport drop
 from rtcore._process cimport process
 from rtcore._rt cimport Stream
-from rtcore._timeline cimport Timeline
+from rtcore._timeline cimport Timeline, finish, is_clear
+from rtcore._waiting cimport give_turn, pthread_self
 
 from types import MethodType
 
@@ -28,6 +31,7 @@ cdef extern from "Python.h":
     object PyDescr_NewMethod(PyTypeObject* cls, PyMethodDef* method)
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
+ctypedef int (*RecordSlot)(void*, void*, void*) noexcept nogil
 ctypedef object (*Shortcut)(Stream, PyObject**, Py_ssize_t, PyObject*)
 
 cdef tuple ONLY_SHARED = ("shared",)
@@ -55,13 +59,42 @@ cdef object launch(Stream stream, PyObject** arguments, Py_ssize_t count, PyObje
     return in_general("launch", stream, arguments, count, keywords)
 
 
+cdef inline bint record_again(Timeline timeline, Event event) except -1:
+    """Records an event where it was last recorded, if nothing else is going on."""
+    if event.recorded_on is not timeline or event.capture is not None or not is_clear(timeline):
+        return False
+    cdef NativeEvent handle = <NativeEvent>event.resource
+    if handle is None or handle.turn.holder:
+        return False
+    cdef RecordSlot slot = <RecordSlot>timeline.device.table.event_record
+    cdef void* device = timeline.device.native
+    cdef int status
+    handle.owners += 1
+    timeline.submitted += 1
+    event.recorded_count = timeline.current = timeline.submitted
+    handle.turn.holder = timeline.turn.holder = pthread_self()
+    with nogil:
+        status = slot(device, timeline.native, handle.native)
+    give_turn(handle.turn)
+    if status == RT_PYTHON_ERROR:
+        timeline.leave()
+        drop(handle)
+        return -1
+    try:
+        finish(timeline, status, "record an event")
+    finally:
+        drop(handle)
+    return True
+
+
 cdef object record(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if count != 1 or keywords != NULL or stream.resource is None or process.observed:
         return in_general("record", stream, arguments, count, keywords)
     if <void*>arguments[0].ob_type != <void*>classes.event:
         return in_general("record", stream, arguments, count, keywords)
-    timeline = stream.resource
-    record_event(<Timeline>timeline, <Event>arguments[0])
+    cdef Timeline timeline = <Timeline>stream.resource
+    if not record_again(timeline, <Event>arguments[0]):
+        record_event(timeline, <Event>arguments[0])
     return <object>arguments[0]
 
 

@@ -97,14 +97,19 @@ cdef bint uses_done(Resource resource) except -1
 cdef int probe(DeviceCore device) except -1
 
 
-# The usual cases of the methods of the same names, inlined for the hot paths.
-
-cdef inline int enter(Timeline timeline) except -1:
-    if (
+cdef inline bint is_clear(Timeline timeline) noexcept:
+    """Whether an operation can start with nothing to check, wait for or capture."""
+    return not (
         process.unusual or timeline.turn.holder or timeline.exposed or timeline.gone
         or timeline.submitted >= timeline.checkpoint or timeline.capture is not None
         or timeline.device.fault is not None
-    ):
+    )
+
+
+# The usual cases of the methods of the same names, inlined for the hot paths.
+
+cdef inline int enter(Timeline timeline) except -1:
+    if not is_clear(timeline):
         return timeline.enter()
     timeline.turn.holder = pthread_self()
     timeline.submitted += 1

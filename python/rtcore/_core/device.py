@@ -79,6 +79,7 @@ class Device(_rt.Device):
 
     @property
     def attributes(self) -> DeviceAttributes:
+        """Its name and limits."""
         return self._attributes
 
     @property

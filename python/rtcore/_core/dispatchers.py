@@ -85,6 +85,7 @@ class ThreadDispatcher(Dispatcher):
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._pool is None
 
     def close(self) -> None:

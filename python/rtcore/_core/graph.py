@@ -70,6 +70,7 @@ class Graph(_graph.Graph):
 
     @property
     def nodes(self) -> list[GraphNode]:
+        """Its operations, each with a `kind`."""
         return [_node(*fields) for fields in self._structure()[0]]
 
     def to_dot(self) -> str:
