@@ -117,9 +117,26 @@ def test_what_is_no_program_is_refused(client, tmp_path):
 
 
 def test_bytecode_that_is_too_new_says_so(client):
-    newer = to_bytecode(doubling(), None).replace(b"add_v1", b"add_v9")
-    with pytest.raises(pjrt.PjrtError, match=r"StableHLO 1\.\d+\.\d+, too new .* reads up to 1\.13\.3"):
+    composite = f'%y = stablehlo.composite "my.op" %x {{decomposition = @inner}} : ({VECTOR}) -> {VECTOR}'
+    text = unary(VECTOR, composite) + doubling().replace("@main", "private @inner")
+    assert client.compile(to_bytecode(text)).num_outputs == 1
+    newer = to_bytecode(text, None)
+    with pytest.raises(
+        pjrt.PjrtError, match=r"StableHLO 1\.\d+\.\d+, too new .* reads StableHLO up to 1\.13\.3"
+    ):
         client.compile(newer)
+
+
+def test_new_bytecode_is_not_blamed_for_another_fault(client):
+    with pytest.raises(pjrt.PjrtError, match=r"Register each custom call [^\n]*$"):
+        client.compile(to_bytecode(custom_call("unheard_of"), None))
+
+
+def test_bytecode_is_screened_like_text(client):
+    with pytest.raises(rt.CompileError, match="crashes the plugin"):
+        client.compile(to_bytecode(unary(VECTOR, f"%y = func.call @main(%x) : ({VECTOR}) -> {VECTOR}")))
+    with pytest.raises(rt.UnsupportedError, match="infeed"):
+        client.compile(to_bytecode(INFEED))
 
 
 def test_truncated_bytecode_is_refused(client):

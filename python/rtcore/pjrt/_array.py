@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rtcore.pjrt._device import Device
 
 HOST = (1, 0)
-_DLPACK_DEVICE_TYPES = {"cuda": 2, "gpu": 2, "rocm": 10}
+_DLPACK_DEVICE_TYPES = {"cuda": 2, "rocm": 10}
 
 
 def place_of(device: Device) -> tuple[int, int] | None:

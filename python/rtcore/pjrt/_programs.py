@@ -60,21 +60,22 @@ def options(num_replicas: int) -> bytes:
 
 def advice(code: bytes, failure: str, attributes: dict[str, Any]) -> str:
     """What to do about a failed compilation."""
-    newest = attributes.get("stablehlo_current_version")
-    reads = ".".join(map(str, newest or ()))
-    if newest and (version := portable_version(code)) > newest:
-        return (
-            f"The program is StableHLO {'.'.join(map(str, version))}, too new for this plugin, which reads "
-            f"up to {reads}. Export it as text or for that version, or upgrade the plugin."
-        )
     if re.fullmatch(rb"[^\n{}]{1,4096}\.(mlir|mlirbc|bc|txt|stablehlo)", code):
         return "A string is the program's text. To read a file, pass a pathlib.Path."
-    if re.search(r"FFI|custom.call", failure, re.IGNORECASE):
+    if re.match(r"No .*(xla\.sdy\.|SPMD)", failure):
+        return "The program is partitioned by hand, and rtcore runs one partition. Export it for one device."
+    if re.match(r"No (FFI handler|registered implementation)", failure):
         return "Register each custom call with client.register_custom_call before compiling."
-    if re.search(r"pars(e|ing)|bytecode", failure):
-        limit = f", which reads StableHLO up to {reads}" if newest else ""
-        return f"The program does not parse: it is malformed, or too new for this plugin{limit}."
-    return "Correct the program, or export it again for this platform."
+    if not re.search(r"pars(e|ing)|bytecode|deserializ", failure):
+        return "Correct the program, or export it again for this platform."
+    newest = attributes.get("stablehlo_current_version")
+    limit = f", which reads StableHLO up to {'.'.join(map(str, newest))}" if newest else ""
+    if newest and (version := portable_version(code)) > newest:
+        return (
+            f"The program is StableHLO {'.'.join(map(str, version))}, too new for this plugin{limit}. "
+            "Export it as text or for that version, or upgrade the plugin."
+        )
+    return f"The program does not parse: it is malformed, or too new for this plugin{limit}."
 
 
 def rearrangement(source: Form, target: Form) -> bytes:
