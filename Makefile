@@ -40,7 +40,7 @@ stubtest: .venv/test.txt install
 install-check: .venv/test.txt install
 	$(BIN)/python scripts/install-check --case wheel oldest --wheel build/wheel/*.whl
 
-asan ubsan tsan: .venv/test.txt install
+asan ubsan tsan: .venv/test.txt
 	JAX_PLATFORMS=cpu $(BIN)/python scripts/sanitize $@ $(TESTS)
 
 format: .venv/test.txt
