@@ -10,6 +10,8 @@ from rtcore._lifetime cimport keep_until_called, stop_keeping, stop_keeping_now
 from rtcore._memory cimport Memory
 from rtcore._process cimport process
 
+from numpy import ndarray
+
 cdef extern from "Python.h":
     int PyGILState_Check() nogil
 
@@ -82,7 +84,9 @@ cdef object to_capsule(
     if len(shape) > MAX_DIMENSIONS:
         raise BufferError(f"an export has at most {<int>MAX_DIMENSIONS} dimensions, not {len(shape)}")
     if flags & DL_READ_ONLY and not versioned:
-        raise BufferError("the memory is read-only, which a consumer older than DLPack 1.0 cannot be told")
+        raise BufferError(
+            "the memory is read-only, which a consumer older than DLPack 1.0 cannot be told. Give it a copy."
+        )
     tensor.code, tensor.bits = CODES[dtype.name]
     cdef Shipment* shipment = <Shipment*>calloc(1, sizeof(Shipment))
     if shipment == NULL:
@@ -130,56 +134,99 @@ cdef class Consumed:
             self.plain.deleter(self.plain)
 
 
-cdef tuple read_shape(DLTensor* tensor):
+cdef tuple read_layout(DLTensor* tensor):
+    """The shape, and the strides or None."""
     cdef int axis
     if not 0 <= tensor.ndim <= MAX_DIMENSIONS:
         raise ValueError(f"a buffer has at most {<int>MAX_DIMENSIONS} dimensions, not {tensor.ndim}")
+    if tensor.ndim and tensor.shape == NULL:
+        raise ValueError(f"the DLPack tensor has {tensor.ndim} dimensions and no shape")
     shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
-    if tensor.strides != NULL:
-        check_contiguous(shape, tuple([tensor.strides[axis] for axis in range(tensor.ndim)]), 1)
-    return shape
+    return shape, None if tensor.strides == NULL else tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
 
 
-def check_contiguous(shape, strides, step) -> None:
-    """`step` is the stride of neighbouring elements."""
-    if 0 in shape:
-        return
-    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+cdef bint is_contiguous(tuple shape, tuple strides, object step) except -1:
+    if strides is None or 0 in shape:
+        return True
+    if len(strides) != len(shape):
+        return False
+    for extent, stride in zip(reversed(shape), reversed(strides)):
         if extent != 1 and stride != step:
-            raise ValueError(
-                f"a buffer is contiguous in C order, and an array of shape {shape} with strides {strides} is "
-                "not. Make a contiguous copy first."
-            )
+            return False
         step *= extent
+    return True
 
 
-def import_capsule(capsule, device_of):
-    """`device_of(device_type, device_id)` gives the device. A capsule that is refused stays unconsumed."""
+def check_contiguous(tuple shape not None, tuple strides, step) -> None:
+    """`step` is the stride of neighbouring elements."""
+    if not is_contiguous(shape, strides, step):
+        raise ValueError(
+            f"a buffer is contiguous in C order, and an array of shape {shape} with strides {strides} is "
+            "not. Make a contiguous copy first."
+        )
+
+
+cdef object view_on_host(Buffer planned, tuple strides, device, uint64_t pointer, owner, pinned, readonly):
+    """A NumPy array, which unlike a buffer can be strided or misaligned."""
+    low, high = 0, planned.size
+    if strides is not None:
+        strides = tuple([stride * planned.element.size for stride in strides])
+        reaches = [(extent - 1) * stride for extent, stride in zip(planned.shape, strides)]
+        low = sum([reach for reach in reaches if reach < 0])
+        high = sum([reach for reach in reaches if reach > 0]) + planned.element.size
+    cdef Buffer span = borrow(plan_buffer(high - low, "uint8"), device, pointer + low, owner, pinned, readonly)
+    return ndarray(planned.shape, planned.dtype, span.export(), -low, strides)
+
+
+def import_capsule(capsule, place_of, bint for_copy):
+    """A buffer, or `for_copy` a NumPy array if it is host memory that a buffer cannot describe.
+
+    `place_of(device_type, device_id)` gives the device, and whether that is its pinned memory. A capsule
+    that is refused stays unconsumed, so its own destructor calls the deleter.
+    """
     cdef Consumed consumed = Consumed.__new__(Consumed)
     cdef DLManagedTensorVersioned* versioned = NULL
     cdef DLManagedTensor* plain = NULL
     cdef DLTensor* tensor
+    cdef const char* name = "dltensor"
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
-        versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        name = "dltensor_versioned"
+        versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, name)
         if versioned.major != 1:
             raise BufferError(f"the tensor is DLPack {versioned.major}.{versioned.minor}; rtcore reads 1.x")
         tensor = &versioned.tensor
-    elif PyCapsule_IsValid(capsule, "dltensor"):
-        plain = <DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")
+    elif PyCapsule_IsValid(capsule, name):
+        plain = <DLManagedTensor*>PyCapsule_GetPointer(capsule, name)
         tensor = &plain.tensor
     else:
         raise TypeError(f"expected a DLPack capsule that has not been used yet, not {capsule!r:.80}")
-    dtype = DTYPES.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
-        raise TypeError(f"no dtype is DLPack type {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes")
-    cdef Buffer buffer = borrow(
-        plan_buffer(read_shape(tensor), dtype), device_of(tensor.device_type, tensor.device_id),
-        <uint64_t>tensor.data + tensor.byte_offset, consumed, tensor.device_type == DL_CUDA_HOST,
-        versioned != NULL and versioned.flags & DL_READ_ONLY,
-    )
+    # Claimed first, or another thread could take the same tensor while Python code runs below.
     if versioned != NULL:
         PyCapsule_SetName(capsule, "used_dltensor_versioned")
     else:
         PyCapsule_SetName(capsule, "used_dltensor")
+    try:
+        imported = import_tensor(
+            tensor, place_of, consumed, versioned != NULL and versioned.flags & DL_READ_ONLY, for_copy)
+    except BaseException:
+        PyCapsule_SetName(capsule, name)
+        raise
     consumed.versioned, consumed.plain = versioned, plain
-    return buffer
+    return imported
+
+
+cdef object import_tensor(DLTensor* tensor, object place_of, Consumed owner, bint readonly, bint for_copy):
+    dtype = DTYPES.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise TypeError(f"no dtype is DLPack type {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes")
+    shape, strides = read_layout(tensor)
+    cdef Buffer buffer = plan_buffer(shape, dtype)
+    cdef uint64_t pointer = <uint64_t>tensor.data + tensor.byte_offset if buffer.size else 0
+    if buffer.size and (tensor.data == NULL or pointer < tensor.byte_offset):
+        raise ValueError(f"the DLPack tensor has {buffer.size} bytes and no valid address")
+    device, pinned = place_of(tensor.device_type, tensor.device_id)
+    if for_copy and (pinned or device._is_host):
+        if pointer % buffer.element.alignment or not is_contiguous(shape, strides, 1):
+            return view_on_host(buffer, strides, device, pointer, owner, pinned, readonly)
+    check_contiguous(shape, strides, 1)
+    return borrow(buffer, device, pointer, owner, pinned, readonly)

@@ -11,23 +11,40 @@ from rtcore._device cimport to_index
 from rtcore._event cimport Event, NativeEvent, create_event
 from rtcore._lifetime cimport Owner, hold
 from rtcore._memory cimport Loan, Memory
+from rtcore._process cimport in_callback
 from rtcore._rt cimport Stream
 from rtcore._timeline cimport Fence, Timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
 
-from rtcore._errors import ClosedError
+import weakref
+
+from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef enum:
-    MAX_REMEMBERED_ADDRESSES = 4096
+    MAX_HANDOVER_STREAMS = 8
     LOWEST_HANDLE = 4096
 
-cdef set seen_addresses = set()
+cdef object seen_owners = weakref.WeakValueDictionary()  # by id, as arrays do not hash
 
 
 @cython.final
 @cython.no_gc
 cdef class Foreign(Loan):
     cdef object owner
+    cdef void* producer  # the stream of an argument's array interface
+
+    cdef int retire(self) except -1:
+        # An argument is let go of once its operation is queued. The producer's later work must follow that.
+        cdef void* producer = self.producer
+        self.producer = NULL
+        try:
+            if producer != NULL and not in_callback():
+                hand_over(self, producer)
+        except Error:
+            pass  # a fault, or a capture that began meanwhile: the streams' users are told of either
+        finally:
+            Loan.retire(self)
+        return 0
 
     cdef int release(self) except -1:
         self.owner = None
@@ -44,14 +61,22 @@ cdef Buffer borrow(Buffer buffer, DeviceCore device, uint64_t pointer, object ow
         raise ValueError(f"{pointer:#x} is not aligned for {buffer.element.dtype}")
     memory.device, memory.pointer, memory.owner = device, pointer, owner
     memory.pinned, memory.on_host = pinned, pinned or device.traits & RT_HOST_DEVICE
-    # Weights that are passed to every launch must not count towards a stream's bound each time.
-    if pointer not in seen_addresses:
-        if len(seen_addresses) >= MAX_REMEMBERED_ADDRESSES:
-            seen_addresses.clear()
-        seen_addresses.add(pointer)
-        memory.nbytes = buffer.size
+    memory.nbytes = 0 if owner is None else buffer.size
     buffer.frozen = readonly
     return buffer.attach(memory, 0)
+
+
+def discount_if_seen(Buffer buffer not None, owner) -> None:
+    """Weights that are passed to every launch must not count towards a stream's bound each time."""
+    if type(buffer.resource) is not Foreign:
+        return
+    if seen_owners.get(id(owner)) is owner:
+        buffer.resource.nbytes = 0
+    else:
+        try:
+            seen_owners[id(owner)] = owner
+        except TypeError:
+            pass  # it has no weak references, so it counts each time
 
 
 cdef uint64_t to_address(object value, str what) except? 0:
@@ -83,14 +108,16 @@ def wrap(DeviceCore device not None, ptr, shape, dtype, owner, bint readonly):
             buffer = whole.view(dtype, shape, pointer - start)
             buffer.frozen = whole.frozen or readonly
             return buffer
+    kept = owner
     if isinstance(owner, Owner):
         if (<Owner>owner).resource is None:
             raise ClosedError(f"The owner is a closed {type(owner).__name__}.")
-        owner = owner, hold((<Owner>owner).resource, None)
+        kept = owner, hold((<Owner>owner).resource, None)
     index, pinned = locate(device, pointer) or (device.index, False)
     if index != device.index and not pinned:
         raise ValueError(f"{pointer:#x} is memory of {device.kind}:{index}, not of {device.label}")
-    return borrow(buffer, device, pointer, owner, pinned, readonly)
+    discount_if_seen(borrow(buffer, device, pointer, kept, pinned, readonly), owner)
+    return buffer
 
 
 def freeze(Buffer buffer not None) -> None:
@@ -107,10 +134,15 @@ def fix_address(Buffer buffer not None) -> int:
 
 cdef void* to_stream(object handle) except NULL:
     """As DLPack and the CUDA array interface number them: 1 is the legacy stream, 2 the per-thread one."""
-    cdef uint64_t value = to_address(handle, "stream")
-    if value == 0 or 2 < value < LOWEST_HANDLE:
-        raise ValueError(f"stream {value} is not allowed: use 1 for the legacy stream, 2 for the per-thread one")
+    value = to_index(handle, "stream")
+    if not (value in (1, 2) or LOWEST_HANDLE <= value < 2**64):
+        raise ValueError(
+            f"stream {value} is not allowed: use a handle, 1 for the legacy stream or 2 for the per-thread one")
     return <void*><uintptr_t>value
+
+
+def check_stream(handle) -> None:
+    to_stream(handle)
 
 
 cdef bint is_capturing(DeviceCore device, void* stream) except -1:
@@ -131,7 +163,10 @@ cdef bint hand_over(Memory memory, void* consumer) except -1:
     device.check_usable()
     begin_wait(&patience, None)
     for timeline, count in memory.uses():
-        if timeline.native == consumer or timeline.completed >= count:
+        if timeline.completed >= count:
+            continue
+        # Handle 1 is another stream on each device, and that of a destroyed stream is given out again.
+        if timeline.native == consumer and timeline.device is device and not timeline.returned:
             continue
         # An event from outside a capture would invalidate it.
         if timeline.device.backend is not device.backend or is_capturing(device, consumer):
@@ -150,18 +185,30 @@ def order_consumer(Buffer buffer not None, stream) -> None:
     hand_over(buffer.memory(), to_stream(stream))
 
 
+cdef Timeline handover_timeline(DeviceCore device):
+    """An idle one if it can, so that a consumer does not also wait for the work on other buffers."""
+    cdef rt_stream_options options = rt_stream_options(0, False, NULL)
+    cdef Timeline timeline
+    if device.handover is None:
+        device.handover = []
+    cdef list timelines = device.handover
+    for timeline in timelines:
+        if not timeline.turn.holder and device.table.stream_query(device.native, timeline.native, 0) == RT_OK:
+            return timeline
+    if len(timelines) < MAX_HANDOVER_STREAMS:
+        timeline = open_timeline(device, &options, None)
+        timeline.owners += 1  # for good: it must outlive every array that names it
+    else:
+        timeline = timelines.pop(0)
+    timelines.append(timeline)
+    return timeline
+
+
 def handover_stream(Buffer buffer not None):
     """The handle of a stream that ends with the work on a buffer, or None if that is done."""
-    cdef rt_stream_options options = rt_stream_options(0, False, NULL)
-    cdef DeviceCore device = buffer.memory().device
-    cdef Timeline timeline
     if buffer.query():
         return None
-    if device.handover is None:
-        timeline = open_timeline(device, &options, None)
-        timeline.owners += 1
-        device.handover = timeline
-    timeline = device.handover
+    cdef Timeline timeline = handover_timeline(buffer.memory().device)
     timeline.turn.take(NULL)
     try:
         return <uintptr_t>timeline.native if hand_over(buffer.memory(), timeline.native) else None
@@ -169,21 +216,30 @@ def handover_stream(Buffer buffer not None):
         timeline.turn.give()
 
 
-def consumer_handle(Stream stream not None) -> int:
-    """What a producer should order: -1 in a capture, which a wait from outside would invalidate."""
+def follow_uses(Stream stream not None, Buffer buffer not None) -> None:
+    """Makes a stream wait for the work on a buffer of its device. A capture can wait for nothing outside."""
     cdef Timeline timeline = stream.timeline()
-    timeline.device.check_usable()
-    return -1 if timeline.capturing() else <object><uintptr_t>timeline.native
+    if not timeline.capturing() and hand_over(buffer.memory(), timeline.native):
+        arrive_on(stream, buffer)
 
 
-def follow_producer(Stream stream not None, producer) -> None:
-    """Makes a stream wait for all work now on another library's."""
+def follow_producer(Stream stream not None, producer, Buffer argument) -> None:
+    """Makes a stream wait for all work now on another library's, and that one for the use of `argument`."""
     cdef Timeline timeline = stream.timeline()
     cdef DeviceCore device = timeline.device
     cdef void* native = to_stream(producer)
     cdef int status = RT_OK
     device.check_usable()
-    if native == timeline.native or timeline.capturing() or is_capturing(device, native):
+    if timeline.capturing():
+        return
+    if is_capturing(device, native):
+        raise CaptureError(
+            "The array's own stream is capturing, so its work is recorded and not run, and a stream outside "
+            "the capture cannot wait for it. Queue on that stream, through dev.wrap_stream()."
+        )
+    if argument is not None and type(argument.resource) is Foreign:
+        (<Foreign>argument.resource).producer = native
+    if native == timeline.native:
         return
     cdef Event event = create_event(device, False, False)
     cdef void* marker = (<NativeEvent>event.resource).native

@@ -1,4 +1,8 @@
-"""Points in streams that a task can await."""
+"""Points in streams that a task can await.
+
+While a milestone is `pending`, its waiter has one signal `watch` its `point`, unless another waiter's does
+already, and passes that signal's status to `arrive`. Then it calls `report`.
+"""
 
 cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
@@ -9,7 +13,12 @@ from rtcore._device cimport DeviceCore
 from rtcore._event cimport Event, NativeEvent
 from rtcore._rt cimport Stream
 from rtcore._signal cimport Signal, fire
-from rtcore._timeline cimport Fence, Timeline, probe
+from rtcore._timeline cimport Fence, Timeline, probe, uses_done
+
+cdef enum:
+    # Each fence and each notification takes room in a driver queue, and a full queue would block the loop.
+    # Past this many for what looks like the same work, a waiter lets those end and then looks again.
+    MAX_REPEATS = 32
 
 
 cdef int notify(DeviceCore device, void* event, Timeline lane, uint64_t order, Signal signal) except -1:
@@ -34,50 +43,61 @@ cdef int notify(DeviceCore device, void* event, Timeline lane, uint64_t order, S
 @cython.final
 @cython.no_gc
 cdef class Milestone:
-    """The first `count` operations of a stream."""
+    """The first `count` operations of a stream, as awaited on `buffer`, or on the stream if that is None."""
 
     cdef Timeline timeline
     cdef uint64_t count
-    cdef Fence fence
-    cdef bint whole  # it stands for the stream itself, which stays faulted
+    cdef Buffer buffer
+    cdef Fence fence  # the next to wait for
 
-    def __cinit__(self, Timeline timeline not None, uint64_t count, bint whole):
-        self.timeline, self.count, self.whole = timeline, count, whole
-        if not timeline.reached(count):
+    def __cinit__(self, Timeline timeline not None, uint64_t count, Buffer buffer):
+        self.timeline, self.count, self.buffer = timeline, count, buffer
+        if timeline.reached(count):
+            return
+        if buffer is None and is_crowded(timeline):
+            self.fence = timeline.fences[-1]
+        else:
             self.fence = timeline.mark(count)
 
     @property
     def pending(self) -> bool:
         return self.fence is not None and self.timeline.completed < self.count
 
+    def point(self, watched):
+        return self.fence
+
     def watch(self, Signal signal not None) -> None:
-        if not self.pending:
-            fire(signal.arm(), RT_OK)
-            return
+        cdef DeviceCore device = self.timeline.device
         signal.payload = self.fence
-        self.timeline.device.check(
-            notify(self.timeline.device, self.fence.event, self.timeline, self.fence.count, signal),
-            "await queued work",
-        )
+        device.check(
+            notify(device, self.fence.event, self.timeline, self.fence.count, signal), "await queued work")
 
     def arrive(self, int status) -> None:
-        """Takes in what the signal said."""
         cdef Timeline timeline = self.timeline
         if not self.pending:
             return
-        if status == RT_OK:
-            timeline.absorb(RT_OK, self.fence.count)
-        elif not timeline.reached(self.count):  # a query on this thread also gets the fault's description
+        # After a fault, a query on this thread also gets its description.
+        if status == RT_OK or not timeline.reached(self.fence.count):
             timeline.absorb(status, self.fence.count)
+        self.fence = None if timeline.reached(self.count) else timeline.mark(self.count)
 
     def report(self) -> None:
         """Raises what `synchronize` would."""
         cdef Timeline timeline = self.timeline
         timeline.collect()
         timeline.device.check_usable()
+        cdef bint dropped = timeline.fault is not None and (
+            self.buffer is None or self.count >= timeline.fault_count)
+        if dropped and self.buffer is not None and self.buffer.resource is not None:
+            uses_done(self.buffer.resource)  # raises, and notes that the buffer has told of it
         timeline.report(self.count)
-        if self.whole and timeline.fault is not None:
+        if dropped and timeline.fault is not None:
             timeline.raise_fault()
+
+
+cdef bint is_crowded(Timeline timeline) except -1:
+    return len(timeline.fences) >= MAX_REPEATS and (
+        (<Fence>timeline.fences[-<int>MAX_REPEATS]).operations == timeline.submitted - timeline.looks)
 
 
 @cython.final
@@ -88,11 +108,20 @@ cdef class EventMilestone:
     cdef Event event
     cdef Timeline timeline
     cdef uint64_t count
+    cdef bint unsure  # the signal that it shares may be for an earlier record
     cdef readonly bint pending
 
     def __cinit__(self, Event event not None):
         self.event, self.timeline, self.count = event, event.recorded_on, event.recorded_count
         self.pending = not event.is_reached()
+
+    def point(self, watched):
+        cdef int repeat = 0
+        record = self.event.open(), self.timeline, self.count
+        while self.event.exposed and repeat < MAX_REPEATS and (record, repeat) in watched:
+            repeat += 1
+        self.unsure = self.event.exposed and (record, repeat) in watched
+        return record, repeat
 
     def watch(self, Signal signal not None) -> None:
         cdef Event event = self.event
@@ -113,6 +142,7 @@ cdef class EventMilestone:
             if self.timeline is not None and self.timeline.reached(self.count):
                 self.timeline.report(self.count)
             raise (<DeviceCore>self.event.device).error(status, "finish queued work")
+        self.pending = self.unsure and not self.event.is_reached()
 
     def report(self) -> None:
         if self.timeline is not None:
@@ -121,12 +151,16 @@ cdef class EventMilestone:
 
 def of_stream(Stream stream not None) -> list:
     cdef Timeline timeline = stream.timeline()
-    return [Milestone(timeline, timeline.everything(), True)]
+    cdef uint64_t count = timeline.everything()
+    # With nothing queued since the latest fence, that one serves this wait too.
+    if timeline.fences and not timeline.exposed and (<Fence>timeline.fences[-1]).count + 1 == count:
+        (<Fence>timeline.fences[-1]).count = count
+    return [Milestone(timeline, count, None)]
 
 
 def of_buffer(Buffer buffer not None) -> list:
     probe(buffer.memory().device)
-    return [Milestone(timeline, count, False) for timeline, count in buffer.memory().uses()]
+    return [Milestone(timeline, count, buffer) for timeline, count in buffer.memory().uses()]
 
 
 def of_event(Event event not None) -> list:

@@ -27,17 +27,50 @@ cdef class Mailbox:
         Py_INCREF(self)
 
     def deliver(self) -> None:
-        """Gives each fired signal's status to its future."""
+        """Gives each fired signal's status to its future, or to all those of its watch."""
         cdef uint64_t rings
         cdef Signal signal
         eventfd_read(self.fd, &rings)
         cdef rt_link* link = rt_take_all(&self.fired)
-        while link != NULL:
-            signal, link = <Signal>link.owner, link.next
-            Py_DECREF(signal)
-            future, signal.future, signal.payload = signal.future, None, None
-            if not future.done() and not future.get_loop().is_closed():
-                future.set_result(signal.status)
+        try:
+            while link != NULL:
+                signal = <Signal>link.owner
+                if type(signal.future) is Watch:
+                    (<Watch>signal.future).end(signal.status)
+                else:
+                    complete(signal.future, signal.status)
+                link = link.next
+                Py_DECREF(signal)
+                signal.future = signal.payload = None
+        finally:
+            while link != NULL:  # after Ctrl-C the loop may go on, and must still get the rest
+                signal, link = <Signal>link.owner, link.next
+                fire(<void*>signal, signal.status)
+
+
+cdef int complete(object future, int status) except -1:
+    if not future.done() and not future.get_loop().is_closed():
+        future.set_result(status)
+    return 0
+
+
+@cython.final
+cdef class Watch:
+    """The futures that share a signal. It takes itself out of `watches` when that is delivered."""
+
+    cdef dict watches
+    cdef object point
+    cdef readonly dict futures  # as keys: a set that keeps its order
+
+    def __cinit__(self, dict watches not None, point):
+        self.watches, self.point, self.futures = watches, point, {}
+
+    cdef int end(self, int status) except -1:
+        if self.watches.get(self.point) is self:
+            del self.watches[self.point]
+        for future in tuple(self.futures):
+            complete(future, status)
+        return 0
 
 
 @cython.final

@@ -1,4 +1,5 @@
 from asyncio import Future
+from collections.abc import Hashable
 from typing import Self, final
 
 @final
@@ -8,5 +9,11 @@ class Mailbox:
     def deliver(self) -> None: ...
 
 @final
+class Watch:
+    def __new__(cls, watches: dict[Hashable, Watch], point: Hashable) -> Self: ...
+    @property
+    def futures(self) -> dict[Future[int], None]: ...
+
+@final
 class Signal:
-    def __new__(cls, mailbox: Mailbox, future: Future[int]) -> Self: ...
+    def __new__(cls, mailbox: Mailbox, future: Future[int] | Watch) -> Self: ...

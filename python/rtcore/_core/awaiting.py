@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rtcore import _observing
-from rtcore._signal import Mailbox, Signal
+from rtcore._signal import Mailbox, Signal, Watch
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -18,34 +19,57 @@ if TYPE_CHECKING:
 
 Awaited = TypeVar("Awaited")
 
-_mailboxes: dict[int, tuple[weakref.ref[AbstractEventLoop], Mailbox]] = {}
+
+class _Inbox(NamedTuple):
+    loop: weakref.ref[AbstractEventLoop]
+    mailbox: Mailbox
+    watches: dict[Hashable, Watch]
+
+
+_inboxes: dict[int, _Inbox] = {}
 _spare_mailboxes: list[Mailbox] = []
 _lock = threading.Lock()
 
 
-def _open_mailbox(loop: AbstractEventLoop) -> Mailbox:
+def _forget_after_fork() -> None:
+    """A child that read the parent's descriptors would take its wake-ups."""
+    global _lock
+    _lock = threading.Lock()
+    _inboxes.clear()
+    _spare_mailboxes.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _open_inbox(loop: AbstractEventLoop) -> _Inbox:
     with _lock:
-        for key, (reference, mailbox) in list(_mailboxes.items()):
-            earlier = reference()
+        for key, inbox in list(_inboxes.items()):
+            earlier = inbox.loop()
             if earlier is None or earlier.is_closed():
-                del _mailboxes[key]
-                _spare_mailboxes.append(mailbox)
+                del _inboxes[key]
+                _spare_mailboxes.append(inbox.mailbox)
         mailbox = _spare_mailboxes.pop() if _spare_mailboxes else Mailbox()
-        _mailboxes[id(loop)] = weakref.ref(loop), mailbox
-    # In a context of its own, or the loop would keep the first waiter's current stream alive.
-    Context().run(loop.add_reader, mailbox.fd, mailbox.deliver)
-    return mailbox
+        # In a context of its own, or the loop would keep the first waiter's current stream alive.
+        Context().run(loop.add_reader, mailbox.fd, mailbox.deliver)
+        inbox = _inboxes[id(loop)] = _Inbox(weakref.ref(loop), mailbox, {})
+    return inbox
+
+
+def _new_future() -> tuple[_Inbox, Future[int]]:
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    inbox = _inboxes.get(id(loop))
+    if inbox is None or inbox.loop() is not loop:
+        inbox = _open_inbox(loop)
+    return inbox, loop.create_future()
 
 
 def expect() -> tuple[Signal, Future[int]]:
     """A signal that any thread can fire, and the future of the running loop that gets its status."""
-    from asyncio import get_running_loop
-
-    loop = get_running_loop()
-    known = _mailboxes.get(id(loop))
-    mailbox = known[1] if known is not None and known[0]() is loop else _open_mailbox(loop)
-    future = loop.create_future()
-    return Signal(mailbox, future), future
+    inbox, future = _new_future()
+    return Signal(inbox.mailbox, future), future
 
 
 def _reach(
@@ -53,10 +77,19 @@ def _reach(
 ) -> Generator[Any, None, None]:
     milestones = milestones_of(target)
     for milestone in milestones:
-        if milestone.pending:
-            signal, future = expect()
-            milestone.watch(signal)
-            milestone.arrive((yield from future.__await__()))
+        while milestone.pending:
+            (_, mailbox, watches), future = _new_future()
+            point = milestone.point(watches)
+            watch = watches.get(point)
+            if watch is None:
+                watch = Watch(watches, point)
+                milestone.watch(Signal(mailbox, watch))
+                watches[point] = watch
+            watch.futures[future] = None
+            try:
+                milestone.arrive((yield from future.__await__()))
+            finally:
+                del watch.futures[future]
     for milestone in milestones:
         milestone.report()
 

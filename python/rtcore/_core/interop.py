@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _VERSION = (1, 1)
-_LEGACY_STREAM, _NO_ORDERING = 1, -1
+_LEGACY_STREAM, _PER_THREAD_STREAM, _NO_ORDERING = 1, 2, -1
 
 
 def dlpack_device(buffer: Buffer) -> tuple[int, int]:
@@ -28,6 +29,30 @@ def dlpack_device(buffer: Buffer) -> tuple[int, int]:
     return _CPU, 0
 
 
+def _to_pair(value: Any, name: str) -> tuple[int, int]:
+    try:
+        first, second = map(int, value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a pair of integers, not {value!r:.80}") from None
+    return first, second
+
+
+def _copy_for(original: Buffer, device_type: int, stream: int) -> Buffer:
+    """A copy for a consumer. One on the GPU is made in the order of the consumer's stream."""
+    device = registry.device("cpu") if device_type == _CPU else original.device
+    buffer = (device.pinned if device_type == _CUDA_HOST else device.empty)(original.shape, original.dtype)
+    if device_type != _CUDA or stream == _NO_ORDERING:
+        copy(buffer, original)
+    elif stream == _PER_THREAD_STREAM:  # it cannot be wrapped
+        _foreign.follow_producer(current.blocking_stream(device), stream, None)
+        copy(buffer, original)
+    else:
+        _foreign.order_consumer(original, stream)
+        with closing(device.wrap_stream(stream)) as consumer:
+            consumer.copy(buffer, original)
+    return buffer
+
+
 def to_dlpack(
     buffer: Buffer,
     stream: int | None,
@@ -36,95 +61,117 @@ def to_dlpack(
     make_copy: bool | None,
 ) -> Any:
     own = dlpack_device(buffer)
-    wanted = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    wanted = own if dl_device is None else _to_pair(dl_device, "dl_device")
+    versioned = max_version is not None and _to_pair(max_version, "max_version")[0] >= 1
     must_move = wanted != own and not (wanted == (_CPU, 0) and own[0] == _CUDA_HOST)
-    if must_move and (make_copy is False or wanted != (_CPU, 0)):
-        raise BufferError(f"memory of {buffer.device} cannot be shared with DLPack device {wanted}")
-    if wanted[0] == _CPU and stream not in (None, _NO_ORDERING):
-        raise ValueError(f"stream must be None for host memory, not {stream!r}")
-    if must_move or make_copy:
-        device = registry.device("cpu") if wanted[0] == _CPU else buffer.device
-        original, allocate = buffer, device.pinned if wanted[0] == _CUDA_HOST else device.empty
-        buffer = allocate(original.shape, original.dtype)
-        copy(buffer, original)
-    if stream != _NO_ORDERING:
-        if wanted[0] == _CUDA:
-            _foreign.order_consumer(buffer, _LEGACY_STREAM if stream is None else stream)
-        else:
-            buffer._settled_array()
-    versioned = max_version is not None and max_version[0] >= 1
-    return _dlpack.export_buffer(buffer, *wanted, versioned, must_move or bool(make_copy))
+    if must_move and wanted != (_CPU, 0):
+        raise BufferError(f"memory of {buffer.device} cannot be exported to DLPack device {wanted}")
+    if must_move and make_copy is not None and not make_copy:
+        raise BufferError(f"memory of {buffer.device} reaches the CPU only as a copy, and copy is False")
+    if stream is None:
+        stream = _LEGACY_STREAM
+    elif stream != _NO_ORDERING:
+        if wanted[0] == _CPU:
+            raise ValueError(f"stream must be None for host memory, not {stream!r}")
+        _foreign.check_stream(stream)
+    copied = must_move or bool(make_copy)
+    if copied:
+        buffer = _copy_for(buffer, wanted[0], stream)
+    elif stream != _NO_ORDERING and wanted[0] == _CUDA:
+        _foreign.order_consumer(buffer, stream)
+    elif stream != _NO_ORDERING:
+        buffer._settled_array()
+    return _dlpack.export_buffer(buffer, *wanted, versioned, copied)
 
 
 def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
     if buffer.device.kind != "cuda":
         raise AttributeError(f"memory of {buffer.device} has no __cuda_array_interface__")
+    dtype = buffer.dtype
     interface = {
         "version": 3,
         "shape": buffer.shape,
-        "typestr": buffer.dtype.str,
+        # A type string cannot name bfloat16 or a float8, so they go as raw bytes.
+        "typestr": dtype.str if dtype.type.__module__ == "numpy" else f"|V{dtype.itemsize}",
         "strides": None,
         "data": (_foreign.fix_address(buffer), buffer.readonly),
         "stream": _foreign.handover_stream(buffer),
     }
-    if buffer.dtype.names is not None:
-        interface["descr"] = buffer.dtype.descr
+    if dtype.names is not None:
+        interface["descr"] = dtype.descr
     return interface
 
 
-def _device_of(device_type: int, device_id: int) -> Device:
+def _some_gpu(user: Stream | None, otherwise: str = "cuda") -> Device:
+    device = current.device() if user is None else user.device
+    return device if device is not None and device.kind == "cuda" else registry.device(otherwise)
+
+
+def _place_of(device_type: int, device_id: int, user: Stream | None = None) -> tuple[Device, bool]:
+    """The device for DLPack's, and whether it means that device's pinned memory."""
     if device_type == _CPU:
-        return registry.device("cpu")
-    if device_type in (_CUDA, _CUDA_MANAGED):
-        return registry.device(f"cuda:{device_id}")
-    if device_type == _CUDA_HOST:
-        return _some_gpu(None)
+        return registry.device("cpu"), False
+    if device_type == _CUDA:
+        return registry.device(f"cuda:{device_id}"), False
+    if device_type in (_CUDA_HOST, _CUDA_MANAGED):  # every GPU reaches these, and their id need not name one
+        return _some_gpu(user, f"cuda:{device_id}"), device_type == _CUDA_HOST
     raise TypeError(f"rtcore has no device for DLPack device type {device_type}")
-
-
-def _some_gpu(stream: Stream | None) -> Device:
-    device = current.device() if stream is None else stream.device
-    return device if device is not None and device.kind == "cuda" else registry.device("cuda")
 
 
 def _ordering_stream(device: Device, user: Stream | None) -> Stream:
     return user if user is not None and user.device is device else current.stream_on(device)
 
 
-def _from_dlpack(source: Any, user: Stream | None) -> Buffer:
-    device_type, device_id = map(int, source.__dlpack_device__())
-    device = _some_gpu(user) if device_type == _CUDA_HOST else _device_of(device_type, device_id)
-    stream = _ordering_stream(device, user) if device_type in (_CUDA, _CUDA_MANAGED) else None
-    options = {} if stream is None else {"stream": _foreign.consumer_handle(stream)}
+def _from_dlpack(source: Any, user: Stream | None, for_copy: bool) -> Any:
+    announced = _to_pair(source.__dlpack_device__(), f"{type(source).__name__}.__dlpack_device__()")
+    device, pinned = _place_of(*announced, user)
+    is_jax = type(source).__module__.partition(".")[0] in ("jax", "jaxlib")
+    stream, options = None, {}
+    if announced[0] in (_CUDA, _CUDA_MANAGED):
+        stream = _ordering_stream(device, user)
+        if not stream.capturing:
+            # Through `handle`, as the wait of a producer that is capturing pulls the stream into its capture.
+            options["stream"] = stream.handle
+        elif not is_jax:  # which, given no stream, waits on the host
+            options["stream"] = _NO_ORDERING  # a wait for work outside would invalidate the capture
+    # A producer orders the stream in the thread's context, and PyTorch's refuses any other device's arrays.
+    device._push()
     try:
         capsule = source.__dlpack__(**options, max_version=_VERSION)
     except TypeError:  # a producer from before DLPack 1.0
         capsule = source.__dlpack__(**options)
-    buffer = _dlpack.import_capsule(
-        capsule, lambda *place: device if place[0] == _CUDA_HOST else _device_of(*place)
-    )
-    # JAX's arrays are immutable, but it sends the capsule that cannot say so.
-    if type(source).__module__.partition(".")[0] in ("jax", "jaxlib"):
-        _foreign.freeze(buffer)
-    if stream is not None:
-        _foreign.arrive_on(stream, buffer)
-    return buffer
+    finally:
+        device._pop()
+
+    def place_of(device_type: int, device_id: int) -> tuple[Device, bool]:
+        if pinned and device_type == _CPU:  # PyTorch's capsules call pinned memory the CPU's
+            return device, True
+        return _place_of(device_type, device_id, user)
+
+    imported = _dlpack.import_capsule(capsule, place_of, for_copy)
+    if isinstance(imported, Buffer):
+        _foreign.discount_if_seen(imported, source)
+        if is_jax:  # its arrays are immutable, but it sends the capsule that cannot say so
+            _foreign.freeze(imported)
+        if stream is not None:
+            _foreign.arrive_on(stream, imported)
+    return imported
 
 
-def _from_cuda_array_interface(source: Any, user: Stream | None) -> Buffer:
-    interface = source.__cuda_array_interface__
+def _from_cuda_array_interface(source: Any, interface: Any, user: Stream | None) -> Buffer:
     try:
         shape, (pointer, readonly) = tuple(interface["shape"]), interface["data"]
         dtype = np.dtype(interface["typestr"])
-        if dtype.kind == "V" and interface.get("descr", [("",)])[0][0]:
-            dtype = np.dtype(interface["descr"])
+        if dtype.kind == "V" and any(field[0] for field in interface.get("descr") or ()):
+            dtype = np.lib.format.descr_to_dtype(interface["descr"])
+        strides = None if interface.get("strides") is None else tuple(interface["strides"])
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise TypeError(f"{type(source).__name__}.__cuda_array_interface__ is malformed: {error!r}") from None
     if interface.get("mask") is not None:
         raise ValueError("a masked array cannot be used as a buffer")
-    if interface.get("strides") is not None:
-        _dlpack.check_contiguous(shape, tuple(interface["strides"]), dtype.itemsize)
-    device, pointer = _some_gpu(user), pointer or 0
+    _dlpack.check_contiguous(shape, strides, dtype.itemsize)
+    # Versions before 2 left an empty array's address open, so the driver is not asked about it.
+    device, pointer = _some_gpu(user), 0 if 0 in shape else pointer or 0
     place = _foreign.locate(device, pointer)
     if place is None and 0 not in shape:
         raise ValueError(f"{type(source).__name__} points to {pointer:#x}, which is not CUDA memory")
@@ -133,32 +180,38 @@ def _from_cuda_array_interface(source: Any, user: Stream | None) -> Buffer:
     buffer = _foreign.wrap(device, pointer, shape, dtype, source, readonly)
     if interface.get("stream") is not None:
         stream = _ordering_stream(device, user)
-        _foreign.follow_producer(stream, interface["stream"])
+        _foreign.follow_producer(stream, interface["stream"], None if user is None else buffer)
         _foreign.arrive_on(stream, buffer)
     return buffer
 
 
 def from_dlpack(obj: object) -> Buffer:
     if isinstance(obj, Buffer):
+        if obj._on_host:
+            obj._settled_array()
+        elif obj.device.kind == "cuda":
+            _foreign.follow_uses(current.stream_on(obj.device), obj)
+        else:
+            obj.synchronize()
         return obj.view()
-    if type(obj).__name__ == "PyCapsule":
-        return _dlpack.import_capsule(obj, _device_of)
-    if not (hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")):
-        raise TypeError(f"from_dlpack takes an object with __dlpack__, not {type(obj).__name__}")
-    return _from_dlpack(obj, None)
+    is_capsule = type(obj).__name__ == "PyCapsule"
+    buffer: Buffer = (
+        _dlpack.import_capsule(obj, _place_of, False) if is_capsule else import_array(obj, None, False)
+    )
+    return buffer
 
 
 def import_array(source: Any, user: Stream | None, for_copy: bool) -> Any:
     """Another library's array as the argument of an operation on the stream `user`."""
-    if not hasattr(source, "__dlpack_device__"):
-        buffer = _from_cuda_array_interface(source, user)
+    if hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__"):
+        imported = _from_dlpack(source, user, for_copy)
+    elif (interface := getattr(source, "__cuda_array_interface__", None)) is not None:
+        imported = _from_cuda_array_interface(source, interface, user)
     else:
-        try:
-            buffer = _from_dlpack(source, user)
-        except ValueError:
-            if for_copy and source.__dlpack_device__()[0] == _CPU:
-                return np.from_dlpack(source)  # a copy can repack a strided host array
-            raise
-    if user is not None and buffer.device is not user.device and for_copy:
-        buffer.synchronize()
-    return buffer
+        raise TypeError(
+            "expected an array with __dlpack__ and __dlpack_device__, or with __cuda_array_interface__, "
+            f"not {type(source).__name__}"
+        )
+    if for_copy and user is not None and isinstance(imported, Buffer) and imported.device is not user.device:
+        imported.synchronize()
+    return imported
