@@ -8,8 +8,11 @@ cdef class Device:
     cdef Handle client
     cdef void* native
     cdef readonly int id
+    """Its number among the plugin's devices."""
     cdef readonly str kind
+    """Its model, in the vendor's words."""
     cdef readonly str platform
+    """Its family, such as "cpu" or "cuda"."""
     cdef readonly int _hardware_id
     cdef bint on_host
     cdef list executions

@@ -4,7 +4,7 @@ from rtcore import _pjrt_client
 
 
 class Device(_pjrt_client.Device):
-    """One of a client's devices. `id` is its number, `kind` its model, and `platform` is such as "cpu"."""
+    """One of a client's devices. It keeps the client alive."""
 
     __module__ = "rtcore.pjrt"
     __slots__ = ("__weakref__",)
