@@ -153,7 +153,8 @@ def test_out_of_memory_gives_the_size_wanted_and_what_is_free(dev, s, how):
         assert f"{error.free} bytes" in str(error)
     if dev.kind == "cuda":
         assert error.name == "CUDA_ERROR_OUT_OF_MEMORY"
-        assert error.call.startswith("cuMem")
+        # Pinned memory meets its pool's cap before the driver is asked.
+        assert error.call.startswith("PoolAllocator" if how == "pinned" else "cuMem")
     buffer = s.empty(4)
     s.fill(buffer, 1)
     assert buffer.numpy().tolist() == [1] * 4

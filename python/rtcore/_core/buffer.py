@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from rtcore import _buffer, _milestone, _transfer
+from rtcore import _buffer, _milestone, _observing, _transfer
 from rtcore._core import awaiting, current
 from rtcore._errors import ClosedError
 
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
     from rtcore._core.stream import Stream
+
+Shared = TypeVar("Shared")
+
+
+def _observed(
+    name: str, target: object, shown: tuple[object, ...], share: Callable[..., Shared], *arguments: object
+) -> Shared:
+    if _observing.is_observed():
+        return _observing.observe(name, target, shown, {}, lambda: share(*arguments))
+    return share(*arguments)
 
 
 class Buffer(_buffer.Buffer):
@@ -62,7 +72,9 @@ class Buffer(_buffer.Buffer):
         """A DLPack capsule. The consumer's stream, or for host memory this call, waits for queued work."""
         from rtcore._core import interop
 
-        return interop.to_dlpack(self, stream, max_version, dl_device, copy)
+        return _observed(
+            "Buffer.export", self, (), interop.to_dlpack, self, stream, max_version, dl_device, copy
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         from rtcore._core import interop
@@ -73,7 +85,7 @@ class Buffer(_buffer.Buffer):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         from rtcore._core import interop
 
-        return interop.to_cuda_array_interface(self)
+        return _observed("Buffer.export", self, (), interop.to_cuda_array_interface, self)
 
     def __enter__(self) -> Self:
         if self.closed:
@@ -92,13 +104,13 @@ def from_dlpack(obj: object) -> Buffer:
     """Another library's contiguous array as a buffer, with no copy. It is ready for the current stream."""
     from rtcore._core import interop
 
-    return interop.from_dlpack(obj)
+    return _observed("Stream.import", None, (obj,), interop.from_dlpack, obj)
 
 
 def import_array(source: object, user: Stream | None, for_copy: bool) -> Any:
     from rtcore._core import interop
 
-    return interop.import_array(source, user, for_copy)
+    return _observed("Stream.import", user, (source,), interop.import_array, source, user, for_copy)
 
 
 def as_operand(operand: object) -> object:
