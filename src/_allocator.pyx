@@ -180,7 +180,7 @@ cdef class Allocator:
         self.scripted = type(self).allocate is not Allocator.allocate or type(self).free is not Allocator.free
 
     cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
-        """Memory for the caller to own at once, in the order of `stream` if there is one. Never zero bytes."""
+        """Memory for the caller to own at once, in the order of `stream` if any. Never zero bytes."""
         if self.scripted:
             return take_scripted(self, device, nbytes, alignment, stream, tags)
         return self.take(device, nbytes, alignment, stream, tags)
@@ -196,7 +196,8 @@ cdef class Allocator:
 
     cdef int stack_on(self, object upstream) except -1:
         if not isinstance(upstream, Allocator):
-            raise TypeError(f"upstream must be an allocator, such as dev.allocator, not {type(upstream).__name__}")
+            raise TypeError(
+                f"upstream must be an allocator, such as dev.allocator, not {type(upstream).__name__}")
         if (<Allocator>upstream).depth < 0:
             raise TypeError(f"upstream is a {type(upstream).__name__} whose __init__ has not run")
         if (<Allocator>upstream).depth >= MAX_DEPTH:
@@ -206,7 +207,7 @@ cdef class Allocator:
         return 0
 
     def allocate(self, nbytes, alignment=None, stream=None, **tags) -> int:
-        """The address of `nbytes` bytes, ready for any stream, or with a `stream` for work queued on it next."""
+        """The address of `nbytes` bytes, ready for any stream, or for what `stream` does next."""
         cdef Timeline timeline = timeline_of(stream)
         cdef uint64_t size = to_size(nbytes, "nbytes"), aligned = to_alignment(alignment)
         cdef Tags labels = to_tags(tags.get("semantic"), tags.get("key"), tags.get("subkey"))
@@ -232,7 +233,7 @@ cdef class Allocator:
             return
         cdef Hold claim = self.lent.get(pointer)
         if claim is None:
-            raise ValueError(f"{pointer:#x} did not come from this allocator's allocate(), or is free already")
+            raise ValueError(f"{pointer:#x} did not come from this allocate(), or is free already")
         if claim.resource.nbytes != size:
             raise ValueError(f"{pointer:#x} has {claim.resource.nbytes} bytes, not {size}")
         if timeline is not None:

@@ -103,7 +103,7 @@ cdef class Mover:
         return False
 
     cdef bint begin(self, Pooled piece) except -1:
-        """Waits for a buffer's work. Until `end`, a lock or an export waits, and new work calls the move off."""
+        """Waits for a buffer's work. Until `end`, locks and exports wait, and new work calls a move off."""
         cdef Patience patience
         if piece.shelter is None:
             begin_wait(&patience, None)
@@ -145,7 +145,9 @@ cdef class Mover:
         except BaseException:
             piece.note(self.service, count)
             raise
-        return piece.moving and piece.progress is last_user and piece.count == last_count and not piece.anchors
+        if piece.anchors or not piece.moving:
+            return False
+        return piece.progress is last_user and piece.count == last_count
 
     cdef bint move_into(self, Pooled piece, Bins* bins, Block* hole) except -1:
         """Between `begin` and `end`: moves a buffer to the start of a free block that it fits."""
@@ -305,7 +307,7 @@ cdef inline bint fits_below(Pooled piece) noexcept:
 
 
 cdef int pack(Mover mover, Pool pool) except -1:
-    """Fills the chunks that must stay, and then the fullest, from the others. It asks upstream for nothing."""
+    """Fills the chunks that must stay, and then the fullest, from the others. It needs no new chunk."""
     cdef Chunk chunk
     cdef Pooled piece
     ranked, donors = [], []
@@ -335,7 +337,8 @@ cdef int pack(Mover mover, Pool pool) except -1:
 cdef int shrink(Mover mover, Pool pool) except -1:
     cdef Chunk chunk
     spare = sorted([
-        (chunk.size - bytes_of(tenants(chunk)), position, chunk) for position, chunk in enumerate(list(pool.chunks))
+        (chunk.size - bytes_of(tenants(chunk)), position, chunk)
+        for position, chunk in enumerate(list(pool.chunks))
     ])
     while spare and pool.reserved - pool.used > pool.used // SPARE_SHARE + pool.block_size:
         mover.cut_down(spare.pop()[2])

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from rtcore._allocator cimport Allocator
@@ -6,6 +7,16 @@ from rtcore._arena cimport Arena, Bins, Block, Piece
 from rtcore._lifetime cimport Hold
 from rtcore._timeline cimport Timeline
 from rtcore._waiting cimport Turn
+
+cdef enum:
+    # Each small size has a rack of its own. The first is for one piece of any larger size.
+    RACKS = 128
+    RACK_DEPTH = 63
+
+
+cdef struct Rack:
+    Py_ssize_t count
+    PyObject* pieces[RACK_DEPTH]
 
 
 @cython.final
@@ -26,17 +37,20 @@ cdef class Pool(Arena):
     cdef set leaving   # pieces that are let go of, and parked until their work is done
     cdef list growers  # the threads that are asking upstream
     cdef Turn compacting
+    cdef Rack racks[RACKS]
+    cdef Py_ssize_t racked
 
+    cdef int clear_racks(self, int count) except -1
     cdef Lane lane_of(self, Timeline timeline)
     cdef int put_idle(self, Block* block) except -1
     cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1
     cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL
-    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, uint64_t tries) except? NULL
+    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL
-    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list failures) except? NULL
+    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL
     cdef bint wait_for_rivals(self) except -1
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL
-    cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list failures) except? NULL
+    cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL
     cdef int sweep(self) except -1
     cdef int take_over_lanes(self, Timeline timeline) except -1
     cdef int gather(self) except -1

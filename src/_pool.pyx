@@ -2,9 +2,14 @@
 
 A freed block that one stream may still be using waits in that stream's lane. The same stream can have it
 at once; others get it when that work is done, or behind an event when the pool cannot grow.
+
+The latest pieces of each small size wait whole in a rack, so that the next request of that size neither
+splits a block nor makes an object. Racks are cleared before the pool grows, so they cost no memory.
 """
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport UINT64_MAX
 
 from rtcore._allocator cimport Tags, to_size
@@ -18,6 +23,10 @@ from rtcore._timeline cimport Fence
 from rtcore._waiting cimport Patience, begin_wait, nap, pthread_self
 
 from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
+
+cdef extern from *:
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
+    int trailing_zeros "__builtin_ctz"(unsigned int)
 
 cdef enum:
     DEFAULT_BLOCK_SIZE = 16 << 20
@@ -43,7 +52,10 @@ cdef class Pooled(Piece):
 
     cdef int recycle(self) except -1:
         cdef Pool pool = <Pool>self.arena
-        if not self.pending():
+        cdef bint idle = (self.progress is None and self.earlier.empty()) or not self.pending()
+        if (idle or self.progress is self.home) and put_in_rack(self, pool, idle):
+            return 0
+        if idle:
             return self.dispose()
         if not suits_a_lane(self, pool):
             pool.leaving.add(self)
@@ -79,9 +91,85 @@ cdef inline bint suits_a_lane(Pooled piece, Pool pool) except -1:
     )
 
 
+cdef inline Rack* rack_for(Pool pool, uint64_t size) noexcept:
+    cdef uint64_t index = size >> trailing_zeros(pool.device.info.alignment)
+    return &pool.racks[index if index < RACKS else 0]
+
+
+cdef inline bint put_in_rack(Pooled piece, Pool pool, bint idle) noexcept:
+    cdef uint64_t size = align_up(piece.nbytes, pool.device.info.alignment)
+    cdef Rack* rack = rack_for(pool, size)
+    if rack.count == (1 if rack == pool.racks else RACK_DEPTH) or not piece.earlier.empty():
+        return False
+    if pool.max_idle != UINT64_MAX or pool.compacting.holder or piece.shelter is not None:
+        return False
+    Py_INCREF(piece)
+    rack.pieces[rack.count] = <PyObject*>piece
+    rack.count += 1
+    pool.racked += 1
+    pool.used -= size
+    piece.arena = None
+    if idle:
+        piece.progress = None
+    else:
+        memory_under(piece.block).note(piece.progress, piece.count)  # in case the pool dies first
+    return True
+
+
+cdef inline bint suits(Pooled piece, Timeline timeline, uint64_t size, uint64_t alignment) noexcept:
+    return (
+        align_up(piece.nbytes, piece.device.info.alignment) == size and not piece.pointer & (alignment - 1)
+        and (piece.progress is None or piece.progress is timeline)
+    )
+
+
+cdef inline Pooled take_from_rack(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
+    """A piece as good as new, or None."""
+    cdef Rack* rack = rack_for(pool, size)
+    if not rack.count:
+        return None
+    cdef PyObject* top = rack.pieces[rack.count - 1]
+    if reference_count(top) != 1 or not suits(<Pooled>top, timeline, size, alignment):
+        return None
+    cdef Pooled piece = <Pooled>top
+    Py_DECREF(piece)
+    rack.count -= 1
+    pool.racked -= 1
+    piece.retired = piece.movable = piece.revealed = False
+    piece.locks = piece.anchors = 0
+    piece.arena, piece.semantic = pool, None
+    return piece
+
+
 @cython.final
 @cython.no_gc
 cdef class Pool(Arena):
+
+    def __dealloc__(self):
+        cdef int index, place
+        for index in range(RACKS):
+            for place in range(self.racks[index].count):
+                (<Pooled>self.racks[index].pieces[place]).vacate()
+                Py_DECREF(<object>self.racks[index].pieces[place])
+
+    cdef int clear_racks(self, int count) except -1:
+        """Frees the pieces in the first `count` racks."""
+        cdef Pooled piece
+        cdef Rack* rack
+        cdef int index
+        for index in range(count if self.racked else 0):
+            rack = &self.racks[index]
+            while rack.count:
+                rack.count -= 1
+                self.racked -= 1
+                piece = <Pooled>rack.pieces[rack.count]
+                Py_DECREF(piece)
+                if piece.pending():
+                    self.put_busy(piece.vacate(), <Timeline>piece.progress, piece.count)
+                else:
+                    self.put_idle(piece.vacate())
+                piece = None
+        return 0
 
     cdef Lane lane_of(self, Timeline timeline):
         cdef Lane lane = self.recent
@@ -109,7 +197,7 @@ cdef class Pool(Arena):
     cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL:
         cdef Block* block = NULL
         cdef Lane lane = self.recent
-        if timeline is not None:
+        if timeline is not None and self.lanes:
             if lane is None or lane.timeline is not timeline:
                 lane = self.lanes.get(timeline)
             if lane is not None:
@@ -118,7 +206,8 @@ cdef class Pool(Arena):
 
     # These return a block that is taken already, which stays good whatever Python code runs next.
 
-    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, uint64_t tries) except? NULL:
+    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL:
+        self.clear_racks(RACKS)
         cdef Lane lane = self.lanes.get(timeline)
         cdef Block* block = self.find(timeline, size, alignment)
         if block == NULL and tries > QUICK_SEARCH_TRIES:
@@ -129,28 +218,28 @@ cdef class Pool(Arena):
 
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL:
         """After a miss."""
-        cdef list failures = []
-        cdef bint possible = size <= self.limit and (self.upstream.pinned or size <= self.device.info.total_memory)
+        cdef list errors = []
+        cdef uint64_t most = UINT64_MAX if self.upstream.pinned else self.device.info.total_memory
         self.sweep()
         cdef Block* block = self.claim(timeline, size, alignment, QUICK_SEARCH_TRIES)
         try:
             if block == NULL:
-                block = self.grow_for(size, alignment, failures)
-            for _ in range(ROUNDS if possible and block == NULL else 0):
-                block = self.squeeze(timeline, size, alignment, failures)
+                block = self.grow_for(size, alignment, errors)
+            for _ in range(ROUNDS if block == NULL and size <= min(most, self.limit) else 0):
+                block = self.squeeze(timeline, size, alignment, errors)
                 if block != NULL or not self.wait_for_rivals():
                     break
             if block == NULL:
-                raise self.exhausted(size, failures[-1] if failures else None)
+                raise self.exhausted(size, errors[-1] if errors else None)
         finally:
-            failures.clear()
+            errors.clear()
         return block
 
-    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list failures) except? NULL:
+    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL:
         """When the pool cannot simply grow. Each step costs more than the one before."""
         cdef Block* block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL and self.trim():
-            block = self.grow_for(size, alignment, failures)
+            block = self.grow_for(size, alignment, errors)
         if block == NULL and timeline is not None and self.reserved - self.used >= size:
             self.take_over_lanes(timeline)
             block = self.claim(timeline, size, alignment, UINT64_MAX)
@@ -158,14 +247,14 @@ cdef class Pool(Arena):
             self.gather()
             block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL and self.trim():
-            block = self.grow_for(size, alignment, failures)
+            block = self.grow_for(size, alignment, errors)
         if block == NULL:
             wait_for_parked(self.device)  # host arrays, callbacks and other allocators may hold its memory
             self.sweep()
             block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL:
             self.trim()
-            block = self.grow_for(size, alignment, failures)
+            block = self.grow_for(size, alignment, errors)
         return self.claim(timeline, size, alignment, UINT64_MAX) if block == NULL else block
 
     cdef bint wait_for_rivals(self) except -1:
@@ -188,12 +277,13 @@ cdef class Pool(Arena):
         self.growers.append(pthread_self())
         self.growing += size
         try:
-            return self.idle.put(self.add_chunk(self.upstream.obtain(self.device, size, alignment, None, None)), 0)
+            memory = self.upstream.obtain(self.device, size, alignment, None, None)
+            return self.idle.put(self.add_chunk(memory), 0)
         finally:
             self.growing -= size
             self.growers.remove(pthread_self())
 
-    cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list failures) except? NULL:
+    cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL:
         """A large request gets a chunk to itself, rounded up so that it suits slightly larger ones later."""
         cdef Block* block = NULL
         cdef uint64_t step = self.device.info.alignment
@@ -206,7 +296,7 @@ cdef class Pool(Arena):
             try:
                 block = self.grow(wanted, alignment)
             except MemoryError as error:
-                failures.append(error)
+                errors.append(error)
             if block != NULL:
                 return self.idle.carve(block, size, alignment)
         return NULL
@@ -218,6 +308,7 @@ cdef class Pool(Arena):
         for timeline in streams_with_parked_work() if self.leaving else ():
             timeline.tend()
             timeline.collect()
+        self.clear_racks(RACKS)
         for lane in list(self.lanes.values()):
             timeline = lane.timeline
             if lane.bins.bytes:
@@ -256,7 +347,8 @@ cdef class Pool(Arena):
             try:
                 if timeline.capture is None and fence is not None:
                     with nogil:
-                        status = self.device.table.stream_wait(self.device.native, timeline.native, fence.event)
+                        status = self.device.table.stream_wait(
+                            self.device.native, timeline.native, fence.event)
                 if timeline.capture is None and status == RT_OK:
                     own = self.lane_of(timeline)
                     own.latest = max(own.latest, timeline.current)
@@ -271,6 +363,7 @@ cdef class Pool(Arena):
         """Waits for the work, on any device, on what users have let go of."""
         cdef Patience patience
         cdef Timeline timeline
+        self.clear_racks(RACKS)
         uses = [((<Lane>lane).timeline, (<Lane>lane).latest) for lane in list(self.lanes.values())
                 if (<Lane>lane).bins.bytes]
         for piece in list(self.leaving):
@@ -290,18 +383,19 @@ cdef class Pool(Arena):
         cdef uint64_t spare = self.reserved - self.used
         text = (
             f"The {'pinned ' if self.upstream.pinned else ''}pool on {self.device.label} could not allocate "
-            f"{describe_size(size)}. It has {describe_size(self.used)} in use and {describe_size(spare)} spare."
+            f"{describe_size(size)}. It has {describe_size(self.used)} in use and "
+            f"{describe_size(spare)} spare."
         )
-        error = OutOfMemoryError(
-            code=RT_OUT_OF_MEMORY, name=self.device.error(RT_OUT_OF_MEMORY, "allocate").name, call="PoolAllocator")
+        name = self.device.error(RT_OUT_OF_MEMORY, "allocate").name
+        error = OutOfMemoryError(code=RT_OUT_OF_MEMORY, name=name, call="PoolAllocator")
         error.requested, error.free, error.__cause__ = size, spare, cause
         if spare >= size:
             text += " Its compact() may join the spare parts."
         if cause is None:
             error.free = max(self.reserved, self.limit) - self.used
             text += (
-                f" Its limit of {describe_size(self.limit)} leaves {describe_size(error.free)}: close buffers "
-                "or raise the limit."
+                f" Its limit of {describe_size(self.limit)} leaves {describe_size(error.free)}: close "
+                "buffers or raise the limit."
             )
         else:
             text += f" Its upstream said: {cause if isinstance(cause, Error) else repr(cause)}"
@@ -309,6 +403,20 @@ cdef class Pool(Arena):
             error.name, error.call, error.free = cause.name, cause.call, cause.free
         error.args = (text,)
         return error
+
+
+cdef Pooled cut_piece(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
+    cdef Pooled piece = Pooled.__new__(Pooled)
+    pool.clear_racks(1)  # a large block must be merged before a place is chosen
+    cdef Block* block = pool.find(timeline, size, alignment)
+    if block == NULL:
+        block = pool.make_room(timeline, size, alignment)
+    else:
+        block = block.bins.carve(block, size, alignment)
+    piece.occupy(pool, block, size)
+    if block.count:
+        piece.progress, piece.count = timeline, block.count
+    return piece
 
 
 cdef uint64_t to_bound(object nbytes, str what) except? 0:
@@ -345,7 +453,6 @@ cdef class PoolAllocator(Allocator):
     cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
         cdef Pool pool = self.pool
         cdef Timeline timeline = None if stream is None or self.pinned else <Timeline>stream.resource
-        cdef Pooled piece = Pooled.__new__(Pooled)
         cdef uint64_t size = align_up(nbytes, device.info.alignment)
         if pool is None or pool.device is not device:
             self.bind(device)
@@ -353,15 +460,10 @@ cdef class PoolAllocator(Allocator):
         if process.unusual or device.fault is not None:
             device.check_usable()
         alignment = max(alignment, <uint64_t>device.info.alignment)
-        cdef Block* block = pool.find(timeline, size, alignment)
-        if block == NULL:
-            block = pool.make_room(timeline, size, alignment)
-        else:
-            block = block.bins.carve(block, size, alignment)
-        piece.occupy(pool, block, nbytes)
-        piece.alignment, piece.home = alignment, timeline
-        if block.count:
-            piece.progress, piece.count = timeline, block.count
+        cdef Pooled piece = take_from_rack(pool, timeline, size, alignment)
+        if piece is None:
+            piece = cut_piece(pool, timeline, size, alignment)
+        piece.nbytes, piece.alignment, piece.home = nbytes, alignment, timeline
         pool.used += size
         return piece
 

@@ -65,7 +65,8 @@ cdef class GraphArena(Arena):
 
     cdef int serve(self, Capture capture, Timeline origin) except -1:
         if self.device is not None and self.device is not origin.device:
-            raise ValueError(f"temporaries of {self.device.label} cannot serve a capture on {origin.device.label}")
+            raise ValueError(
+                f"temporaries of {self.device.label} cannot serve a capture on {origin.device.label}")
         if self.capture is not None and not self.capture.ended:
             raise CaptureError("Another capture is using these temporaries. Capture one graph at a time.")
         for shelf in self.shelves.values():
@@ -90,7 +91,8 @@ cdef class GraphArena(Arena):
         if block == NULL:
             block = shelf.bins.widen(self.idle, size, alignment, UINT64_MAX)
         if block == NULL:
-            block = self.idle.put(self.add_chunk(source.obtain(self.device, size, alignment, None, tags)), 0)
+            block = self.add_chunk(source.obtain(self.device, size, alignment, None, tags))
+            block = self.idle.put(block, 0)
         temporary.occupy(self, block.bins.carve(block, size, alignment), nbytes)
         temporary.capture, temporary.maker, temporary.shelf = capture, timeline, shelf
         return temporary

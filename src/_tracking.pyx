@@ -20,10 +20,30 @@ cdef enum:
 ANY = ...
 
 
+cdef struct Counts:
+    uint64_t current, peak, made, freed
+
+
 @cython.final
 @cython.no_gc
 cdef class Tally:
-    cdef readonly uint64_t current_bytes, peak_bytes, allocations, total_allocations
+    cdef Counts counts
+
+    @property
+    def current_bytes(self) -> int:
+        return self.counts.current
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.counts.peak
+
+    @property
+    def allocations(self) -> int:
+        return self.counts.made - self.counts.freed
+
+    @property
+    def total_allocations(self) -> int:
+        return self.counts.made
 
 
 @cython.final
@@ -31,22 +51,21 @@ cdef class Tally:
 cdef class Account(Ledger):
     cdef tuple tallies
     cdef Tags tags
-    cdef void* fast[SUMS]
+    cdef Counts* sums[SUMS]  # those of `tallies`
 
-    cdef void charge(self, uint64_t nbytes) noexcept:
-        cdef int index
-        for index in range(SUMS):
-            (<Tally>self.fast[index]).current_bytes += nbytes
-            (<Tally>self.fast[index]).allocations += 1
-            (<Tally>self.fast[index]).total_allocations += 1
-            if (<Tally>self.fast[index]).current_bytes > (<Tally>self.fast[index]).peak_bytes:
-                (<Tally>self.fast[index]).peak_bytes = (<Tally>self.fast[index]).current_bytes
+    cdef inline void charge(self, uint64_t nbytes) noexcept:
+        cdef Counts* counts
+        for counts in self.sums:
+            counts.made += 1
+            counts.current += nbytes
+            if counts.current > counts.peak:
+                counts.peak = counts.current
 
     cdef void credit(self, uint64_t nbytes) noexcept:
-        cdef int index
-        for index in range(SUMS):
-            (<Tally>self.fast[index]).current_bytes -= nbytes
-            (<Tally>self.fast[index]).allocations -= 1
+        cdef Counts* counts
+        for counts in self.sums:
+            counts.freed += 1
+            counts.current -= nbytes
 
 
 @cython.final
@@ -106,7 +125,7 @@ cdef class TrackingAllocator(Allocator):
                 for place in ((key, subkey), (key, ANY), (ANY, ANY)) for kind in (semantic, ANY)
             ])
             for index in range(SUMS):
-                account.fast[index] = <void*>account.tallies[index]
+                account.sums[index] = &(<Tally>account.tallies[index]).counts
             self.accounts[key, subkey, semantic] = account
         return account
 
@@ -125,7 +144,9 @@ cdef class TrackingAllocator(Allocator):
         cdef Both both
         cdef Scope scope = <Scope>get_value(self._current, self.unscoped)
         cdef uint64_t era = self.era
-        cdef Account account = self.account_for(scope, tags)
+        cdef Account account = scope.account
+        if tags is not None or scope.era != era:
+            account = self.account_for(scope, tags)
         if self.upstream is None:
             raise TypeError(f"{type(self).__name__}.__init__ must call TrackingAllocator.__init__")
         try:
@@ -136,7 +157,8 @@ cdef class TrackingAllocator(Allocator):
                 error.args = (f"{error}{holders}",)
             raise
         except MemoryError as error:
-            refusal = OutOfMemoryError(f"Could not allocate {nbytes} bytes: {error!r}.{self._largest_holders()}")
+            holders = self._largest_holders()
+            refusal = OutOfMemoryError(f"Could not allocate {nbytes} bytes: {error!r}.{holders}")
             refusal.requested = nbytes
             raise refusal from error
         if era != self.era:
@@ -158,7 +180,7 @@ cdef class TrackingAllocator(Allocator):
         cdef Tally tally
         self.era += 1
         for name, tally in list(self._tallies.items()):
-            tally.peak_bytes = tally.current_bytes
+            tally.counts.peak = tally.counts.current
             if not tally.allocations:
                 del self._tallies[name]
                 self.accounts.pop(name, None)

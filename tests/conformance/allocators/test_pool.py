@@ -8,7 +8,7 @@ import pytest
 
 import rtcore as rt
 import simcuda
-from conformance.allocators.support import KIB, MIB, Upstream, assert_apart, use_pool
+from conformance.allocators.support import KIB, MIB, Upstream, address, assert_apart, use_pool
 from conformance.support import PATIENCE, Background, Gate, eventually, needs_simulator, press_ctrl_c_during
 
 
@@ -279,3 +279,20 @@ def test_reuse_behind_queued_work_adds_no_driver_call(cuda, monkeypatch):
     stream.synchronize()
     del calls["cuCtxGetCurrent"], calls["cuThreadExchangeStreamCaptureMode"]
     assert list(calls.values()) == [100]
+
+
+def test_a_buffer_inherits_nothing_from_the_one_whose_memory_it_gets(dev, s, base):
+    pool = use_pool(dev, base)
+    hole, first = dev.empty(64 * KIB), s.empty(KIB, semantic="weights", movable=True)
+    first.lock()
+    start, _ = first.ptr, getattr(first, "__cuda_array_interface__", None)
+    first.close()
+    second = dev.empty(KIB - 1, movable=True)
+    assert (address(second), second.nbytes, second.semantic) == (start, KIB - 1, None)
+    with pytest.raises(rt.Error, match="not locked"):
+        second.unlock()
+    hole.close()
+    pool.compact()
+    assert address(second) < start
+    second.close()
+    assert not s.empty(KIB).movable
