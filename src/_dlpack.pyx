@@ -114,7 +114,8 @@ def export_buffer(Buffer buffer not None, int device_type, int device_id, bint v
     cdef Export export = buffer.export()
     cdef uint64_t pointer = (<Memory>export.resource).pointer + export.offset if export.size else 0
     cdef uint64_t flags = (DL_READ_ONLY if buffer.frozen else 0) | (DL_IS_COPIED if copied else 0)
-    return to_capsule(export, pointer, buffer.shape, None, buffer.dtype, device_type, device_id, versioned, flags)
+    return to_capsule(
+        export, pointer, buffer.shape, None, buffer.dtype, device_type, device_id, versioned, flags)
 
 
 @cython.final
@@ -142,7 +143,9 @@ cdef tuple read_layout(DLTensor* tensor):
     if tensor.ndim and tensor.shape == NULL:
         raise ValueError(f"the DLPack tensor has {tensor.ndim} dimensions and no shape")
     shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
-    return shape, None if tensor.strides == NULL else tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
+    if tensor.strides == NULL:
+        return shape, None
+    return shape, tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
 
 
 cdef bint is_contiguous(tuple shape, tuple strides, object step) except -1:
@@ -174,7 +177,8 @@ cdef object view_on_host(Buffer planned, tuple strides, device, uint64_t pointer
         reaches = [(extent - 1) * stride for extent, stride in zip(planned.shape, strides)]
         low = sum([reach for reach in reaches if reach < 0])
         high = sum([reach for reach in reaches if reach > 0]) + planned.element.size
-    cdef Buffer span = borrow(plan_buffer(high - low, "uint8"), device, pointer + low, owner, pinned, readonly)
+    cdef Buffer span = plan_buffer(high - low, "uint8")
+    borrow(span, device, pointer + low, owner, pinned, readonly)
     return ndarray(planned.shape, planned.dtype, span.export(), -low, strides)
 
 
@@ -218,7 +222,8 @@ def import_capsule(capsule, place_of, bint for_copy):
 cdef object import_tensor(DLTensor* tensor, object place_of, Consumed owner, bint readonly, bint for_copy):
     dtype = DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
-        raise TypeError(f"no dtype is DLPack type {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes")
+        raise TypeError(
+            f"no dtype is DLPack type {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes")
     shape, strides = read_layout(tensor)
     cdef Buffer buffer = plan_buffer(shape, dtype)
     cdef uint64_t pointer = <uint64_t>tensor.data + tensor.byte_offset if buffer.size else 0

@@ -51,7 +51,9 @@ cdef class Foreign(Loan):
         return RT_OK
 
 
-cdef Buffer borrow(Buffer buffer, DeviceCore device, uint64_t pointer, object owner, bint pinned, bint readonly):
+cdef Buffer borrow(
+    Buffer buffer, DeviceCore device, uint64_t pointer, object owner, bint pinned, bint readonly,
+):
     """Attaches a planned buffer to memory that `owner` keeps alive."""
     cdef Foreign memory = Foreign.__new__(Foreign)
     device.check_usable()
@@ -137,7 +139,7 @@ cdef void* to_stream(object handle) except NULL:
     value = to_index(handle, "stream")
     if not (value in (1, 2) or LOWEST_HANDLE <= value < 2**64):
         raise ValueError(
-            f"stream {value} is not allowed: use a handle, 1 for the legacy stream or 2 for the per-thread one")
+            f"stream {value} is not allowed: use a handle, 1 for the legacy stream or 2 for the thread's own")
     return <void*><uintptr_t>value
 
 
@@ -148,7 +150,8 @@ def check_stream(handle) -> None:
 cdef bint is_capturing(DeviceCore device, void* stream) except -1:
     cdef int active = False
     cdef uint64_t id
-    device.check(device.table.capture_find(device.native, stream, &active, &id), "ask if a stream is capturing")
+    cdef int status = device.table.capture_find(device.native, stream, &active, &id)
+    device.check(status, "ask whether a stream is capturing")
     return active
 
 

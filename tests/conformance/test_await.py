@@ -8,6 +8,7 @@ import os
 import selectors
 import sys
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -26,6 +27,7 @@ from conformance.support import (
     needs_simulator,
     press_ctrl_c_during,
 )
+from rtcore._core import awaiting
 
 TARGETS = ["stream", "event", "buffer"]
 
@@ -432,6 +434,20 @@ def test_exit_with_a_wait_outstanding_is_silent(dev):
     s = dev.stream()
     Gate(s)
     run(start(s))
+
+
+@isolated
+def test_a_forked_child_does_not_listen_to_the_parents_descriptor(cpu):
+    async def descriptors():
+        awaiting.expect()
+        return counts()[1]
+
+    before = run(descriptors())
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        os._exit(run(descriptors()) - before)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 @isolated

@@ -333,7 +333,7 @@ def test_an_adopted_graph_outlives_the_original_and_holds_keep(cuda, peer):
         del executable
         assert stays_false(lambda: buffer.query() or kept() is None)
     assert buffer.numpy().tolist() == [4] * 4
-    del buffer
+    buffer.close()
     eventually(lambda: alive() is None and kept() is None)
 
 
