@@ -119,9 +119,9 @@ def slow_python(device: rt.Device, spin: rt.Kernel) -> bool:
 
 def slow_python_and_caches(device: rt.Device, increment: rt.Kernel) -> None:
     """A kernel that lives in the cache also feels what a shared machine does to that meanwhile."""
-    suite = bench.Suite(max_time=1.5, noise=0, max_samples=100)
+    suite = bench.Suite(max_time=4, noise=0, max_samples=150)
 
-    @suite.case(blocks=[64, 4096], pause=[0, 0.005])
+    @suite.case(blocks=[64, 4096], pause=[0, 0.001])
     def kernel(device: rt.Device, blocks: int, pause: float):
         x = device.zeros(blocks * 256, "float32")
 
@@ -133,7 +133,7 @@ def slow_python_and_caches(device: rt.Device, increment: rt.Kernel) -> None:
         return queue
 
     results = suite.run(device, table=False)
-    print("A kernel that is bound by memory, behind 5 ms of Python, against the same with none (no target)")
+    print("A kernel that is bound by memory, behind 1 ms of Python, against the same with none (no target)")
     for quick, slow in zip(results.results[::2], results.results[1::2], strict=True):
         found = bench.compare(quick, slow)
         times = f"{quick.median_ms * 1e3:.1f} us, then {slow.median_ms * 1e3:.1f} us"

@@ -9,6 +9,8 @@ import pytest
 import rtcore as rt
 from rtcore import bench
 from rtcore.bench import _cache, _sampler
+from rtcore.bench._lead_in import most_calls
+from rtcore.bench._options import Options
 
 MODES = ["hot", "cold", "graph", "host"]
 
@@ -105,12 +107,21 @@ def test_the_flush_is_sized_from_the_device(cuda, cpu, tmp_path, monkeypatch):
     assert _cache.flush_bytes(cpu) == 2 * (1 + 1 + 8) << 20
 
 
-def test_on_the_cpu_an_untimed_call_leads_each_hot_sample(cpu, brief, monkeypatch):
-    monkeypatch.setattr(_sampler, "_LEAD_IN_SECONDS", 1000)
+@pytest.mark.parametrize(
+    ("sample_ms", "calls"), [(0, 128), (0.0125, 16), (0.25, 6), (2, 3), (20, 1), (100, 0)]
+)
+def test_on_the_cpu_untimed_calls_lead_each_hot_sample(cpu, brief, monkeypatch, sample_ms, calls):
     order, record = [], rt.Stream.record
     monkeypatch.setattr(rt.Stream, "record", lambda *arguments: (order.append("|"), record(*arguments)))
+    monkeypatch.setattr(rt.Event, "elapsed_time", lambda start, end: sample_ms)
     bench.measure(lambda stream: order.append("w"), device=cpu, **brief)
-    assert "".join(order) == "www" + "w|w|" * 4
+    assert "".join(order) == "www" + "w|w|" + ("w" * calls + "|w|") * 3
+
+
+def test_the_lead_in_fits_the_time_and_the_queue():
+    options = Options(max_time=5, min_samples=20)
+    costs = [(1e-6, 1), (1 / 64, 1), (9, 1), (1e-6, 300), (1e-6, 3000)]
+    assert [most_calls(options, *cost) for cost in costs] == [128, 16, 1, 3, 0]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -15,6 +15,7 @@ import rtcore as rt
 from rtcore._gate import count_operations, is_shared
 from rtcore.bench._errors import CheckError, ThrottledError
 from rtcore.bench._gating import MOST_HELD_BYTES, Gatekeeper
+from rtcore.bench._lead_in import LeadIn, most_calls
 from rtcore.bench._options import Options
 from rtcore.bench._result import Parameter, Result, Stop, noise_of
 from rtcore.bench._rig import Rig
@@ -24,7 +25,6 @@ Function = Callable[[rt.Stream], object]
 # A batch lasts long enough to hide its timer, yet fits a launch queue when it is behind the gate.
 _GRAPH_SECONDS, _GRAPH_CALLS, _GRAPH_OPERATIONS = 2e-3, (10, 1000), 10_000
 _HOST_SECONDS, _HOST_CALLS, _HOST_OPERATIONS = 200e-6, (1, 256), 256
-_LEAD_IN_SECONDS, _LEAD_IN_OPERATIONS = 0.05, 1000
 _GATE_MARGIN = 4
 _RECOVERY_SECONDS = (0.005, 0.5)
 
@@ -42,7 +42,7 @@ class Sampler:
         # On the CPU, a wait that spins would take a core from the work.
         self._start, self._end = rig.device.event(), rig.device.event(blocking=rig.device.kind == "cpu")
         self._calls = 1
-        self._leads_in = False
+        self._lead_in = LeadIn()
         self._body, self._repeats = fn, 1
         self._samples: list[float] = []
         self._notes: list[str] = []
@@ -71,21 +71,13 @@ class Sampler:
         self._gatekeeper.timeout += _GATE_MARGIN * host
         if options.gate and options.mode == "host" and options.calls is None and self._calls > 1:
             self._calls = self._repeats = min(self._calls, self._calls_that_fit_in_memory())
-        elif (
-            options.gate
-            and options.mode == "hot"
-            and options.reset is None
-            and self._rig.device.kind == "cpu"
-        ):
-            # While Python queues, a CPU's cores doze and its caches and vector units go cold, which can
-            # double a short kernel's time. An untimed call just ahead of the timed one undoes that.
-            is_small = total - host < _LEAD_IN_SECONDS and operations <= _LEAD_IN_OPERATIONS
-            self._leads_in = is_small and self._calls_that_fit_in_memory() > self._calls
-        self._gatekeeper.timeout += _GATE_MARGIN * host * (self._repeats - 1 + self._leads_in)
+        elif self._rig.device.kind == "cpu" and (most := most_calls(options, host, int(operations))):
+            self._lead_in = LeadIn(max(0, min(most, self._calls_that_fit_in_memory() - self._calls)))
+        self._gatekeeper.timeout += _GATE_MARGIN * host * (self._repeats - 1 + self._lead_in.most)
 
     def rewarm(self) -> None:
         """Brings back into the caches what another benchmark has pushed out."""
-        if self._options.mode != "cold" and not self._leads_in:
+        if self._options.mode != "cold" and not self._lead_in.calls:
             began = perf_counter()
             self._run_once(self._body)
             self._seconds += perf_counter() - began
@@ -105,6 +97,7 @@ class Sampler:
             self._recovery = min(2 * self._recovery, _RECOVERY_SECONDS[1])
         elif not spoiled:
             self._samples.append(max(0.0, milliseconds))
+            self._lead_in.learn(milliseconds)
             self._recovery = _RECOVERY_SECONDS[0]
         self._seconds += perf_counter() - began
         if not spoiled:
@@ -218,7 +211,7 @@ class Sampler:
             if self._options.mode == "host":
                 seconds = self._queue()
             else:
-                if self._leads_in:
+                for _ in range(self._lead_in.calls):
                     self._body(stream)
                 stream.record(self._start)
                 self._queue()
