@@ -5,6 +5,7 @@ is only addresses. It exits with status 1 if a target is missed.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import random
@@ -144,6 +145,13 @@ def scaling(dev: rt.Device, base: rt.Allocator, many: int, seconds: float) -> It
         cases = {crowd: with_allocator(dev, crowd.pool, getattr(crowd, method)) for crowd in crowds}
         large, small = interleaved.sample(cases, seconds / 2).values()
         yield ratio(f"{many:,} live over {FEW_LIVE:,}, {pattern}", large, small, 3)
+    # What the processor's caches alone make of the last pattern.
+    for crowd in crowds:
+        crowd.empty = lambda size: [size]
+        crowd.live = [crowd.empty(0) for _ in crowd.live]
+    cases = {crowd: functools.partial(crowd.replace_any, BATCH) for crowd in crowds}
+    large, small = interleaved.sample(cases, seconds / 4).values()
+    yield ratio("the same with Python lists in place of buffers", large, small, None)
 
 
 def fragmentation(dev: rt.Device, base: rt.Allocator) -> Iterator[Figure]:

@@ -13,6 +13,7 @@ from rtcore._device cimport DeviceCore
 from rtcore._lifetime cimport Hold, Progress, Use, hold
 from rtcore._memory cimport Memory, align_up, allocate
 from rtcore._pool cimport Pool, PoolAllocator, Pooled
+from rtcore._process cimport process
 from rtcore._timeline cimport Timeline
 from rtcore._waiting cimport Patience, begin_wait, keep_waiting, nap, pthread_self
 
@@ -169,7 +170,7 @@ cdef class Mover:
     cdef int slide(self, Pooled piece) except -1:
         """Moves a buffer down into the free block below it, by way of the host if its places overlap."""
         if can_move(piece) and has_room_below(self.pool, piece):
-            if piece.shelter is not None or fits_below(piece) or self.prepare_staging(piece):
+            if piece.shelter is not None or fits_below(piece) or self.stage(piece.nbytes, piece.alignment):
                 if self.begin(piece):
                     try:
                         self.move_down(piece)
@@ -183,34 +184,34 @@ cdef class Mover:
             return 0
         if fits_below(piece):
             self.move_into(piece, &self.pool.idle, piece.block.before)
-        elif piece.shelter is not None or self.shelter(piece):
+        elif piece.shelter is not None or (
+            self.can_stage(piece.nbytes, piece.alignment) and self.shelter(piece, 0)
+        ):
             piece.block = self.pool.idle.carve(self.pool.idle.put(piece.block, 0), size, piece.alignment)
             piece.block.tenant = <void*>piece
         return 0
 
-    cdef bint can_stage(self, Pooled piece) noexcept:
-        if self.staging is None or self.staging.resource.nbytes < piece.nbytes:
+    cdef bint can_stage(self, uint64_t size, uint64_t alignment) noexcept:
+        if self.staging is None or self.staging.resource.owners > 1 or self.staging.resource.nbytes < size:
             return False
-        return (<Memory>self.staging.resource).pointer % piece.alignment == 0
+        return (<Memory>self.staging.resource).pointer % alignment == 0
 
-    cdef bint prepare_staging(self, Pooled piece) except -1:
-        """Not inside a move, as it may wait for work that waits for the move."""
-        if not self.can_stage(piece):
+    cdef bint stage(self, uint64_t size, uint64_t alignment) except -1:
+        """Gets pinned memory that shelters nobody. Not inside a move, as it may wait for any work."""
+        if not self.can_stage(size, alignment):
             self.staging = None
             try:
-                self.staging = hold(allocate(self.device, piece.nbytes, piece.alignment, True), None)
+                self.staging = hold(allocate(self.device, size, alignment, True), None)
             except MemoryError:
                 return False
         return True
 
-    cdef bint shelter(self, Pooled piece) except -1:
+    cdef bint shelter(self, Pooled piece, uint64_t offset) except -1:
         """Moves a buffer to pinned host memory, where it stays usable."""
-        if not self.can_stage(piece):
-            return False
         cdef Memory staging = <Memory>self.staging.resource
-        if not self.copy(piece, staging.pointer, staging):
+        if not self.copy(piece, staging.pointer + offset, staging):
             return False
-        piece.pointer, piece.shelter, self.staging = staging.pointer, self.staging, None
+        piece.pointer, piece.shelter = staging.pointer + offset, hold(staging, None)
         return True
 
     cdef int bring_home(self, Pooled piece) except -1:
@@ -223,8 +224,8 @@ cdef class Mover:
                 for timeline in self.device.timelines:
                     (<Timeline>timeline).checkpoint = 0
                 if self.copy(piece, piece.block.start, None):
-                    shelter, piece.shelter, piece.pointer = piece.shelter, None, piece.block.start
-                    self.staging = shelter
+                    piece.pointer = piece.block.start
+                    piece.shelter = None
             finally:
                 self.device.paused_by = 0
                 self.end(piece)
@@ -273,11 +274,13 @@ cdef class Mover:
         for piece in pieces:
             size = align_up(size, piece.alignment) + piece.block.size
             alignment = max(alignment, piece.alignment)
-        try:
-            block = self.pool.grow(size, alignment) if size < chunk.size else NULL
-        except MemoryError:
+        if size >= chunk.size:
             return 0
-        if block == NULL:
+        if not self.pool.may_grow(size):
+            return self.replace(chunk, pieces, size, alignment)
+        try:
+            block = self.pool.grow(size, alignment)
+        except MemoryError:
             return 0
         self.pool.idle.remove(block)
         holes.put(block, 0)
@@ -293,6 +296,78 @@ cdef class Mover:
         finally:
             holes.hand_over(self.pool.idle, UINT64_MAX, 0)
         return 0
+
+    cdef int replace(self, Chunk chunk, list pieces, uint64_t size, uint64_t alignment) except -1:
+        """Where the limit has no room for both chunks, the buffers wait on the host between them."""
+        cdef Pool pool = self.pool
+        cdef Pooled piece
+        cdef uint64_t offset = 0
+        # During a capture the old chunk would not really be freed.
+        if process.captures or pool.reserved - chunk.size + size > pool.limit:
+            return 0
+        if not self.stage(size, alignment):
+            return 0
+        for piece in pieces:
+            if piece.shelter is not None or not self.begin(piece):
+                continue
+            try:
+                offset = align_up(offset, piece.alignment)
+                self.shelter(piece, offset)
+                offset += piece.block.size
+            finally:
+                self.end(piece)
+        if chunk not in pool.chunks or not is_deserted(pool, chunk):
+            for piece in pieces:
+                self.bring_home(piece)
+            return 0
+        for piece in pieces:
+            if piece.block != NULL:
+                pool.homeless.add(piece)
+                pool.used -= piece.block.size
+                pool.idle.put(piece.vacate(), 0)
+        pool.growing += size  # keeps other threads from using up the limit
+        try:
+            pool.detach(chunk.first)
+            chunk.resource.anchors -= 1
+            chunk.disown()
+        finally:
+            pool.growing -= size
+        try:
+            pool.grow(size, alignment)
+        except MemoryError:
+            pass  # they may fit elsewhere, and if not that raises
+        return self.rehouse(pieces)
+
+    cdef int rehouse(self, list pieces) except -1:
+        cdef Pooled piece
+        cdef Block* block
+        cdef uint64_t size
+        for piece in pieces:
+            if piece in self.pool.homeless:
+                size = align_up(piece.nbytes, self.device.info.alignment)
+                block = self.pool.make_room(None, size, piece.alignment)
+                if piece not in self.pool.homeless:
+                    self.pool.idle.put(block, 0)
+                    continue
+                self.pool.homeless.remove(piece)
+                self.pool.used += size
+                piece.block, block.tenant = block, <void*>piece
+        for piece in pieces:
+            self.bring_home(piece)
+        return 0
+
+
+cdef bint is_deserted(Pool pool, Chunk chunk) noexcept:
+    """Whether all its buffers are on the host, and no work touches the rest."""
+    cdef Block* block = chunk.first
+    while block != NULL:
+        if block.bins != &pool.idle:
+            if block.tenant == NULL or (<Pooled>block.tenant).shelter is None:
+                return False
+            if not is_idle(<Pooled>block.tenant):
+                return False
+        block = block.after
+    return True
 
 
 cdef bint has_room_below(Pool pool, Pooled piece) noexcept:
@@ -362,6 +437,7 @@ def compact(PoolAllocator allocator not None) -> int:
         pool.trim()
         pack(mover, pool)
         pool.trim()
+        mover.rehouse(list(pool.homeless))
         shrink(mover, pool)
         pool.sweep()
         pool.trim()

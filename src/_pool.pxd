@@ -35,6 +35,7 @@ cdef class Pool(Arena):
     cdef dict lanes
     cdef Lane recent
     cdef set leaving   # pieces that are let go of, and parked until their work is done
+    cdef set homeless  # pieces that have only a shelter, as their chunk is being replaced
     cdef list growers  # the threads that are asking upstream
     cdef Turn compacting
     cdef Rack racks[RACKS]
@@ -49,6 +50,7 @@ cdef class Pool(Arena):
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL
     cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL
     cdef bint wait_for_rivals(self) except -1
+    cdef bint may_grow(self, uint64_t size) noexcept
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL
     cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL
     cdef int sweep(self) except -1

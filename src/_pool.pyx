@@ -69,8 +69,11 @@ cdef class Pooled(Piece):
         cdef Pool pool = <Pool>self.arena
         if pool.leaving:
             pool.leaving.discard(self)
-        pool.used -= self.block.size
-        pool.put_idle(self.vacate())
+        if self.block == NULL:
+            pool.homeless.discard(self)
+        else:
+            pool.used -= self.block.size
+            pool.put_idle(self.vacate())
         self.arena = self.shelter = None
         return 0
 
@@ -270,9 +273,12 @@ cdef class Pool(Arena):
             nap(&patience)
         return True
 
+    cdef bint may_grow(self, uint64_t size) noexcept:
+        return size <= self.limit and self.reserved + self.growing <= self.limit - size
+
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL:
         """A new idle chunk of exactly this size, or NULL if the limit forbids it."""
-        if size > self.limit or self.reserved + self.growing > self.limit - size:
+        if not self.may_grow(size):
             return NULL
         self.growers.append(pthread_self())
         self.growing += size
@@ -442,7 +448,7 @@ cdef class PoolAllocator(Allocator):
             raise TypeError("this pool is set up already")
         self.stack_on(upstream)
         pool.upstream, pool.compacting = upstream, Turn.__new__(Turn)
-        pool.lanes, pool.leaving, pool.growers = {}, set(), []
+        pool.lanes, pool.leaving, pool.homeless, pool.growers = {}, set(), set(), []
         self.pool = pool
 
     cdef Pool open(self):

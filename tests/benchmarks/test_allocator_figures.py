@@ -37,4 +37,4 @@ def test_ten_batch_sizes_need_little_more_than_the_largest(figures):
 
 
 def test_every_timing_is_reported(figures):
-    assert sum(" ns against " in row["detail"] and row["value"] > 0 for row in figures.values()) == 7
+    assert sum(" ns against " in row["detail"] and row["value"] > 0 for row in figures.values()) == 8

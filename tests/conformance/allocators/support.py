@@ -35,6 +35,9 @@ class Upstream(rt.Allocator):
         assert self.live.pop(ptr) == nbytes
         self.upstream.free(ptr, nbytes, stream)
 
+    def holds(self, buffer):
+        return any(0 <= address(buffer) - start < size for start, size in list(self.live.items()))
+
     def gets_everything_back(self):
         eventually(lambda: not self.live)
 

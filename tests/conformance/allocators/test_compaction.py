@@ -257,3 +257,15 @@ def test_other_threads_go_on_using_the_pool(dev, base):
             worker.result()
     pool.compact()
     assert (pool.used_bytes, pool.reserved_bytes) == (0, 0)
+
+
+def test_at_the_limit_holes_that_no_buffer_fits_are_joined_too(dev, base):
+    upstream = Upstream(base, capacity=8 * BLOCK)
+    pool = use_pool(dev, upstream, block_size=BLOCK, limit=8 * BLOCK)
+    buffers = scattered(dev, [24 * KIB] * 16)
+    with pytest.raises(rt.OutOfMemoryError):
+        dev.empty(24 * KIB)
+    assert pool.compact() > 0
+    assert upstream.bytes == pool.reserved_bytes <= 1.1 * pool.used_bytes + BLOCK
+    buffers[99] = dev.upload(pattern(24 * KIB, 99))
+    assert_whole(buffers)

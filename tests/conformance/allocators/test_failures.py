@@ -6,7 +6,7 @@ import pytest
 
 import rtcore as rt
 import simcuda
-from conformance.allocators.support import KIB, Upstream, address, assert_whole, scattered, use_pool
+from conformance.allocators.support import KIB, Upstream, assert_whole, scattered, use_pool
 from conformance.support import eventually, needs_simulator
 
 BLOCK = 32 * KIB
@@ -76,27 +76,25 @@ def each_driver_call():
 
 
 @needs_simulator
-def test_each_driver_call_of_a_compaction_may_fail(cuda, monkeypatch):
+@pytest.mark.parametrize("at_limit", [False, True])
+def test_each_driver_call_of_a_compaction_may_fail(cuda, monkeypatch, at_limit):
     base, sheltered, failures = cuda.allocator, 0, 0
     monkeypatch.setattr(cuda, "allocator", base)
     for arm in each_driver_call():
         upstream = Upstream(base)
-        pool = use_pool(cuda, upstream, block_size=BLOCK)
+        pool = use_pool(cuda, upstream, block_size=BLOCK, limit=4 * BLOCK if at_limit else None)
+        cuda.empty(4 * BLOCK * at_limit).close()
         buffers = scattered(cuda, LAYOUT)
-
-        def at_home(buffer, upstream=upstream):
-            return any(0 <= address(buffer) - start < size for start, size in upstream.live.items())
-
         try:
             with arm():
                 pool.compact()
         except rt.Error:
             failures += 1
-        sheltered += not all(map(at_home, buffers.values()))
+        sheltered += not all(map(upstream.holds, buffers.values()))
         assert_whole(buffers)
         pool.compact()
-        assert all(map(at_home, buffers.values()))
-        assert (pool.used_bytes, pool.reserved_bytes) == (27 * KIB, BLOCK)
+        assert all(map(upstream.holds, buffers.values()))
+        assert 27 * KIB == pool.used_bytes <= pool.reserved_bytes <= BLOCK
         assert_whole(buffers)
         buffers.clear()
         pool.compact()
@@ -157,4 +155,22 @@ def test_without_pinned_memory_an_overlapping_move_is_left_out(cuda, monkeypatch
     with simcuda.fail_call("cuMemHostAlloc", "OUT_OF_MEMORY", times=None) as failure:
         assert cuda.allocator.compact() == BLOCK
     assert failure.hit
+    assert_whole(buffers)
+
+
+@pytest.mark.parametrize("kind", [MemoryError, KeyboardInterrupt])
+def test_buffers_wait_on_the_host_if_upstream_fails_to_replace_their_block(dev, s, upstream, kind):
+    pool = use_pool(dev, upstream, block_size=4 * KIB, limit=BLOCK)
+    dev.empty(BLOCK).close()
+    buffers = scattered(dev, [KIB, 2 * KIB, 3 * KIB])
+    upstream.fail = dict.fromkeys(range(100), kind)
+    with pytest.raises(kind):
+        pool.compact()
+    assert not upstream.live
+    assert_whole(buffers)
+    s.fill(buffers.pop(1), 0)
+    upstream.fail = {}
+    pool.compact()
+    assert (pool.used_bytes, pool.reserved_bytes) == (4 * KIB, upstream.bytes)
+    assert all(map(upstream.holds, buffers.values()))
     assert_whole(buffers)

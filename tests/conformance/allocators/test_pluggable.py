@@ -10,7 +10,7 @@ import pytest
 
 import rtcore as rt
 from conformance.allocators.support import KIB, MIB, Upstream, assert_apart, use_pool
-from conformance.support import Gate, eventually, let_releases_happen
+from conformance.support import Gate, eventually, let_releases_happen, run_python
 
 LAYERS = {"pool": rt.PoolAllocator, "tracker": rt.TrackingAllocator, "user": Upstream}
 
@@ -327,3 +327,21 @@ def test_a_pools_options_are_checked(base, option):
     for value, kind in ((-1, ValueError), (2**64, OverflowError), ("1G", TypeError), (1e9, TypeError)):
         with pytest.raises(kind, match=option):
             rt.PoolAllocator(base, **{option: value})
+
+
+def test_exit_is_silent_with_memory_in_every_kind_of_allocator(dev):
+    source = """
+        import sys, rtcore as rt
+        from conformance.allocators.support import Upstream
+
+        dev = rt.device(sys.argv[1])
+        pool = rt.PoolAllocator(Upstream(dev.allocator))
+        dev.allocator = tracker = rt.TrackingAllocator(pool)
+        s, shared, raw = dev.stream(), rt.Temporaries(), pool.allocate(8)
+        with s.capture(temporaries=shared) as graph:
+            s.fill(s.scratch(8), 1)
+        held = [s.empty(8), s.scratch(8), dev.pinned(8), dev.empty(8, movable=True), graph.instantiate()]
+        held.append(held)
+        s.fill(s.empty(8), 1)
+    """
+    assert run_python(source, dev).stdout == ""
