@@ -1,0 +1,206 @@
+"""The bytes that an operation reads and writes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import rtcore as rt
+from rtcore import _insight, _transfer
+from rtcore._observe.naming import Place, call_site, work_name
+
+SITE_DEPTH = 3
+# Host arrays and other libraries' memory have no allocation to go by, so they go by address.
+BY_ADDRESS = object()
+
+Witness = Callable[[], object]
+
+# For the buffers that stand for another library's arrays during one call.
+_sources: weakref.WeakKeyDictionary[rt.Buffer, Witness] = weakref.WeakKeyDictionary()
+
+
+class Region(NamedTuple):
+    """A range of bytes in a space: an allocation, or BY_ADDRESS."""
+
+    space: object
+    start: int
+    stop: int
+    exact: bool = True  # False: only some of these bytes, and nobody knows which
+    # In a space that outlives its tenants: gives None once these bytes may have gone to another.
+    witness: Witness | None = None
+
+
+class Access(NamedTuple):
+    region: Region
+    writes: bool
+    work: str = ""
+    role: str = ""
+    site: tuple[Place, ...] = ()
+
+    @property
+    def key(self) -> tuple[int, int, bool, bool]:
+        return self.region.start, self.region.stop, self.region.exact, self.writes
+
+    def conflicts_with(self, other: Access) -> bool:
+        """Whether two accesses to one space are certain to share a byte that one of them writes."""
+        if not (self.writes or other.writes):
+            return False
+        one, two = (self.region, other.region) if self.region.exact else (other.region, self.region)
+        if not two.exact:
+            return one.start <= two.start < two.stop <= one.stop
+        return max(one.start, two.start) < min(one.stop, two.stop)
+
+
+def note_source(buffer: object, source: object) -> None:
+    """An imported array's bytes stay its own for as long as it lives, though the buffer goes at once."""
+    if isinstance(buffer, rt.Buffer) and (witness := _weakly(source)) is not None:
+        _sources[buffer] = witness
+
+
+def _weakly(owner: object) -> Witness | None:
+    try:
+        return weakref.ref(owner)
+    except TypeError:
+        return None
+
+
+def _nobody() -> None:
+    return None
+
+
+def _while_owned(memory: object) -> Witness:
+    return lambda: None if _insight.is_let_go(memory) else memory
+
+
+def _region_in(memory: object, offset: int, size: int, capture: object) -> Region:
+    # A pool's or a scratch stack's pieces are spaces of their own, as those allocators order each reuse.
+    if _insight.is_foreign(memory):
+        start = _insight.extent_of(memory)[0] + offset
+        return Region(BY_ADDRESS, start, start + size, True, _while_owned(memory))
+    chunk = _insight.chunk_under(memory)
+    if chunk is None:
+        return Region(memory, offset, offset + size)
+    start = _insight.extent_of(memory)[0] - _insight.extent_of(chunk)[0] + offset
+    # A graph goes on using its own temporaries after they are let go of.
+    witness = None if _insight.is_temporary_of(memory, capture) else _while_owned(memory)
+    return Region(chunk, start, start + size, True, witness)
+
+
+def _region_of_array(operand: Any, capture: object) -> Region | None:
+    try:
+        array = operand if type(operand) is np.ndarray else _transfer.as_array(operand)
+    except (TypeError, ValueError, BufferError):
+        return None  # the call says what is wrong with it
+    if not array.size:
+        return None
+    start = stop = array.__array_interface__["data"][0]
+    for extent, stride in zip(array.shape, array.strides, strict=True):
+        start, stop = start + min(0, (extent - 1) * stride), stop + max(0, (extent - 1) * stride)
+    stop += array.itemsize
+    exact = array.flags.c_contiguous or array.flags.f_contiguous
+    memory = _insight.memory_viewed_by(array)
+    if memory is not None:
+        region = _region_in(memory, start - _insight.extent_of(memory)[0], stop - start, capture)
+        return region._replace(exact=exact)
+    owner, witness = operand, None
+    while owner is not None:
+        witness = _weakly(owner) or witness
+        owner = owner.obj if type(owner) is memoryview else owner.base if _is_array(owner) else None
+    return Region(BY_ADDRESS, start, stop, exact, witness or _nobody)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def _region_of(operand: object, capture: object) -> Region | None:
+    if isinstance(operand, rt.Buffer):
+        memory = _insight.resource_of(operand)
+        if memory is None:
+            return None
+        region = _region_in(memory, _insight.offset_of(operand), operand.nbytes, capture)
+        if region.space is BY_ADDRESS and operand in _sources:
+            return region._replace(witness=_sources[operand])
+        return region
+    if operand is None or isinstance(operand, (bytes, list, tuple, np.generic)):
+        return None
+    return _region_of_array(operand, capture)
+
+
+def space_of(memory: object) -> object:
+    """Where the work that a wait for this memory waits for is noted."""
+    return _insight.chunk_under(memory) or memory
+
+
+def _use_of(memory: object) -> Access:
+    """No bytes, but something for a wait on the memory to wait for."""
+    return Access(Region(space_of(memory), 0, 0), False)
+
+
+def _is_empty(grid: object) -> bool:
+    extents = grid if isinstance(grid, (tuple, list)) else (grid,)
+    return any(isinstance(extent, (int, np.integer)) and extent == 0 for extent in extents)
+
+
+# Each operand with its role, and whether it is written. None: it is used, but counts as no access.
+_Operands = list[tuple[object, str, bool | None]]
+
+
+def _kernel_operands(kernel: object, grid: object, block: object, *arguments: object) -> _Operands:
+    if not isinstance(kernel, rt.Kernel) or kernel.closed or len(arguments) != len(kernel.signature):
+        return []
+    operands: _Operands = [(kernel, "", None)]
+    for position, (ctype, argument) in enumerate(zip(kernel.signature, arguments, strict=True), 1):
+        if not isinstance(argument, rt.Buffer):
+            continue
+        pointee = ctype.pointee
+        # With no type to go by, all that is certain is a read. Volatile memory is meant to change meanwhile.
+        writes = pointee is not None and not pointee.const
+        counts = not (_is_empty(grid) or (pointee is not None and "volatile" in pointee.name.split()))
+        operands.append((argument, f"argument {position}, {ctype.name}", writes if counts else None))
+    return operands
+
+
+def _operands(call: str, arguments: tuple[Any, ...]) -> _Operands:
+    if call == "Stream.launch":
+        return _kernel_operands(*arguments)
+    if call == "Stream.copy":
+        return [(arguments[0], "its destination", True), (arguments[1], "its source", False)]
+    if call == "Stream.fill":
+        return [(arguments[0], "", True)] if isinstance(arguments[0], rt.Buffer) else []
+    operands: _Operands = []
+    for position, argument in enumerate(arguments[1:], 1):
+        if isinstance(argument, rt.Buffer):
+            reachable = not argument.closed and argument._on_host
+            operands.append((argument, f"argument {position}", False if reachable else None))
+        elif _is_array(argument):
+            operands.append((argument, f"argument {position}", False))
+    return operands
+
+
+def of_call(call: str, arguments: tuple[Any, ...], capture: object) -> list[Access]:
+    """The accesses of a launch, a copy, a fill or a callback. `capture` is the one that it goes into."""
+    kind = {"Stream.launch": "kernel {!r}", "Stream.copy": "a {}", "Stream.fill": "a {}"}
+    work = kind.get(call, "callback {!r}").format(work_name(call, arguments))
+    site = call_site(SITE_DEPTH)
+    accesses = []
+    for operand, role, writes in _operands(call, arguments):
+        region = None if writes is None else _region_of(operand, capture)
+        if region is not None:
+            accesses.append(Access(region, bool(writes), work, role, site))
+        if region is None or region.space is BY_ADDRESS:
+            memory = _insight.resource_of(operand)
+            accesses += [] if memory is None else [_use_of(memory)]
+    return accesses
+
+
+def of_unseen_graph(executable: rt.Executable) -> list[Access]:
+    """All that is known of a graph whose capture was not seen: it uses some part of each allocation."""
+    accesses = []
+    for memory in _insight.memory_held_by(executable):
+        region = _region_in(memory, 0, _insight.extent_of(memory)[1], None)._replace(exact=False)
+        accesses += [Access(region, False, "a graph whose capture was not checked"), _use_of(memory)]
+    return accesses

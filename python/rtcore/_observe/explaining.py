@@ -1,0 +1,72 @@
+"""The text of a RaceError."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+
+import rtcore as rt
+from rtcore import _insight
+from rtcore._observe.accesses import BY_ADDRESS
+from rtcore._observe.naming import Place, user_frames
+from rtcore._observe.ordering import Queued
+
+_FRAMES_SEARCHED = 3
+
+
+def _variables_for(first: object, second: object) -> tuple[str, str]:
+    """What the calling code calls two streams, if one scope has names for both."""
+    for frame in itertools.islice(user_frames(), _FRAMES_SEARCHED):
+        names = {
+            _insight.timeline_of(value): name
+            for name, value in {**frame.f_globals, **frame.f_locals}.items()
+            if issubclass(type(value), rt.Stream)
+        }
+        if first in names and second in names:
+            return names[first], names[second]
+    return "first_stream", "second_stream"
+
+
+def _traceback(site: tuple[Place, ...]) -> list[str]:
+    lines = []
+    for file, line, function in reversed(site):
+        source = linecache.getline(file, line).strip()
+        lines += [f'  File "{file}", line {line}, in {function}'] + ([f"    {source}"] if source else [])
+    return lines
+
+
+def _describe(title: str, queued: Queued, variable: str) -> list[str]:
+    access, region = queued.access, queued.access.region
+    verb = "writes" if access.writes else "reads" if access.site else "uses"
+    if region.space is BY_ADDRESS:
+        extent = f"{region.stop - region.start} bytes at {region.start:#x}"
+    else:
+        extent = f"bytes {region.start} to {region.stop}"
+    extent = extent if region.exact else f"some of {extent}"
+    role = f" ({access.role})" if access.role else ""
+    lines = [f"{title}, on {queued.moment.lane.name} ({variable}), {access.work} {verb} {extent}{role}:"]
+    if queued.launch_site is None:
+        return lines + _traceback(access.site)
+    captured = ["  in a graph, where it was captured at", *_traceback(access.site)] if access.site else []
+    return lines + _traceback(queued.launch_site) + captured
+
+
+def race_error(first: Queued, second: Queued, in_capture: bool) -> rt.RaceError:
+    timelines = first.moment.lane.timeline, second.moment.lane.timeline
+    earlier, later = _variables_for(*timelines)
+    lines = [
+        f"Two {'branches of a capture' if in_capture else 'streams'} use the same memory, at least one of "
+        "them to write, and nothing orders them.",
+        *_describe("First", first, earlier),
+        *_describe("Second", second, later),
+        f"The second was not queued. To order them, call {later}.wait({earlier}) before it.",
+    ]
+    if any(queued.access.writes and queued.access.role.startswith("argument") for queued in (first, second)):
+        lines.append(
+            "If a kernel only reads, declare its pointer const. If it uses only a part, pass a view."
+        )
+    if first.launch_site is not None and second.launch_site is not None:
+        lines.append("Executables that share temporaries must not run at once.")
+    if any(map(_insight.is_shared, timelines)):
+        lines.append("Waits made through other libraries are not seen.")
+    return rt.RaceError("\n".join(lines))
