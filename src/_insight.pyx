@@ -110,7 +110,7 @@ def resource_of(owner):
 
 
 def is_let_go(Resource resource not None) -> bool:
-    return resource.retired
+    return not resource.owners
 
 
 def offset_of(Buffer buffer not None) -> int:

@@ -156,11 +156,9 @@ def _kernel_operands(kernel: object, grid: object, block: object, *arguments: ob
     for position, (ctype, argument) in enumerate(zip(kernel.signature, arguments, strict=True), 1):
         if not isinstance(argument, rt.Buffer):
             continue
-        pointee = ctype.pointee
-        # With no type to go by, all that is certain is a read. Volatile memory is meant to change meanwhile.
-        writes = pointee is not None and not pointee.const
-        counts = not (_is_empty(grid) or (pointee is not None and "volatile" in pointee.name.split()))
-        operands.append((argument, f"argument {position}, {ctype.name}", writes if counts else None))
+        # With no type to go by, all that is certain is a read.
+        writes = ctype.pointee is not None and not ctype.pointee.const
+        operands.append((argument, f"argument {position}, {ctype.name}", None if _is_empty(grid) else writes))
     return operands
 
 

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import rtcore as rt
 from rtcore import _insight, _observing
+from rtcore._core import current
 from rtcore._observe import accesses
 from rtcore._observe.accesses import Access
 from rtcore._observe.explaining import race_error
@@ -223,6 +224,7 @@ class _Checker:
 
     def import_(self, call: str, stream: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
         buffer = proceed()
+        stream = stream or (current.stream_on(buffer.device) if isinstance(buffer, rt.Buffer) else None)
         with self._lock:
             accesses.note_source(buffer, arguments[0])
             if (place := self._place(stream)) is not None and place[0] is self._process:

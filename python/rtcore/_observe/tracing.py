@@ -74,6 +74,12 @@ def _contents(graph: rt.Graph) -> dict[str, object]:
     return {}
 
 
+def _is_capturing(timeline: object) -> bool:
+    with suppress(rt.Error):
+        return _insight.is_capturing(timeline)
+    return False
+
+
 def _import_nvtx() -> ModuleType | None:
     try:
         return import_module("nvtx")
@@ -224,15 +230,15 @@ class _Tracer:
         start = clock.stamp(timeline)
         result = proceed()
         end = None if start is None else clock.stamp(timeline)
-        if start is None or end is None:
-            with suppress(rt.Error):
-                if _insight.is_capturing(timeline):
-                    work.cause.details["captured"] = True
+        if end is None and _is_capturing(timeline):
+            work.cause.details["captured"] = True
             return result
-        work.position = start.position
+        work.position = _insight.submitted(timeline) if start is None else start.position
         with self._lock:
-            if not self._stopped:
-                bisect.insort(track.spans, work, key=lambda span: span.position)
+            if self._stopped:
+                return result
+            bisect.insort(track.spans, work, key=lambda span: span.position)
+            if start is not None and end is not None:
                 track.unread.append((work, start, end))
                 self._unread.add(track)
                 self._until_read -= 1
