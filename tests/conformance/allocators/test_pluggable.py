@@ -337,7 +337,7 @@ def test_exit_is_silent_with_memory_in_every_kind_of_allocator(dev):
         dev = rt.device(sys.argv[1])
         pool = rt.PoolAllocator(Upstream(dev.allocator))
         dev.allocator = tracker = rt.TrackingAllocator(pool)
-        s, shared, raw = dev.stream(), rt.Temporaries(), pool.allocate(8)
+        s, shared, raw = dev.stream(), rt.Temporaries(), pool.allocate(8, None, dev.default_stream)
         with s.capture(temporaries=shared) as graph:
             s.fill(s.scratch(8), 1)
         held = [s.empty(8), s.scratch(8), dev.pinned(8), dev.empty(8, movable=True), graph.instantiate()]
