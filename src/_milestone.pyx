@@ -13,7 +13,7 @@ from rtcore._device cimport DeviceCore
 from rtcore._event cimport Event, NativeEvent
 from rtcore._rt cimport Stream
 from rtcore._signal cimport Signal, fire
-from rtcore._timeline cimport Fence, Timeline, probe, uses_done
+from rtcore._timeline cimport Fence, Timeline, probe
 
 cdef enum:
     # Each fence and each notification takes room in a driver queue, and a full queue would block the loop.
@@ -49,9 +49,11 @@ cdef class Milestone:
     cdef uint64_t count
     cdef Buffer buffer
     cdef Fence fence  # the next to wait for
+    cdef bint told    # the buffer had raised its stream's fault before this wait began
 
     def __cinit__(self, Timeline timeline not None, uint64_t count, Buffer buffer):
         self.timeline, self.count, self.buffer = timeline, count, buffer
+        self.told = buffer is not None and timeline.told is not None and buffer.resource in timeline.told
         if timeline.reached(count):
             return
         if buffer is None and is_crowded(timeline):
@@ -87,9 +89,9 @@ cdef class Milestone:
         timeline.collect()
         timeline.device.check_usable()
         cdef bint dropped = timeline.fault is not None and (
-            self.buffer is None or self.count >= timeline.fault_count)
+            self.buffer is None or (self.count >= timeline.fault_count and not self.told))
         if dropped and self.buffer is not None and self.buffer.resource is not None:
-            uses_done(self.buffer.resource)  # raises, and notes that the buffer has told of it
+            timeline.told.add(self.buffer.resource)
         timeline.report(self.count)
         if dropped and timeline.fault is not None:
             timeline.raise_fault()
@@ -126,13 +128,17 @@ cdef class EventMilestone:
     def watch(self, Signal signal not None) -> None:
         cdef Event event = self.event
         cdef NativeEvent handle = event.open()
+        cdef Timeline lane
         cdef int status
-        event.check_uncaptured()
-        signal.payload = self.timeline
         handle.owners += 1
         try:
-            status = notify(
-                handle.device, handle.native, None if event.exposed else self.timeline, self.count, signal)
+            handle.turn.take(NULL)  # or a record in a capture could come between the check and the wait
+            try:
+                event.check_uncaptured()
+                signal.payload = lane = None if event.exposed else event.recorded_on
+                status = notify(handle.device, handle.native, lane, event.recorded_count, signal)
+            finally:
+                handle.turn.give()
             handle.device.check(status, "await an event")
         finally:
             handle.drop()
