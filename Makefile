@@ -61,7 +61,7 @@ install: .venv/build.txt
 	$(PIP) install -r $@
 
 .venv/test.txt: .venv/build.txt
-	$(BIN)/python scripts/requirements build run pjrt plot test examples lint >$@
+	$(BIN)/python scripts/requirements build run nvtx pjrt plot test examples lint >$@
 	$(PIP) install -r $@
 
 clean:

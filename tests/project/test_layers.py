@@ -33,7 +33,17 @@ LAYERS = {
     "compiler": ["_compiler"],
     "Python layer": ["_core"],
     "public names": ["__init__"],
-    "clients": ["_observe", "_serving", "_request", "_scheduler", "_gate", "bench", "pjrt", "_pjrt*"],
+    "clients": [
+        "_observe",
+        "_insight",
+        "_serving",
+        "_request",
+        "_scheduler",
+        "_gate",
+        "bench",
+        "pjrt",
+        "_pjrt*",
+    ],
     "command line": ["_cli", "__main__"],
 }
 MAY_NAME_CUDA = ("_cuda", "_compiler", "_core", "bench", "_cli")
