@@ -177,8 +177,9 @@ def test_a_numpy_view_of_pinned_memory_is_that_memory(dev, a, b, x):
     b.copy(x, pinned.array[:N])
     with races():
         b.copy(x, pinned.array[N:])
-    with races():
-        b.call(len, pinned)
+    b.call(len, pinned)  # no access, but a wait for the buffer waits for it
+    pinned.synchronize()
+    write(a, x)
 
 
 def test_wrapped_memory_races_by_its_address(dev, a, b, x):

@@ -108,12 +108,11 @@ def _region_of_array(operand: Any, capture: object) -> Region | None:
     owner, witness = operand, None
     while owner is not None:
         witness = _weakly(owner) or witness
-        owner = owner.obj if type(owner) is memoryview else owner.base if _is_array(owner) else None
+        if isinstance(owner, np.ndarray):
+            owner = owner.base
+        else:
+            owner = owner.obj if type(owner) is memoryview else None
     return Region(BY_ADDRESS, start, stop, exact, witness or _nobody)
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray)
 
 
 def _region_of(operand: object, capture: object) -> Region | None:
@@ -169,20 +168,14 @@ def _operands(call: str, arguments: tuple[Any, ...]) -> _Operands:
         return [(arguments[0], "its destination", True), (arguments[1], "its source", False)]
     if call == "Stream.fill":
         return [(arguments[0], "", True)] if isinstance(arguments[0], rt.Buffer) else []
-    operands: _Operands = []
-    for position, argument in enumerate(arguments[1:], 1):
-        if isinstance(argument, rt.Buffer):
-            reachable = not argument.closed and argument._on_host
-            operands.append((argument, f"argument {position}", False if reachable else None))
-        elif _is_array(argument):
-            operands.append((argument, f"argument {position}", False))
-    return operands
+    # What a callback does with its arguments, if anything, cannot be known.
+    return [(argument, "", None) for argument in arguments[1:] if isinstance(argument, rt.Buffer)]
 
 
 def of_call(call: str, arguments: tuple[Any, ...], capture: object) -> list[Access]:
     """The accesses of a launch, a copy, a fill or a callback. `capture` is the one that it goes into."""
-    kind = {"Stream.launch": "kernel {!r}", "Stream.copy": "a {}", "Stream.fill": "a {}"}
-    work = kind.get(call, "callback {!r}").format(work_name(call, arguments))
+    name = work_name(call, arguments)
+    work = f"kernel {name!r}" if call == "Stream.launch" else f"a {name}"
     site = call_site(SITE_DEPTH)
     accesses = []
     for operand, role, writes in _operands(call, arguments):
