@@ -9,6 +9,8 @@ from rtcore._process cimport in_callback, process
 from rtcore._timeline cimport uses_done, wait_for_uses
 from rtcore._waiting cimport Patience, begin_wait
 
+import threading
+
 import numpy as np
 
 from rtcore._errors import ClosedError, Error
@@ -20,6 +22,7 @@ cdef enum:
 cdef uint64_t MAX_BYTES = (<uint64_t>1 << 63) - 1
 cdef object ndarray = np.ndarray
 cdef dict elements = {}
+cdef object latest_export = threading.local()
 
 
 @cython.final
@@ -261,9 +264,24 @@ cdef class Buffer(Owner):
         return self.array
 
     def __getbuffer__(self, Py_buffer* view, int flags):
+        latest_export.failure = None
         if not self.memory().on_host:
             raise BufferError("device memory has no host view; numpy() copies it, and pinned() has one")
-        PyObject_GetBuffer(self._settled_array(), view, flags)
+        try:
+            array = self._settled_array()
+        except BaseException as error:
+            latest_export.failure = id(self), error
+            raise
+        try:
+            PyObject_GetBuffer(array, view, flags)
+        except ValueError as error:
+            raise BufferError(f"{self.dtype} memory cannot be exported that way: {error}") from None
+
+    def _raise_export_failure(self) -> None:
+        """NumPy drops an error of the buffer protocol, Ctrl-C too, and then calls `__array__`."""
+        failure = vars(latest_export).pop("failure", None)
+        if failure is not None and failure[0] == id(self):
+            raise failure[1]
 
     def __len__(self):
         shape = self.shape

@@ -20,15 +20,16 @@ from rtcore._graph cimport Recording, abandon_dropped, begin_capture
 from rtcore._lifetime cimport Disposer, start_threads
 from rtcore._memory cimport Memory, allocate, memory_info, to_alignment
 from rtcore._observing cimport intercept, intercepting
-from rtcore._process cimport process
+from rtcore._process cimport in_callback, process
 from rtcore._scratch cimport Stack
 from rtcore._temporaries cimport GraphArena
 from rtcore._timeline cimport Capture, borrow_timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
 
 import threading
+import weakref
 
-from rtcore._errors import CaptureError, ClosedError
+from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
@@ -38,6 +39,7 @@ cdef double SYNCHRONIZE_FLUSH_SECONDS = 1.0
 cdef double MEMORY_INFO_FLUSH_SECONDS = 0.05
 cdef int NON_BLOCKING = 1
 cdef object ZERO = 0
+cdef object wrappers = weakref.WeakSet()
 
 
 cdef inline Tags tags_of(object semantic, object key, object subkey):
@@ -204,7 +206,7 @@ cdef class Device(DeviceCore):
             self.check(status, "wrap a stream")
         # All wrappers of one stream share its bookkeeping.
         for known in tuple(self.timelines):
-            if known.native == <void*>handle and known.owners and not known.retired:
+            if known.native == <void*>handle and known.owners and not (known.retired or known.returned):
                 timeline = known
         if timeline is None:
             if status != RT_OK:
@@ -212,6 +214,7 @@ cdef class Device(DeviceCore):
             timeline = borrow_timeline(self, <void*>handle, lender)
         stream.own(timeline)
         stream.device, stream.lender, stream.native_flags = self, lender, flags
+        wrappers.add(stream)
         return stream
 
     def _load(self, program, bytes image not None):
@@ -291,6 +294,27 @@ cdef int refuse_if_capturing(DeviceCore device) except -1:
     return 0
 
 
+cdef int return_to_lender(Stream stream) except -1:
+    """The last wrapper is closing. A waiter or a graph may still own the timeline, but not the stream."""
+    cdef Timeline timeline = <Timeline>stream.resource
+    wrappers.discard(stream)
+    if process.unusual and (process.forked or in_callback()) or process.exiting:
+        return 0
+    if any([(<Stream>other).resource is timeline for other in wrappers]):
+        return 0
+    timeline.turn.take(NULL)
+    try:
+        if timeline.completed < timeline.submitted and not (timeline.returned or timeline.capturing()):
+            timeline.fence()
+        timeline.returned = (
+            timeline.completed >= timeline.submitted or timeline.covering(timeline.submitted) is not None)
+    except Error:
+        pass  # tried again when its last owner lets go
+    finally:
+        timeline.turn.give()
+    return 0
+
+
 cdef object import_argument(Stream stream, object value):
     return classes.import_array(value, stream, False) if is_foreign_array(value) else value
 
@@ -334,6 +358,8 @@ cdef class Stream(Owner):
 
     def _close(self) -> None:
         self.recording = self.stacks = None
+        if self.resource is not None and (<Timeline>self.resource).borrowed:
+            return_to_lender(self)
         self.disown()
         self.lender = None
 

@@ -16,7 +16,16 @@ from conformance.peers import (
     on_gpu_with_a_peer,
     stays_false,
 )
-from conformance.support import Gate, eventually, isolated, kernels, let_releases_happen, replay, second_gpu
+from conformance.support import (
+    Gate,
+    eventually,
+    isolated,
+    kernels,
+    let_releases_happen,
+    press_ctrl_c_during,
+    replay,
+    second_gpu,
+)
 
 peer = pytest.fixture(on_gpu_with_a_peer, name="peer")
 
@@ -279,6 +288,17 @@ def test_host_memory_is_a_python_buffer_once_its_work_is_done(dev, s):
     assert view.tolist() == [[2, 1, 1]]
 
 
+def test_numpy_raises_what_the_wait_raised(dev, s):
+    pinned = dev.pinned(1)
+    with Gate(s):
+        s.call(int, "not a number")
+        s.fill(pinned, 1)
+        press_ctrl_c_during(lambda: np.asarray(pinned))
+    with pytest.raises(ValueError, match="not a number"):
+        np.asarray(pinned)
+    assert np.asarray(pinned).tolist() == [1]
+
+
 def test_a_read_only_buffer_gives_read_only_views(cpu):
     memory = counting(cpu)
     frozen = cpu.wrap(memory.ptr, 4, "int32", readonly=True)
@@ -299,6 +319,8 @@ def test_device_memory_is_no_python_buffer(cuda):
 
 def test_numpy_gets_dtypes_that_the_buffer_protocol_cannot_name(dev):
     pinned = dev.pinned(2, "bfloat16")
+    with pytest.raises(BufferError, match="bfloat16"):
+        memoryview(pinned)
     array = np.asarray(pinned)
     assert (array.dtype, array.ctypes.data) == (pinned.dtype, pinned.ptr)
 

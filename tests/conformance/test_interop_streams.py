@@ -20,6 +20,7 @@ from conformance.peers import (
     stays_false,
 )
 from conformance.support import (
+    Background,
     Gate,
     eventually,
     kernels,
@@ -158,6 +159,23 @@ def test_the_owner_may_destroy_its_stream_once_the_wrapper_is_closed(cuda, peer,
         eventually(lambda: alive() is None)
     assert result.numpy().tolist() == [0, 2, 4, 6]
     cuda.synchronize()
+
+
+@pytest.mark.parametrize("user", ["a waiting thread", "a graph"])
+def test_closing_returns_the_stream_whoever_else_holds_the_wrapper(cuda, peer, user):
+    lent, buffer = DriverStream(cuda), counting(cuda)
+    first, s = cuda.wrap_stream(lent), cuda.wrap_stream(lent)
+    with s.capture(keep=[s] if user == "a graph" else []) as graph:
+        first.close()
+    with Gate(s):
+        s.fill(buffer, 1)
+        waiter = Background(buffer.synchronize if user == "a waiting thread" else int)
+        let_releases_happen()
+        s.close()
+        lent.close()
+    waiter.result()
+    cuda.synchronize()
+    assert (buffer.numpy().tolist(), graph.closed) == ([1] * 4, False)
 
 
 @needs_simulator

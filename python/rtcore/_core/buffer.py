@@ -58,6 +58,7 @@ class Buffer(_buffer.Buffer):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if not self._on_host:
             raise TypeError("device memory does not become a NumPy array by itself; numpy() copies it")
+        self._raise_export_failure()
         array = np.asarray(self._settled_array(), dtype)
         return array.copy() if copy else array
 
