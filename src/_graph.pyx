@@ -1,9 +1,12 @@
 """Captures, graphs and executables."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 
-from rtcore._backend cimport RT_CAPTURE_RELAXED, RT_NOT_SUPPORTED, RT_OK, rt_graph_refusal, rt_graph_visitor
+from rtcore._backend cimport (
+    RT_CAPTURE_RELAXED, RT_NOT_SUPPORTED, RT_OK, rt_backend, rt_graph_refusal, rt_graph_visitor,
+    rt_status_is_fatal,
+)
 from rtcore._callback cimport Callback
 from rtcore._device cimport DeviceCore, classes, new, to_index
 from rtcore._kernel cimport LoadedModule
@@ -144,6 +147,17 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object t
     return recording
 
 
+cdef int end_in_backend(rt_backend* table, void* device, void* stream, void** graph) except? -1 nogil:
+    """Tries again if a failure left the capture open, where it would swallow the stream's later work."""
+    cdef int active = False, status = table.capture_end(device, stream, graph)
+    cdef uint64_t id
+    if status == RT_OK or rt_status_is_fatal(status):
+        return status
+    if table.capture_find(device, stream, &active, &id) == RT_OK and active:
+        return table.capture_end(device, stream, graph)
+    return status
+
+
 cdef int disband(Capture capture) except -1:
     cdef Timeline member
     capture.ended = True
@@ -193,7 +207,7 @@ cdef class Recording:
             capture.ended = True
             try:
                 with nogil:
-                    status = origin.device.table.capture_end(origin.device.native, origin.native, graph)
+                    status = end_in_backend(origin.device.table, origin.device.native, origin.native, graph)
             finally:
                 disband(capture)
         finally:

@@ -220,4 +220,6 @@ class Device(_rt.Device):
         return f"{self.kind}:{self.index}"
 
     def __repr__(self) -> str:
+        if not hasattr(self, "_attributes"):
+            return "<rtcore.Device, not from rt.device()>"
         return f"<rtcore.Device {self} {self._attributes.name!r}>"

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rtcore import _kernel
 from rtcore._core import backends, status
-from rtcore._errors import ClosedError, Error, OutOfMemoryError
+from rtcore._errors import ClosedError, Error
 
 if TYPE_CHECKING:
     from rtcore._compiler.signature import CType, VariableInfo
     from rtcore._core.buffer import Buffer
     from rtcore._core.device import Device
+
+# The statuses with which a driver blames the program. Any other keeps its own message.
+_FAULTS_OF_AN_IMAGE = {200, *range(209, 226), *range(300, 304), status.NOT_FOUND}
 
 
 class KernelAttributes(NamedTuple):
@@ -99,6 +102,8 @@ class Module(_kernel.Module):
             raise
 
     def __repr__(self) -> str:
+        if self.device is None:
+            return "<rtcore.Module, never loaded>"
         state = "closed" if self.closed else f"{len(self._program.kernels)} kernel(s)"
         return f"<rtcore.Module {self._program.name!r} on {self.device}, {state}>"
 
@@ -129,7 +134,7 @@ def load(device: Device, source: object) -> Module:
         module = device._load(program, program.binary)
     except Error as error:
         log = getattr(error, "log", "")
-        if device.kind == "cuda" and error.name and not (error.fatal or isinstance(error, OutOfMemoryError)):
+        if device.kind == "cuda" and error.name and error.code in _FAULTS_OF_AN_IMAGE and not error.fatal:
             error.args = (loading.explain_refusal(program, error.name, backends.driver_version(), log),)
         elif log:
             error.args = (f"{error}\n{log}",)

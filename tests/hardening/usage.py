@@ -1,0 +1,34 @@
+"""What the process holds, measured once everything that was let go of is released."""
+
+import gc
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import simcuda
+
+
+def settle(devices):
+    gc.collect()
+    for dev in devices:
+        dev.synchronize()
+        dev.pinned_allocator.trim()
+        dev.synchronize()
+
+
+def driver_objects(devices):
+    """The simulator's live handles and allocations, by kind. No other driver counts them."""
+    settle(devices)
+    return +simcuda.live_handles() if simcuda.active() else Counter()
+
+
+def process_usage(devices):
+    objects = driver_objects(devices)
+    return {
+        "driver objects": objects.total(),
+        "file descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+        "Python blocks": sys.getallocatedblocks(),
+        "resident KiB": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 10,
+    }
