@@ -26,7 +26,9 @@ class Trace:
     """A trace file, checked against the rules of the trace event format as it is read."""
 
     def __init__(self, path):
-        document = json.loads(path.read_bytes().decode("ascii"), parse_constant=pytest.fail)
+        text = path.read_text("utf-8")
+        assert "\\ud83d" not in text, "Perfetto refuses an escaped surrogate pair"
+        document = json.loads(text, parse_constant=pytest.fail)
         self.events, self.facts = document["traceEvents"], document["otherData"]
         assert self.facts["rtcore_trace_version"] == 1
         names = {(e["name"], e["pid"], e["tid"]): e["args"]["name"] for e in self.having(ph="M")}
@@ -37,13 +39,18 @@ class Trace:
                 event["track"] = names["thread_name", event["pid"], event["tid"]]
                 event["start"] = nanoseconds(event["ts"])
                 event["end"] = event["start"] + nanoseconds(event.get("dur", 0))
-        self.slices = sorted(self.having(ph="X"), key=lambda event: (event["tid"], event["start"]))
+        self.slices = self.having(ph="X", cat="host") + self.having(ph="X", cat="device")
+        self.slices.sort(key=lambda event: (event["tid"], event["start"]))
         for one, following in itertools.pairwise(self.slices):
             assert one["tid"] != following["tid"] or one["start"] < one["end"] <= following["start"]
         heads = {event["id"]: event for event in self.having(ph="f", bp="e")}
         tails = self.having(ph="s")
         assert sorted(heads) == sorted(tail["id"] for tail in tails)
         assert all(tail["start"] < heads[tail["id"]]["start"] for tail in tails)
+        slivers = {(each["tid"], each["start"] + 1) for each in self.having(ph="X", cat="wait")}
+        for tail in self.having(ph="s", cat="wait"):  # Perfetto turns an arrow towards the later slice
+            head = heads[tail["id"]]
+            assert (head["tid"], head["start"]) in slivers and self.around(tail)["start"] < head["start"] - 1
         self.arrows = [(tail["name"], self.around(tail), self.around(heads[tail["id"]])) for tail in tails]
 
     def having(self, **fields):

@@ -11,7 +11,7 @@ from rtcore._observe.spans import Span, Track
 
 FORMAT_VERSION = 1
 # In nanoseconds: room for an arrow to attach strictly inside a slice.
-_SHORTEST_SPAN = 4
+_SHORTEST_SPAN = 8
 
 _Event = dict[str, object]
 
@@ -65,21 +65,32 @@ def _slices(layout: _Layout, span: Span, number: int) -> Iterator[_Event]:
         yield {"ph": "X", **common, "dur": _microseconds(end - start), "args": span.details}
 
 
-def _arrow(layout: _Layout, kind: str, source: Span, target: Span, number: int) -> Iterator[_Event]:
-    if id(source) not in layout.times or target.track.overlaps:
+def _arrow(
+    layout: _Layout, kind: str, source: Span, target: Span, times: tuple[int, int], number: int
+) -> Iterator[_Event]:
+    common = {"name": kind, "cat": kind, "id": number}
+    yield {"ph": "s", **common, **layout.ids[source.track], "ts": _microseconds(times[0])}
+    yield {"ph": "f", "bp": "e", **common, **layout.ids[target.track], "ts": _microseconds(times[1])}
+
+
+def _arrows_into(layout: _Layout, span: Span, numbers: Iterator[int]) -> Iterator[_Event]:
+    start, end = layout.times[id(span)]
+    if span.cause is not None and id(span.cause) in layout.times:
+        tail = layout.times[id(span.cause)][0] + 1
+        if tail <= start:
+            yield from _arrow(layout, "queue", span.cause, span, (tail, start + 1), next(numbers))
+    sources = [source for source in span.awaited if id(source) in layout.times]
+    if not sources or span.track.overlaps:
         return
-    (source_start, source_end), (target_start, target_end) = (
-        layout.times[id(source)],
-        layout.times[id(target)],
-    )
-    if kind == "wait":
-        tail, head = min(source_end, target_end) - 2, target_end - 1
-    else:
-        tail, head = source_start + 1, target_start + 2
-    if source_start < tail < head:
-        common = {"name": kind, "cat": kind, "id": number}
-        yield {"ph": "s", **common, **layout.ids[source.track], "ts": _microseconds(tail)}
-        yield {"ph": "f", "bp": "e", **common, **layout.ids[target.track], "ts": _microseconds(head)}
+    # Perfetto points an arrow at whichever slice starts later, and a wait often starts before the work
+    # that it waits for. So the arrows go to a sliver at its end.
+    ids = layout.ids[span.track]
+    yield {"ph": "X", "name": "released", "cat": "wait", **ids, "ts": _microseconds(end - 3), "dur": 0.002}
+    for source in sources:
+        source_start, source_end = layout.times[id(source)]
+        tail = min(source_end, end) - 4
+        if source_start < tail:
+            yield from _arrow(layout, "wait", source, span, (tail, end - 2), next(numbers))
 
 
 def _events(tracks: Sequence[Track], origin: int) -> Iterator[_Event]:
@@ -91,15 +102,13 @@ def _events(tracks: Sequence[Track], origin: int) -> Iterator[_Event]:
             if id(span) not in layout.times:
                 continue
             yield from _slices(layout, span, next(numbers))
-            if span.cause is not None:
-                yield from _arrow(layout, "queue", span.cause, span, next(numbers))
-            for source in span.awaited:
-                yield from _arrow(layout, "wait", source, span, next(numbers))
+            yield from _arrows_into(layout, span, numbers)
 
 
 def write(file: TextIO, tracks: Sequence[Track], origin: int, facts: Mapping[str, object]) -> None:
     """Writes one event a line. `origin` is the host's time at the start of the trace."""
-    encode = json.JSONEncoder(separators=(",", ":")).encode
+    # Perfetto refuses a file with an escaped surrogate pair, so names stay in UTF-8.
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
     file.write('{"traceEvents":[')
     for index, event in enumerate(_events(tracks, origin)):
         file.write((",\n" if index else "\n") + encode(event))

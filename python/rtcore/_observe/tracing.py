@@ -305,7 +305,7 @@ def trace(path: str | os.PathLike[str], *, max_calls: int = 200_000, timeout: fl
     """
     _check_limits(max_calls, timeout)
     # Opened now, so that a bad path fails before the work. An earlier trace stays until there is a new one.
-    with open(os.fspath(path), "a", encoding="ascii") as file:
+    with open(os.fspath(path), "a", encoding="utf-8") as file:
         tracer, process = _Tracer(max_calls), os.getpid()
         _observing.add_observer(tracer)
         try:
