@@ -129,3 +129,9 @@ def test_a_bad_device_is_refused(client):
             client.upload(ramp(4), device)
     with pytest.raises(ValueError, match="another client"):
         client.upload(ramp(4), pjrt.Client(cpu_device_count=1).devices[0])
+
+
+def test_an_array_is_true_as_its_contents_are(client):
+    assert [bool(client.upload(value)) for value in (False, True, [0.0])] == [False, True, False]
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(client.upload(ramp(4)))

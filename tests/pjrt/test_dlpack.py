@@ -5,10 +5,11 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from pjrt.support import LONG, MATRIX, MLIR_TYPES, doubling, ramp, shut_gate
+from pjrt.support import LONG, MATRIX, MLIR_TYPES, doubling, layout, ramp, shut_gate, tensor, unary
 
 import rtcore as rt
 from conformance.support import Gate, eventually
+from rtcore import pjrt
 
 
 class Producer:
@@ -134,3 +135,37 @@ def test_bad_exports_are_refused(client):
         array.__dlpack__(dl_device=(2, 0))
     with pytest.raises(ValueError, match="stream must be None"):
         array.__dlpack__(stream=5)
+
+
+@pytest.mark.parametrize("count", [4, 1 << 20])
+def test_uploading_a_shared_array_detaches_it_from_its_source(client, count):
+    host = ramp(count)
+    shared = client.from_dlpack(host, copy=False)
+    views = shared, client.from_dlpack(shared), client.from_dlpack(shared, client.devices[1])
+    copies = [client.upload(view, device) for view in views for device in client.devices[:2]]
+    host[:] = -1
+    assert [view.numpy()[-1] for view in views] == [-1] * 3
+    assert [copy.numpy()[-1] for copy in copies] == [count - 1] * 6
+
+
+def test_a_column_major_result_is_shared_with_another_client_in_any_dtype(client):
+    host, other = ramp(2, 3).astype(ml_dtypes.bfloat16), pjrt.Client(cpu_device_count=1)
+    (result,) = client.compile(unary(tensor([2, 3], "bfloat16"), gives=layout([0, 1])))(client.upload(host))
+    imported = [other.from_dlpack(result, copy=False), client.from_dlpack(result, copy=True)]
+    with pytest.raises(ValueError, match="contiguous copy"):
+        other.from_dlpack(Producer(result))
+    result.close()
+    assert [array.numpy().tolist() for array in imported] == [host.tolist()] * 2
+
+
+def test_copy_decides_whether_a_pjrt_array_is_shared(client):
+    array = client.upload(ramp(4))
+    for importer in (client, pjrt.Client(cpu_device_count=1)):
+        copied, shared = (importer.from_dlpack(array, copy=copy) for copy in (True, False))
+        assert address(copied) != address(array) == address(shared)
+
+
+@pytest.mark.parametrize("never", [0, np.False_])
+def test_any_false_value_forbids_a_copy(client, never):
+    with pytest.raises(BufferError, match="multiple of 64"):
+        client.from_dlpack(ramp(5)[1:], copy=never)

@@ -44,7 +44,9 @@ class Array(_pjrt_array.Array):
     """An immutable array on a plugin's device. Its contents may still be on their way."""
 
     __module__ = "rtcore.pjrt"
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_is_view")
+    # Set only where the memory is another library's, and so can change.
+    _is_view: bool
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the contents in C order, once they are ready."""
@@ -69,6 +71,10 @@ class Array(_pjrt_array.Array):
         if copy is False:
             raise ValueError("numpy.asarray copies a pjrt.Array; numpy.from_dlpack shares its memory")
         return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        """Waits, and follows NumPy: only an array of one element has a truth value."""
+        return bool(self.numpy())
 
     def __dlpack_device__(self) -> tuple[int, int]:
         place = place_of(self.device)
@@ -111,8 +117,12 @@ class Array(_pjrt_array.Array):
         return f"<rtcore.pjrt.Array {self._form}{state}>"
 
 
+def is_view(array: Array) -> bool:
+    return getattr(array, "_is_view", False)
+
+
 def upload(source: object, device: Device) -> Array:
-    if isinstance(source, Array) and source.device._is_sibling(device):
+    if isinstance(source, Array) and source.device._is_sibling(device) and not is_view(source):
         return source._share() if source.device is device else _pjrt_transfer.copy_to(source, device)
     host = source.numpy() if isinstance(source, Buffer) else np.asarray(source)
     form = _elements.row_major_form(host.dtype, host.shape)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import rtcore
-from rtcore import _pjrt_transfer
+from rtcore import _pjrt_dlpack, _pjrt_transfer
 from rtcore.pjrt import _array, _elements
 from rtcore.pjrt._array import HOST, Array
 from rtcore.pjrt._errors import PjrtError
@@ -24,12 +24,14 @@ _HOST_ALIGNMENT, _DEVICE_ALIGNMENT = 64, 16
 
 
 class _Memory(NamedTuple):
-    owner: NDArray[Any] | rtcore.Buffer
+    owner: NDArray[Any] | rtcore.Buffer | Array
     place: tuple[int, int]
     address: int
     readonly: bool
     # None where it has gaps, or its bytes are swapped.
     form: Form | None
+    # Keeps the address valid, where the owner alone does not.
+    pin: object = None
 
 
 def _of_numpy(host: NDArray[Any]) -> _Memory:
@@ -44,12 +46,18 @@ def _of_numpy(host: NDArray[Any]) -> _Memory:
 def _describe(source: Any) -> _Memory:
     if isinstance(source, np.ndarray):
         return _of_numpy(source)
+    if isinstance(source, Array):
+        address, pin = _pjrt_dlpack.hold(source)
+        return _Memory(source._share(), source.__dlpack_device__(), address, True, source._form, pin)
     try:
         buffer = rtcore.from_dlpack(source)
-    except ValueError:
+    except ValueError as strided:
         if not hasattr(source, "__dlpack_device__") or source.__dlpack_device__() != HOST:
             raise
-        return _of_numpy(np.from_dlpack(source))  # it is strided
+        try:
+            return _of_numpy(np.from_dlpack(source))
+        except (RuntimeError, BufferError):
+            raise strided from None  # NumPy imports neither bfloat16 nor float8
     buffer.synchronize()
     place = buffer.__dlpack_device__()
     # Through an export, which holds the memory still whatever becomes of the user's buffer.
@@ -70,9 +78,11 @@ def _view(memory: _Memory, device: Device) -> Array | str:
     if memory.address % alignment:
         return f"its address is not a multiple of {alignment}"
     try:
-        return _pjrt_transfer.view(device, memory.form, memory.address, memory.owner, memory.readonly)
+        array = _pjrt_transfer.view(device, memory.form, memory.address, memory, memory.readonly)
     except PjrtError as error:
         return str(error)
+    array._is_view = True
+    return array
 
 
 def from_dlpack(
@@ -80,13 +90,17 @@ def from_dlpack(
 ) -> Array:
     target = devices[0]._sibling(device)
     if isinstance(source, Array) and not copy and source.device in (devices if device is None else [target]):
-        return source._share()
+        twin = source._share()
+        twin._is_view = _array.is_view(source)
+        return twin
     memory = _describe(source)
     if device is None:
         target = next((near for near in devices if _array.place_of(near) == memory.place), target)
     shared = "" if copy else _view(memory, target)
     if isinstance(shared, Array):
         return shared
-    if copy is False:
+    if copy is not None and not copy:
         raise BufferError(f"the array cannot be shared without a copy: {shared}")
+    if isinstance(source, Array) and source.device is target:
+        return _array.upload(source.numpy(), target)  # upload would share what cannot change
     return _array.upload(memory.owner, target)
