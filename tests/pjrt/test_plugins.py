@@ -35,7 +35,9 @@ def test_a_plugin_is_the_same_by_name_and_by_path(plugin, tmp_path):
 
 @pytest.mark.parametrize("count", [1, 3, np.int64(2)])
 def test_options_reach_the_plugin(plugin, count):
-    client = pjrt.Client(cpu_device_count=count, text="é", flag=True, share=0.5, numbers=[1, 2])
+    with pytest.warns(RuntimeWarning, match="ignores text, flag, share, numbers") as caught:
+        client = pjrt.Client(cpu_device_count=count, text="é", flag=True, share=0.5, numbers=[1, 2])
+    assert caught[0].filename == __file__
     assert [(device.id, device.kind) for device in client.devices] == [(i, "cpu") for i in range(count)]
     assert f"{count} device" in repr(client)
 

@@ -13,6 +13,7 @@ from pjrt.support import (
     doubling,
     layout,
     ramp,
+    tensor,
     to_bytecode,
     unary,
 )
@@ -40,6 +41,7 @@ def test_text_bytecode_and_files_compile(client, tmp_path):
     files = {
         "Windows é.mlir": text.replace("\n", "\r\n").encode("utf-8-sig"),
         "redirected.mlir": text.encode("utf-16"),
+        "wide.mlir": text.encode("utf-32"),
         "program.mlirbc": bytecode,
     }
     for name, data in files.items():
@@ -75,6 +77,10 @@ def test_a_plugin_error_has_its_code_and_message_and_pickles(client):
         (bytes(range(256)), "does not parse"),
         (b"ML\xefR", "does not parse"),
         ("model.mlir", "pass a pathlib.Path"),
+        ("my models/latest (2)", "pass a pathlib.Path"),
+        ("HloModule m\nENTRY e { ROOT p = f32[4] parameter(0) }", "is HLO"),
+        (b"\x28\0\0\0 a table, then ML\xefR", r"not serialize\(\)"),
+        (custom_call("lapack_sgetrf_ffi"), "JAX's own linear algebra"),
         ("module {}", "`main` function"),
         (unary("tensor<?xf32>"), "dynamism"),
         (unary("tensor<4xi7>"), "Invalid element type"),
@@ -85,7 +91,7 @@ def test_a_plugin_error_has_its_code_and_message_and_pickles(client):
         (unary(VECTOR, f"%y = func.call @main(%x) : ({VECTOR}) -> {VECTOR}"), "crashes the plugin"),
         (unary("tensor<4000000000000x4000000000000xf32>"), "overflow in static extent"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_bad_program_is_refused(client, program, cause):
     with pytest.raises(pjrt.PjrtError, match=cause) as caught:
@@ -178,6 +184,57 @@ def test_a_collective_is_not_run_on_too_few_replicas(client):
     assert client.compile(all_reduce([0]))(client.upload(ramp(4)))[0].numpy().tolist() == [0, 1, 2, 3]
 
 
+EVERY_REPLICA = "replica_groups = dense<> : tensor<0x0xi64>"
+SUM = """({ ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+  %sum = "stablehlo.add"(%a, %b) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+  stablehlo.return %sum : tensor<f32> })"""
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "attributes", "expected"),
+    [
+        ("all_gather", "", "all_gather_dim = 0", [0, 1, 2, 3] * 4),
+        ("reduce_scatter", SUM, "scatter_dimension = 0", [12]),
+    ],
+    ids=range(2),
+)
+def test_a_collective_that_names_no_groups_needs_the_replicas_of_its_shapes(
+    client, name, body, attributes, expected
+):
+    """On one replica, the plugin leaves most of a gather's result unwritten."""
+    result = tensor([len(expected)])
+    text = f"""func.func @main(%x: {VECTOR}) -> {result} {{
+      %y = "stablehlo.{name}"(%x) {body} {{{attributes}, {EVERY_REPLICA}}} : ({VECTOR}) -> {result}
+      return %y : {result} }}"""
+    for count in (1, 2):
+        with pytest.raises(ValueError, match=f"written for 4 replicas, but num_replicas is {count}"):
+            client.compile(text, num_replicas=count)
+    program = client.compile(text, num_replicas=4)
+    results = program.replicated([[client.upload(ramp(4), device)] for device in program.devices])
+    assert results[3][0].numpy().tolist() == expected
+
+
+def test_replica_groups_may_have_unequal_sizes(client):
+    program = client.compile(all_reduce([0, 1, 2], [3, -1, -1]), num_replicas=4)
+    results = program.replicated([[client.upload(ramp(4), device)] for device in program.devices])
+    assert [result.numpy()[1] for (result,) in results] == [3, 3, 3, 1]
+
+
+def test_the_words_in_a_string_are_not_operations(client):
+    where = 'loc("stablehlo.infeed"("mhlo.num_replicas = 9 // my_hlo.outfeed.py":1:1))'
+    assert client.compile(unary(VECTOR, f"%y = stablehlo.add %x, %x : {VECTOR} {where}")).num_outputs == 1
+
+
+def test_mistakes_in_exporting_from_jax_are_named(client):
+    jax = pytest.importorskip("jax")
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), "float32")
+    exported = jax.export.export(jax.jit(lambda x: x * 2), platforms=["cpu"])(rows)
+    with pytest.raises(TypeError, match=r"pass its mlir_module\(\)"):
+        client.compile(exported)
+    with pytest.raises(rt.CompileError, match="Export it with fixed dimensions"):
+        client.compile(exported.mlir_module())
+
+
 @pytest.fixture(scope="module")
 def serialized(client):
     return client.compile(ADD_AND_SUBTRACT).serialize()
@@ -227,8 +284,13 @@ def test_a_damaged_executable_never_reaches_the_plugin(client, serialized):
         client.load(serialized[:8] + b"\2" + serialized[9:])
     with pytest.raises(pjrt.PjrtError, match=r"client\.load"):
         client.compile(serialized)
-    with pytest.raises(TypeError, match="bytes or a Path"):
-        client.load("saved")
+    with pytest.raises(TypeError, match="bytes or a path"):
+        client.load(None)
+
+
+def test_a_saved_executable_is_named_by_a_string_too(client, serialized, tmp_path):
+    (tmp_path / "saved é").write_bytes(serialized)
+    assert client.load(str(tmp_path / "saved é")).num_outputs == 2
 
 
 def test_an_executable_of_another_plugin_or_processor_is_refused(client, serialized, relay):

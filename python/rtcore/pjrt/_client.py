@@ -29,6 +29,7 @@ class Client:
     def __init__(self, plugin: str | os.PathLike[str] | Plugin = "cpu", **options: object) -> None:
         values = _options.encode(options)
         self._plugin = plugin if isinstance(plugin, Plugin) else Plugin(plugin)
+        _options.warn_of_ignored(options, self._plugin.path.name, self._plugin.api_version)
         self._devices = self._plugin._start_client(values)
         if not self._devices:
             raise refusal(PjrtUnavailableError, Code.NOT_FOUND, f"{self._plugin.path} found no devices.")
@@ -65,13 +66,13 @@ class Client:
             _screening.check_readable(self._plugin.path, code)
         return _executable.build(self._plugin, devices, code, count)
 
-    def load(self, serialized: bytes | bytearray | memoryview | os.PathLike[str]) -> Executable:
+    def load(self, serialized: bytes | bytearray | memoryview | str | os.PathLike[str]) -> Executable:
         """Loads what `Executable.serialize` gave, or a file of it. It is machine code: load only your own."""
         devices = self._open()
-        if isinstance(serialized, os.PathLike):
+        if isinstance(serialized, (str, os.PathLike)):
             serialized = Path(serialized).read_bytes()
         if not isinstance(serialized, (bytes, bytearray, memoryview)):
-            raise TypeError(f"load takes bytes or a Path, not {type(serialized).__name__}")
+            raise TypeError(f"load takes bytes or a path, not {type(serialized).__name__}")
         return _executable.load(self._plugin, devices, bytes(serialized))
 
     def upload(self, array: object, device: Device | None = None) -> Array:

@@ -1,5 +1,6 @@
 """Reading a user's StableHLO, and what to say when a plugin cannot compile it."""
 
+import codecs
 import os
 import re
 from pathlib import Path
@@ -13,7 +14,6 @@ Source = str | bytes | bytearray | memoryview | os.PathLike[str]
 
 BYTECODE_MAGIC = b"ML\xefR"
 
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _PRODUCER = re.compile(rb"StableHLO_v(\d+)\.(\d+)\.(\d+)")
 
 # Field numbers, from XLA's compile_options.proto.
@@ -39,14 +39,18 @@ def read(program: Source) -> bytes:
     elif isinstance(program, os.PathLike):
         code = Path(program).read_bytes()
     else:
-        raise TypeError(f"program must be StableHLO as text, bytes or a Path, not {type(program).__name__}")
+        hint = "; pass its mlir_module()" if hasattr(program, "mlir_module") else ""
+        kind = type(program).__name__
+        raise TypeError(f"program must be StableHLO as text, bytes or a Path, not {kind}{hint}")
     if code.startswith(BYTECODE_MAGIC):
         return code
     if code.startswith(_stored.MAGIC):
         raise _refuse("The program is a serialised executable. Pass it to client.load instead.")
-    if code.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if code.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        code = code.decode("utf-32", "replace").encode()
+    elif code.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         code = code.decode("utf-16", "replace").encode()
-    code = code.removeprefix(_BYTE_ORDER_MARK)
+    code = code.removeprefix(codecs.BOM_UTF8)
     if not code or code.isspace():
         raise _refuse("The program is empty.")
     return code
@@ -60,10 +64,18 @@ def options(num_replicas: int) -> bytes:
 
 def advice(code: bytes, failure: str, attributes: dict[str, Any]) -> str:
     """What to do about a failed compilation."""
-    if re.fullmatch(rb"[^\n{}]{1,4096}\.(mlir|mlirbc|bc|txt|stablehlo)", code):
+    if re.fullmatch(rb"(?=.*[./])[^\0\n{}<]{1,4096}", code):
         return "A string is the program's text. To read a file, pass a pathlib.Path."
+    if re.match(rb"\s*HloModule\b", code):
+        return "The program is HLO. Export it as StableHLO."
+    if not code.startswith(BYTECODE_MAGIC) and b"\0" in code[:64] and BYTECODE_MAGIC in code:
+        return "The data holds StableHLO in a wrapper. From JAX, pass mlir_module() and not serialize()."
+    if re.search(r"tensor<(\d+x)*\?x", failure):
+        return "The program has a dynamic shape. Export it with fixed dimensions, once for each size."
     if re.match(r"No .*(xla\.sdy\.|SPMD)", failure):
         return "The program is partitioned by hand, and rtcore runs one partition. Export it for one device."
+    if re.match(r"No .* (lapack|cusolver)_", failure):
+        return "The program calls JAX's own linear algebra, which no plugin has. Export it without that step."
     if re.match(r"No (FFI handler|registered implementation)", failure):
         return "Register each custom call with client.register_custom_call before compiling."
     if not re.search(r"pars(e|ing)|bytecode|deserializ", failure):

@@ -53,11 +53,6 @@ class Message:
     def message(self, field: int) -> "Message":
         return (self.messages(field) or [Message()])[-1]
 
-    def text(self, field: int) -> str:
-        """Of a field that occurs once."""
-        value = next(self._values(field), 0)
-        return "" if isinstance(value, int) else str(value, "utf-8", "replace")
-
     def integers(self, field: int) -> tuple[int, ...]:
         """Whether packed or not."""
         found = []

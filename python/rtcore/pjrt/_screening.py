@@ -1,29 +1,34 @@
 """Refusing programs that would crash a plugin, hang it, or make it compute something else without a word."""
 
+import math
 import os
 import re
 import signal
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
 from rtcore import _pjrt_trial
-from rtcore.pjrt import _programs
+from rtcore.pjrt import _elements, _programs
 from rtcore.pjrt._errors import Code, PjrtCompileError, PjrtUnsupportedError, refusal
 
 # MLIR's parser recurses, and would overflow a small thread's stack.
 MAX_NESTING = 200
 
-_STRING = rb'"(?:[^"\\\n]++|\\.)*+"?'
-_NOT_STRUCTURE = re.compile(_STRING + rb"|//.*|->|[<>]=")
-_STRING_OR_COMMENT = re.compile(b"(" + _STRING + rb")|//.*")
+# Group 1 is the name of an operation in the generic syntax, the only kind of string that is kept.
+_STRING_OR_COMMENT = re.compile(rb'"(?:((?:stable|m)hlo\.\w+)"(?=\s*\(\s*%)|(?:[^"\\\n]++|\\.)*+"?)|//.*')
+_NOT_STRUCTURE = re.compile(rb"->|[<>]=")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"()[]{}<>"))
 _DEPTH_CHANGE = bytes.maketrans(b"([{<>}])", b"\x01" * 4 + b"\xff" * 4)
 
 _FEEDS = rb"infeed|outfeed"
 _COLLECTIVES = rb"all_reduce|all_gather|all_to_all|reduce_scatter|collective_permute|collective_broadcast"
 _DECLARED_REPLICAS = re.compile(rb"mhlo\.num_replicas\s*=\s*(\d{1,9})")
-_GROUPS = re.compile(rb"replica_groups\s*=\s*dense<[^>]*>\s*:\s*tensor<(\d{1,9})x(\d{1,9})x")
+_GROUPS = re.compile(rb"replica_groups\s*=\s*dense<([^>]*)>\s*:\s*tensor<(\d{1,9})x(\d{1,9})x")
+_RESIZING = re.compile(rb"hlo\.(?:all_gather|reduce_scatter)\b")
+# The types inside a reduction's body are scalars, and do not match.
+_FIRST_SHAPES = re.compile(rb"\(\s*tensor<((?:\d{1,18}x)++)[^()]*+\)\s*->\s*\(?\s*tensor<((?:\d{1,18}x)+)")
 _PAIRS = re.compile(rb"source_target_pairs\s*=\s*dense<([\d\s,\[\]]*)>")
 
 # It ended well, or from outside.
@@ -53,21 +58,37 @@ def _find_operation(code: bytes, names: bytes) -> str | None:
     return found[1].decode() if found else None
 
 
+def _replicas_in_shapes(text: bytes) -> Iterator[int]:
+    """A collective over all replicas names no groups, but a gather or scatter resizes by their number."""
+    position = 0
+    while operation := _RESIZING.search(text, position):
+        shapes = _FIRST_SHAPES.search(text, operation.end())
+        if shapes is None:
+            return
+        sizes = [
+            math.prod(map(int, dims.split(b"x")[:-1][: _elements.MAX_DIMENSIONS])) for dims in shapes.groups()
+        ]
+        yield max(sizes) // max(min(sizes), 1)
+        position = shapes.end()
+
+
 def _replicas_named(text: bytes) -> int:
     counts = [int(count) for count in _DECLARED_REPLICAS.findall(text)]
-    counts += [int(groups) * int(size) for groups, size in _GROUPS.findall(text)]
+    counts += _replicas_in_shapes(text)
+    # Groups of unequal sizes are padded with -1.
+    counts += [int(groups) * int(size) - ids.count(b"-1") for ids, groups, size in _GROUPS.findall(text)]
     counts += [int(end) + 1 for pairs in _PAIRS.findall(text) for end in re.findall(rb"\d{1,9}", pairs)]
     return max(counts, default=1)
 
 
 def check_contents(code: bytes, num_replicas: int) -> None:
-    """XLA checks a program's replicas unless there is one. Then it drops an all_reduce, or aborts."""
+    """XLA checks a program's replicas unless there is one. Then it aborts, or gives wrong values."""
     is_text = not code.startswith(_programs.BYTECODE_MAGIC)
     if is_text:
+        code = _STRING_OR_COMMENT.sub(rb"\1", code)
         if _nesting(code) > MAX_NESTING:
             message = f"The program's brackets nest more than {MAX_NESTING} deep."
             raise refusal(PjrtCompileError, Code.INVALID_ARGUMENT, message)
-        code = _STRING_OR_COMMENT.sub(rb"\1", code)
     if feed := _find_operation(code, _FEEDS):
         message = f"The program has an {feed}, which nothing would serve. Use arguments and results instead."
         raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
