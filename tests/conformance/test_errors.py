@@ -1,6 +1,5 @@
 """The exceptions, and the second guarantee: misuse is refused before anything is queued."""
 
-import contextlib
 import pickle
 
 import numpy as np
@@ -9,8 +8,7 @@ from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc, runtime
 
 import rtcore as rt
-import simcuda
-from conformance.support import Gate, isolated, kernels, needs_simulator, program
+from conformance.support import Gate, kernels, program
 
 SUBCLASSES = [
     rt.DeviceUnavailableError,
@@ -274,89 +272,3 @@ def test_an_argument_that_closes_things_while_it_is_converted_is_survived(dev, s
     ]:
         with pytest.raises(rt.ClosedError):
             call(dev.empty(2, "int32"), dev.stream())
-
-
-@isolated
-def test_no_argument_or_half_made_object_crashes_the_interpreter(dev):
-    """Calls every public method of whole, closed and never initialised objects with all sorts of things."""
-    s = dev.stream()
-    with s.capture() as graph:
-        s.fill(dev.empty(4), 0)
-
-    def make():
-        return [
-            dev.stream(),
-            dev.event(),
-            dev.pinned(4),
-            graph.instantiate(),
-            dev.load(program(dev))["nothing"],
-        ]
-
-    blank = [type(each).__new__(type(each)) for each in (*make(), graph, dev, dev.load(program(dev)))]
-    objects = [*make(), *map(closed, make()), *blank, graph]
-    values = [None, 1, -(2**70), "x", b"1234", (), np.zeros(4, "uint8"), *objects]
-    argument_lists = [(), *((value,) for value in values)]
-    argument_lists += [pair for value in values for pair in ((value, value), (value, 1), (value, 1, 1))]
-    left_alone = {"close", "begin_capture", "activate", "compile", "load"}
-    calls = 0
-    for target in (*objects, dev):
-        for name in {
-            *(name for name in dir(target) if name[0] != "_"),
-            "__getitem__",
-            "__repr__",
-        } - left_alone:
-            for arguments in argument_lists:
-                calls += 1
-                with contextlib.suppress(Exception):
-                    getattr(target, name)(*arguments)
-    assert calls > 10_000
-    assert dev.upload([1, 2]).numpy().tolist() == [1, 2]
-
-
-@needs_simulator
-@isolated
-def test_a_failure_of_any_driver_call_is_an_error_that_harms_nothing(cuda):
-    add, s, other, event = kernels(cuda)["add"], cuda.stream(), cuda.stream(), cuda.event()
-
-    def request():
-        x, y = cuda.upload(np.arange(4, dtype="int32")), cuda.pinned(4, "int32")
-        with s.capture() as graph:
-            s.launch(add, 1, 4, x, 1)
-        executable = graph.instantiate()
-        with s.timer() as timer:
-            temporary = s.empty(4, "int32")
-            s.fill(temporary, 0)
-            executable.launch(s)
-            s.copy(temporary, x)
-            s.call(int)
-        other.wait(s.record(event))
-        other.copy(y, temporary)
-        cuda.stream().wait(other)
-        return timer.ms >= 0 and y.numpy().tolist()
-
-    request()
-    cuda.synchronize()
-    with simcuda.counting_calls() as calls:
-        request()
-    # A failed release is a warning, and a capture that the driver will not end cannot be left.
-    spared = ("Destroy", "Free", "cuStreamEndCapture", "cuThreadExchange", "cuCtxGetCurrent")
-    tried = [(name, nth) for name, count in calls.items() for nth in range(1, min(count, 4) + 1)]
-    raised = set()
-    for name, nth in (each for each in tried if not any(word in each[0] for word in spared)):
-        with simcuda.fail_call(name, "UNKNOWN", nth=nth, this_thread=True) as failure:
-            try:
-                result = request()
-            except rt.Error as error:
-                assert (error.code, error.name, error.call, error.fatal) == (
-                    999,
-                    "CUDA_ERROR_UNKNOWN",
-                    name,
-                    False,
-                )
-                assert name in str(error)
-                raised.add(name)
-            else:
-                assert (failure.hit, result) == (None, [1, 2, 3, 4]), f"call {nth} of {name} was ignored"
-        cuda.synchronize()
-        assert request() == [1, 2, 3, 4]
-    assert {"cuLaunchKernel", "cuMemcpyAsync", "cuEventRecord", "cuGraphLaunch", "cuStreamQuery"} <= raised

@@ -70,7 +70,6 @@ class Misuser:
     def __init__(self, specimens, values):
         self.specimens, self.values = specimens, values
         self.findings = {}
-        self.refused = {}  # the calls that failed with good arguments, and so were not tried in depth
         self.counts = Counter()
         self._diary = os.open("attempt", os.O_WRONLY | os.O_CREAT)
         self._loop = asyncio.new_event_loop()
@@ -99,7 +98,9 @@ class Misuser:
             for use in (repr, str, hash, bool, copy.copy, copy.deepcopy, _through_pickle, _enter):
                 self.attempt(f"{use.__name__} of one that is {state}", use, make())
             if cls.__init__ is not object.__init__:
-                self.try_call(cls.__name__, lambda make=make: make().__init__, f"{state}, again", described=cls)
+                self.try_call(
+                    cls.__name__, lambda make=make: make().__init__, f"{state}, again", described=cls
+                )
 
     def try_attribute(self, call, specimen, name, state):
         self._call = call
@@ -128,8 +129,7 @@ class Misuser:
         if not thoroughly:
             return
         self.counts["calls"] += 1
-        if error is not None:
-            self.refused[call] = error
+        self.counts["calls that took good arguments"] += error is None
         places = [*positional, *named, *(each.name for each in parameters if each.default is not each.empty)]
         for place in dict.fromkeys(places):
             _end_if_stuck()

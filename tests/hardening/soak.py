@@ -38,7 +38,9 @@ class Shared:
     def _executable(self):
         stream = self.dev.stream()
         with stream.capture() as graph:
-            stream.launch(self.kernels["twice"], 1, WIDTH, self._ramp_for_graphs, stream.empty(WIDTH, "int32"))
+            stream.launch(
+                self.kernels["twice"], 1, WIDTH, self._ramp_for_graphs, stream.empty(WIDTH, "int32")
+            )
         return graph.instantiate()
 
     @property
@@ -164,7 +166,13 @@ def run_round(dev, seed, jobs):
 
 
 # Room for what is kept for reuse, and for threads that are just ending.
-SLACK = {"driver objects": 8, "file descriptors": 0, "threads": 2, "Python blocks": 2000, "resident KiB": 8192}
+SLACK = {
+    "driver objects": 8,
+    "file descriptors": 0,
+    "threads": 2,
+    "Python blocks": 2000,
+    "resident KiB": 8192,
+}
 
 
 def growth(samples):
@@ -183,18 +191,24 @@ def soak(devices, *, rounds=4, seconds=0, jobs=60, busy_share=1.0):
         for dev in devices:
             counts += run_round(dev, len(samples), jobs)
         samples.append(process_usage(devices))
-        time.sleep(max(0.0, time.process_time() / busy_share - (time.monotonic() - started)) * (busy_share < 1))
+        time.sleep(
+            max(0.0, time.process_time() / busy_share - (time.monotonic() - started)) * (busy_share < 1)
+        )
     return counts, samples
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seconds", type=float)
-    parser.add_argument("--cpu", type=float, default=1.0, help="the share of a core to use; it rests between rounds")
+    parser.add_argument(
+        "--cpu", type=float, default=1.0, help="the share of a core to use; it rests between rounds"
+    )
     options = parser.parse_args()
     devices = [rt.device("cpu"), rt.device("cuda")]
     counts, samples = soak(devices, seconds=options.seconds, busy_share=options.cpu)
-    print(f"{len(samples)} rounds on each of {devices}, in {time.process_time():.0f} s of CPU:\n{dict(counts)}")
+    print(
+        f"{len(samples)} rounds on each of {devices}, in {time.process_time():.0f} s of CPU:\n{dict(counts)}"
+    )
     for quarter in range(1, 5):
         print(f"At {25 * quarter}%: {samples[len(samples) * quarter // 4 - 1]}")
     sys.exit(f"These grew: {growth(samples)}" if growth(samples) else 0)

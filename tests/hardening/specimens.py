@@ -110,6 +110,7 @@ class Specimens:
             "PoolAllocator.free.ptr": lambda: 0,
             "TrackingAllocator.free.ptr": lambda: 0,
             "Client.compile.program": lambda: doubling(VECTOR),
+            "Comparison.ratio": lambda: 1.0,
             "Comparison.old": lambda: make(bench.Result),
             "Comparison.new": lambda: make(bench.Result),
             "Module.__getitem__.name": lambda: "add",
@@ -130,7 +131,10 @@ class Specimens:
             "Pipeline.infer": lambda: ((), {"x": row(0)}),
             "Pipeline.run": lambda: ((), {"x": row(0)[None]}),
             "Pipeline.run_async": lambda: ((), {"x": row(0)[None]}),
-            "Stream.launch": lambda: ((1.0, dev.empty(4, "f4"), dev.empty(4, "f4"), 0), {}),  # touches nothing
+            "Stream.launch": lambda: (
+                (1.0, dev.empty(4, "f4"), dev.empty(4, "f4"), 0),
+                {},
+            ),  # touches nothing
             "Suite.case": lambda: ((), {"n": [1]}),
             "Suite.run": lambda: ((), {"device": dev, "table": False, "progress": False, "calls": 1}),
             "Work": lambda: ((), {"calls": 1}),
@@ -165,7 +169,9 @@ class Specimens:
 
         states = {"whole": lambda: self.make(cls)}
         if not issubclass(cls, BaseException):
-            states |= {"made by __new__": lambda: cls.__new__(cls), "without __init__": skipping_init}
+            with contextlib.suppress(TypeError):  # a class may refuse that outright
+                cls.__new__(cls)
+                states |= {"made by __new__": lambda: cls.__new__(cls), "without __init__": skipping_init}
         if hasattr(cls, "close"):
             states["closed"] = closed
         return states

@@ -22,7 +22,8 @@ def misuse(dev, module, folder):
         misuser = Misuser(specimens, specimens.bad_values(rt, module))
         misuser.try_module(module)
     print(module.__name__, "on", dev, dict(misuser.counts))
-    print("refused with good arguments:", *(f"{k}: {v!r:.100}" for k, v in misuser.refused.items()), sep="\n  ")
+    # A call that refuses even the good arguments shows little: give Specimens a value for its parameters.
+    assert misuser.counts["calls that took good arguments"] > 0.8 * misuser.counts["calls"]
     assert not misuser.findings, "\n".join(["", *misuser.findings.values()])
     assert dev.upload([1, 2]).numpy().tolist() == [1, 2]
 

@@ -58,13 +58,19 @@ class Program:
         log: str = "",
         target: Mapping[str, str] | None = None,
     ) -> None:
+        kernels, variables = tuple(kernels), tuple(variables)
+        described = all(isinstance(each, KernelInfo) for each in kernels) and all(
+            isinstance(each, VariableInfo) for each in variables
+        )
+        if not (described and isinstance(name, str) and isinstance(log, str)):
+            raise TypeError("programs come from Compiler.compile and Program.load")
         fields = {
-            "binary": bytes(binary),
+            "binary": binary if type(binary) is bytes else bytes(memoryview(binary)),
             "arch": architectures.checked(arch),
             "name": name,
             "log": log,
-            "_kernel_infos": tuple(kernels),
-            "_variable_infos": tuple(variables),
+            "_kernel_infos": kernels,
+            "_variable_infos": variables,
             "_target": MappingProxyType(dict(target or {})),
         }
         for field, value in fields.items():
@@ -128,7 +134,7 @@ class Program:
         return container.pack(self._describe(), self.binary)
 
     def __setstate__(self, state: bytes) -> None:
-        program = self._from_bytes(state, "The pickle")
+        program = self._from_bytes(bytes(memoryview(state)), "The pickle")
         for field in self.__slots__:
             if field != "__weakref__":
                 object.__setattr__(self, field, getattr(program, field))

@@ -21,10 +21,10 @@ _LEGACY_STREAM, _PER_THREAD_STREAM, _NO_ORDERING = 1, 2, -1
 
 
 def dlpack_device(buffer: Buffer) -> tuple[int, int]:
-    device = buffer.device
+    on_host, device = buffer._on_host, buffer.device
     if device.kind == "cuda":
-        return (_CUDA_HOST, 0) if buffer._on_host else (_CUDA, device.index)
-    if not buffer._on_host:
+        return (_CUDA_HOST, 0) if on_host else (_CUDA, device.index)
+    if not on_host:
         raise BufferError(f"DLPack has no device type for {device}")
     return _CPU, 0
 
@@ -85,7 +85,7 @@ def to_dlpack(
 
 
 def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
-    if buffer.device.kind != "cuda":
+    if buffer.device is None or buffer.device.kind != "cuda":
         raise AttributeError(f"memory of {buffer.device} has no __cuda_array_interface__")
     dtype = buffer.dtype
     interface = {

@@ -38,6 +38,10 @@ class Comparison:
     ratio: float
     interval: tuple[float, float] | None
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.old, Result) and isinstance(self.new, Result)):
+            raise TypeError("a Comparison is of two bench.Result, and comes from bench.compare")
+
     def __str__(self) -> str:
         return f"{self.new.label}: {self.verdict}, {_change(self.ratio)} ({_span(self.interval)})"
 
@@ -60,6 +64,10 @@ class Comparisons:
     missing: Sequence[Result]
     added: Sequence[Result]
     notes: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(each, Comparison) for each in self.comparisons):
+            raise TypeError("comparisons must be a list of bench.Comparison, as bench.compare makes")
 
     def __len__(self) -> int:
         return len(self.comparisons)
