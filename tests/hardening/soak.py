@@ -1,12 +1,15 @@
-"""Eight threads share streams, buffers, a graph and a pipeline, while others close them and collect garbage."""
+"""Eight threads share streams, buffers, graphs and a pipeline, which others close and collect."""
 
 import argparse
 import asyncio
 import gc
+import itertools
+import math
 import random
 import sys
 import threading
 import time
+from array import array
 from collections import Counter
 
 import numpy as np
@@ -17,6 +20,7 @@ from conformance import pipeline_model
 from conformance.support import PATIENCE, Background, kernels
 
 WORKERS = 8
+JOBS_IN_A_ROUND = 60  # for each worker
 WIDTH = 8
 RAMP = np.arange(WIDTH, dtype="int32")
 
@@ -36,18 +40,10 @@ class Shared:
         return self.dev.upload(RAMP)
 
     def _executable(self):
-        stream = self.dev.stream()
+        stream, ramp = self.dev.stream(), self._ramp()
         with stream.capture() as graph:
-            stream.launch(
-                self.kernels["twice"], 1, WIDTH, self._ramp_for_graphs, stream.empty(WIDTH, "int32")
-            )
+            stream.launch(self.kernels["twice"], 1, WIDTH, ramp, stream.empty(WIDTH, "int32"))
         return graph.instantiate()
-
-    @property
-    def _ramp_for_graphs(self):
-        ramp = self.dev.pinned(WIDTH, "int32")
-        ramp.array[:] = RAMP
-        return ramp
 
     def get(self, kind, chance):
         return self.objects[kind, 0 if kind == "pipeline" else chance.randrange(2)]
@@ -120,10 +116,10 @@ def infer(shared, chance, loop):
 JOBS = (launch, hand_over, replay, use_scratch_and_await, export, run, infer)
 
 
-def work(shared, seed, jobs):
+def work(shared, seed):
     chance, loop, counts = random.Random(seed), asyncio.new_event_loop(), Counter()
     try:
-        for job in chance.choices(JOBS, k=jobs):
+        for job in chance.choices(JOBS, k=JOBS_IN_A_ROUND):
             try:
                 job(shared, chance, loop)
                 counts[job.__name__] += 1
@@ -143,7 +139,7 @@ def disturb(action, seed, done):
     return count
 
 
-def run_round(dev, seed, jobs):
+def run_round(dev, seed):
     """Returns how often each thing happened."""
     shared, done, default = Shared(dev), threading.Event(), dev.allocator
 
@@ -155,7 +151,7 @@ def run_round(dev, seed, jobs):
 
     actions = {"replacements": shared.replace, "collections": collect}
     disturbers = {name: Background(disturb, action, seed, done) for name, action in actions.items()}
-    workers = [Background(work, shared, seed * WORKERS + index, jobs) for index in range(WORKERS)]
+    workers = [Background(work, shared, seed * WORKERS + index) for index in range(WORKERS)]
     try:
         counts = sum((worker.result() for worker in workers), Counter())
     finally:
@@ -175,43 +171,43 @@ SLACK = {
 }
 
 
-def growth(samples):
-    """What is higher all through the last quarter of the samples than anywhere in the second."""
-    quarter = max(1, len(samples) // 4)
-    early, late = samples[quarter : 2 * quarter], samples[-quarter:]
-    rises = {name: min(each[name] for each in late) - max(each[name] for each in early) for name in SLACK}
+def growth(history):
+    """What is higher all through the last quarter of the run than anywhere in the second."""
+    rises = {}
+    for name, samples in history.items():
+        quarter = len(samples) // 4
+        rises[name] = min(samples[-quarter:]) - max(samples[quarter : 2 * quarter])
     return {name: rise for name, rise in rises.items() if rise > SLACK[name]}
 
 
-def soak(devices, *, rounds=4, seconds=0, jobs=60, busy_share=1.0):
-    """Runs rounds until both limits are met. Returns the counts, and the usage after each round."""
+def soak(devices, *, rounds=4, seconds=0, cores=math.inf):
+    """Runs rounds until both limits are met. Returns the counts, and each measure after each round."""
     sys.setswitchinterval(1e-4)
-    counts, samples, started = Counter(), [], time.monotonic()
-    while len(samples) < rounds or time.monotonic() - started < seconds:
+    counts, started = Counter(), time.monotonic()
+    history = {name: array("q") for name in SLACK}  # a list of ints would itself be seen to grow
+    for seed in itertools.count():
+        if seed >= rounds and time.monotonic() - started >= seconds:
+            return counts, history
         for dev in devices:
-            counts += run_round(dev, len(samples), jobs)
-        samples.append(process_usage(devices))
-        time.sleep(
-            max(0.0, time.process_time() / busy_share - (time.monotonic() - started)) * (busy_share < 1)
-        )
-    return counts, samples
+            counts += run_round(dev, seed)
+        for name, amount in process_usage(devices).items():
+            history[name].append(amount)
+        time.sleep(max(0.0, time.process_time() / cores - (time.monotonic() - started)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seconds", type=float)
-    parser.add_argument(
-        "--cpu", type=float, default=1.0, help="the share of a core to use; it rests between rounds"
-    )
+    parser.add_argument("--cores", type=float, default=math.inf, help="rest between rounds, to use no more")
     options = parser.parse_args()
     devices = [rt.device("cpu"), rt.device("cuda")]
-    counts, samples = soak(devices, seconds=options.seconds, busy_share=options.cpu)
-    print(
-        f"{len(samples)} rounds on each of {devices}, in {time.process_time():.0f} s of CPU:\n{dict(counts)}"
-    )
-    for quarter in range(1, 5):
-        print(f"At {25 * quarter}%: {samples[len(samples) * quarter // 4 - 1]}")
-    sys.exit(f"These grew: {growth(samples)}" if growth(samples) else 0)
+    counts, history = soak(devices, seconds=options.seconds, cores=options.cores)
+    print(f"{len(history['threads'])} rounds on each of {devices}, in {time.process_time():.0f} s of CPU.")
+    print(dict(counts))
+    for name, samples in history.items():
+        medians = [int(np.median(quarter)) for quarter in np.array_split(samples, 4)]
+        print(f"{name}, the median of each quarter: {medians}")
+    sys.exit(f"These grew: {growth(history)}" if growth(history) else 0)
 
 
 if __name__ == "__main__":
