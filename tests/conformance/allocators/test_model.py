@@ -1,16 +1,16 @@
 """Random programs against a plain model: no overlap, no lost byte, and exact accounts."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -62,7 +62,14 @@ class Graph:
 
 
 def with_views(method):
-    return precondition(lambda self: self.views)(method)
+    """Not a precondition: whether an allocation fits under a limit depends on timing, and draws must not."""
+
+    @functools.wraps(method)
+    def guarded(self, *arguments, **options):
+        if self.views:
+            method(self, *arguments, **options)
+
+    return guarded
 
 
 class Machine(RuleBasedStateMachine):
@@ -127,22 +134,22 @@ class Machine(RuleBasedStateMachine):
         self.views.append(View(buffer, memory, 0))
         self.peak = max(self.peak, sum(memory.contents.size for memory in self.memories()))
 
-    @with_views
     @rule(index=picks, share=st.sampled_from([0, 0.3, 0.5]))
+    @with_views
     def view(self, index, share):
         whole = self.pick(index)
         start = int(whole.buffer.nbytes * share)
         self.views.append(View(whole.buffer[start:], whole.memory, whole.start + start))
 
-    @with_views
     @rule(index=picks, stream=streams, value=values)
+    @with_views
     def write(self, index, stream, value):
         view = self.pick(index)
         self.ordered(stream, view.memory).fill(view.buffer, value)
         view.expected[:] = value
 
-    @with_views
     @rule(to=picks, source=picks, stream=streams, through_scratch=st.booleans())
+    @with_views
     def copy(self, to, source, stream, through_scratch):
         to, source = self.pick(to), self.pick(source)
         size = min(to.buffer.nbytes, source.buffer.nbytes)
@@ -158,8 +165,8 @@ class Machine(RuleBasedStateMachine):
             stream.copy(to.buffer[:size], source.buffer[:size])
         to.expected[:size] = source.expected[:size].copy()
 
-    @with_views
     @rule(index=picks, stream=streams, then_close=st.booleans())
+    @with_views
     def read_later(self, index, stream, then_close):
         view = self.pick(index)
         snapshot = self.dev.pinned(view.buffer.nbytes)
@@ -168,8 +175,8 @@ class Machine(RuleBasedStateMachine):
         if then_close:
             self.close(index)
 
-    @with_views
     @rule(index=picks, stream=streams, value=values)
+    @with_views
     def capture(self, index, stream, value):
         view, stream = self.pick(index), self.streams[stream]
         try:
@@ -184,9 +191,10 @@ class Machine(RuleBasedStateMachine):
         self.graphs.append(Graph(graph.instantiate(), view.memory, view.expected, value))
         view.memory.fixed_at = view.origin
 
-    @precondition(lambda self: self.graphs)
     @rule(index=picks, stream=streams, then_close=st.booleans())
     def replay(self, index, stream, then_close):
+        if not self.graphs:
+            return
         graph = self.graphs[index % len(self.graphs)]
         stream = self.ordered(stream, graph.memory)
         stream.wait(self.launcher or stream)  # they share temporaries
@@ -196,8 +204,8 @@ class Machine(RuleBasedStateMachine):
             del self.graphs[index % len(self.graphs)]
             graph.executable.close()
 
-    @with_views
     @rule(index=picks)
+    @with_views
     def lock_or_unlock(self, index):
         view = self.pick(index)
         if view in view.memory.locks:
@@ -208,8 +216,8 @@ class Machine(RuleBasedStateMachine):
             view.memory.locks.append(view)
             view.memory.fixed_at = view.origin
 
-    @with_views
     @rule(index=picks)
+    @with_views
     def close(self, index):
         view = self.pick(index)
         if view in view.memory.locks:
@@ -223,6 +231,26 @@ class Machine(RuleBasedStateMachine):
         self.upstream.fail = {len(self.upstream.calls) + 1: MemoryError} if failing else {}
         assert getattr(self.pool, method)() == before - self.pool.reserved_bytes
         self.upstream.fail = {}
+
+    @rule(size=sizes, stream=streams, other=streams, in_order=st.booleans(), value=values)
+    def reuse_at_once(self, size, stream, other, in_order, value):
+        """The other rules seldom line up to free busy memory and ask for the same size."""
+        count = len(self.views)
+        self.allocate(size, 64, stream, True, True, KEYS[0], value)
+        if len(self.views) > count:
+            self.read_later(count, stream, True)
+            self.allocate(size, 64, other, in_order, True, KEYS[1], value ^ 1)
+            self.streams[other].synchronize()
+
+    @rule(stream=streams, value=values, closed=picks)
+    @with_views
+    def compact_under_work(self, stream, value, closed):
+        self.close(closed)
+        self.dev.synchronize()
+        for index in range(len(self.views)):
+            self.write(index, stream, value)
+        self.pool.compact()
+        self.read_everything()
 
     @rule()
     def read_everything(self):
@@ -279,5 +307,6 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("limit", [None, 4 * BLOCK])
 def test_random_programs_match_the_model(dev, base, limit):
     run_state_machine_as_test(
-        lambda: Machine(dev, base, limit), settings=settings(max_examples=30, stateful_step_count=40)
+        lambda: Machine(dev, base, limit),
+        settings=settings(max_examples=50, stateful_step_count=40, phases=[Phase.generate]),
     )
