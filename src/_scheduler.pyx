@@ -248,6 +248,8 @@ cdef class Slot:
         try:
             finished = self.launch(patience)
         except BaseException as error:
+            if not isinstance(error, Exception):  # Ctrl-C, in an observer's Python code
+                self.scheduler.end(<Request>self.members[0].request, error, &self.scheduler.counts.cancelled)
             self.answer(error)
             finished = False
         if not finished:
