@@ -127,6 +127,10 @@ def is_foreign(Memory memory not None) -> bool:
     return type(memory).__name__ == "Foreign"
 
 
+def semantic_of(Memory memory not None):
+    return memory.semantic
+
+
 def memory_viewed_by(array):
     return memory_behind(array)
 

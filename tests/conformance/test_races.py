@@ -11,7 +11,16 @@ import numpy as np
 import pytest
 
 import rtcore as rt
-from conformance.support import Background, Gate, eventually, kernels, on_thread, run_python, second_gpu
+from conformance.support import (
+    Background,
+    Gate,
+    eventually,
+    kernels,
+    let_releases_happen,
+    on_thread,
+    run_python,
+    second_gpu,
+)
 
 N = 8
 
@@ -149,6 +158,16 @@ def test_bad_arguments_get_their_usual_errors(dev, a, x):
             call()
 
 
+def test_memory_that_is_shared_on_purpose_is_left_alone_but_can_be_waited_for(dev, a, b, x):
+    shared = dev.pinned(N, "int32", semantic="concurrent")
+    write(a, x)
+    a.fill(shared, 0)
+    b.fill(shared[1:], 0)
+    b.copy(shared.array, np.zeros(N, "int32"))
+    shared.synchronize()
+    write(b, x)
+
+
 def test_host_arrays_race_by_their_bytes(dev, a, b, x):
     host, y = np.zeros((2, N), "int32"), dev.zeros(N, "int32")
     a.copy(host[0], x)
@@ -191,6 +210,33 @@ def test_wrapped_memory_races_by_its_address(dev, a, b, x):
     half.synchronize()
     write(a, whole)
     a.synchronize()
+
+
+class Foreign:
+    """Another library's array."""
+
+    def __init__(self, source):
+        self.source, self.__dlpack_device__ = source, source.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.source.__dlpack__(**options)
+
+
+def test_another_librarys_array_races_even_once_its_work_is_over(cpu):
+    a, b, array = cpu.stream(), cpu.stream(), Foreign(np.zeros(N, "int32"))
+    a.fill(array, 1)
+    eventually(lambda: array.source.all())
+    let_releases_happen()
+    with races():
+        b.fill(array, 2)
+
+
+def test_an_export_and_an_import_order_the_work_before_them(dev, a, b, x):
+    y = dev.zeros(N, "int32")
+    write(a, y)
+    write(a, x)
+    b.fill(Foreign(x), 0)
+    write(b, y)
 
 
 def test_a_wait_for_a_variable_is_a_wait_for_its_modules_kernels(dev, a, b, x):

@@ -13,6 +13,7 @@ from rtcore import _insight, _transfer
 from rtcore._observe.naming import Place, call_site, work_name
 
 SITE_DEPTH = 3
+SHARED_ON_PURPOSE = "concurrent"
 # Host arrays and other libraries' memory have no allocation to go by, so they go by address.
 BY_ADDRESS = object()
 
@@ -76,6 +77,8 @@ def _while_owned(memory: object) -> Witness:
 
 
 def _region_in(memory: object, offset: int, size: int, capture: object) -> Region:
+    if _insight.semantic_of(memory) == SHARED_ON_PURPOSE:
+        return _use_of(memory).region
     # A pool's or a scratch stack's pieces are spaces of their own, as those allocators order each reuse.
     if _insight.is_foreign(memory):
         start = _insight.extent_of(memory)[0] + offset
