@@ -64,7 +64,7 @@ def race_error(first: Queued, second: Queued, in_capture: bool) -> rt.RaceError:
     if any(queued.access.writes and queued.access.role.startswith("argument") for queued in (first, second)):
         lines.append(
             "If a kernel only reads, declare its pointer const. If it uses only a part, pass a view. Memory "
-            f"that is shared on purpose, as through atomics, is allocated with semantic={SHARED_ON_PURPOSE!r}."
+            f"that is shared on purpose, as through atomics, needs semantic={SHARED_ON_PURPOSE!r}."
         )
     if first.launch_site is not None and second.launch_site is not None:
         lines.append("Executables that share temporaries must not run at once.")
