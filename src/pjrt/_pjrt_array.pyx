@@ -101,12 +101,16 @@ cdef class Array:
     @property
     def shape(self):
         """Its dimensions."""
-        return self._form.shape
+        if self.form is None:
+            self.open()
+        return self.form.shape
 
     @property
     def dtype(self):
         """Its element type, as a NumPy dtype."""
-        return self._form.dtype
+        if self.form is None:
+            self.open()
+        return self.form.dtype
 
     @property
     def nbytes(self):
