@@ -239,6 +239,13 @@ def test_an_export_and_an_import_order_the_work_before_them(dev, a, b, x):
     write(b, y)
 
 
+def test_dlpack_orders_rtcores_own_buffers_and_their_copies(a, b, x):
+    write(a, x)
+    with b:
+        write(b, rt.from_dlpack(x))
+    assert x.__dlpack__(copy=True) is not None
+
+
 def test_a_wait_for_a_variable_is_a_wait_for_its_modules_kernels(dev, a, b, x):
     source = """__device__ int count;
         extern "C" __global__ void mark(int* x) { *x = ++count; }"""

@@ -214,21 +214,24 @@ class _Checker:
     # Other libraries
 
     def export(self, call: str, buffer: rt.Buffer, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        with self._lock:
-            moments = self._awaited(buffer)
-        result = proceed()
-        with self._lock:
-            for moment in moments:
+        with self._lock:  # first, as an export may queue a copy on the consumer's stream
+            for moment in self._awaited(buffer):
                 self._outside.follow(moment)
-        return result
+        return proceed()
 
     def import_(self, call: str, stream: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        buffer = proceed()
-        stream = stream or (current.stream_on(buffer.device) if isinstance(buffer, rt.Buffer) else None)
+        source = arguments[0]
         with self._lock:
-            accesses.note_source(buffer, arguments[0])
-            if (place := self._place(stream)) is not None and place[0] is self._process:
-                place[1].follow(self._outside.now())
+            moments = self._awaited(source) if isinstance(source, rt.Buffer) else []
+        buffer = proceed()
+        if not isinstance(buffer, rt.Buffer):
+            return buffer
+        with self._lock:
+            accesses.note_source(buffer, source)
+            place = self._place(stream or current.stream_on(buffer.device))
+            if place is not None and place[0] is self._process:
+                for moment in (*moments, self._outside.now()):
+                    place[1].follow(moment)
         return buffer
 
     # Graphs
