@@ -115,6 +115,7 @@ cdef class Temporaries:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self.arena is None
 
     def close(self) -> None:

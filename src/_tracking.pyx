@@ -98,6 +98,7 @@ cdef Scope new_scope(object key, object subkey):
 
 cdef class TrackingAllocator(Allocator):
     cdef readonly Allocator upstream
+    """The allocator that its memory comes from."""
     cdef readonly object _current
     cdef readonly dict _tallies  # by (key, subkey, semantic), each of which may be ANY
     cdef dict accounts

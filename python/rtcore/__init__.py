@@ -5,6 +5,7 @@ Importing it starts nothing. Begin with `rtcore.device()`.
 
 import typing as _typing
 
+from rtcore._core import registry as _registry
 from rtcore._core import wiring as _wiring
 from rtcore._core.allocators import Allocator, PoolAllocator, Temporaries, TrackingAllocator
 from rtcore._core.backends import register_backend
@@ -112,4 +113,13 @@ if not _typing.TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
 
+def _check_races_if_asked() -> None:
+    from importlib import import_module
+    from os import environ
+
+    if environ.get("RTCORE_CHECK_RACES", "").strip() not in ("", "0"):
+        import_module("rtcore._observe.races").check_races_from_now_on()
+
+
 _wiring.connect()
+_registry.before_first_device.append(_check_races_if_asked)

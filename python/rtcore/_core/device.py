@@ -57,9 +57,12 @@ class Device(_rt.Device):
     _default_stream: Stream
     _dispatcher: dispatchers.ThreadDispatcher | None
 
+    def __new__(cls, *arguments: object, **options: object) -> Self:
+        raise TypeError("devices come from rt.device()")
+
     @classmethod
     def _create(cls, backend: Backend, index: int) -> Self:
-        device = cls.__new__(cls)
+        device = super().__new__(cls)
         device._open(backend, index)
         info = device._describe()
         info["name"] = info["name"].decode(errors="replace")
@@ -177,7 +180,7 @@ class Device(_rt.Device):
     def upload(self, array: object, **options: Any) -> Buffer:
         """A new buffer with an array's shape, dtype and values. It takes `empty`'s options, and waits."""
         array = as_operand(array)
-        source = array if isinstance(array, Buffer) else _transfer.as_array(array)
+        source = array.view() if isinstance(array, Buffer) else _transfer.as_array(array)
         current.blocking_stream(self)
         dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
         buffer = self.empty(source.shape, dtype, **options)
@@ -220,6 +223,4 @@ class Device(_rt.Device):
         return f"{self.kind}:{self.index}"
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_attributes"):
-            return "<rtcore.Device, not from rt.device()>"
         return f"<rtcore.Device {self} {self._attributes.name!r}>"

@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from rtcore._errors import ClosedError
 
@@ -73,15 +73,23 @@ class ThreadDispatcher(Dispatcher):
 
     __module__ = "rtcore"
 
+    _pool: object | None
+    # These serve the methods below, which are for subclasses and direct calls.
+    _lock: threading.Lock
+    _workers: ThreadPoolExecutor | None
+    _unsynced: list[Future[object]]
+
+    def __new__(cls, *arguments: object, **options: object) -> Self:
+        dispatcher = super().__new__(cls)
+        dispatcher._lock, dispatcher._unsynced = threading.Lock(), []
+        dispatcher._workers = dispatcher._pool = None
+        return dispatcher
+
     def __init__(self, threads: int | None = None) -> None:
         from rtcore import _cpu
 
         self.threads = len(os.sched_getaffinity(0)) if threads is None else _checked_threads(threads)
-        self._pool: object | None = _cpu.thread_pool(self.threads)
-        # The methods below serve subclasses and direct calls.
-        self._lock = threading.Lock()
-        self._workers: ThreadPoolExecutor | None = None
-        self._unsynced: list[Future[object]] = []
+        self._pool = _cpu.thread_pool(self.threads)
 
     @property
     def closed(self) -> bool:
@@ -132,7 +140,7 @@ def executor_for(dispatcher: Dispatcher) -> object:
         raise TypeError(f"dispatcher must be an rt.Dispatcher, not {type(dispatcher).__name__}")
     if isinstance(dispatcher, ThreadDispatcher):
         if dispatcher.closed:
-            raise ClosedError("The dispatcher is closed.")
+            raise ClosedError("The dispatcher is closed, or ThreadDispatcher.__init__ never ran on it.")
         if _inherits_all(dispatcher, ThreadDispatcher):
             return dispatcher._pool
     if _inherits_all(dispatcher, InlineDispatcher):

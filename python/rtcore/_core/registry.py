@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Callable
 from typing import Literal, overload
 
 from rtcore._core import backends, current
@@ -14,6 +15,8 @@ from rtcore._process import check_usable, is_forked
 _SPEC = re.compile(rf"({backends.KIND.pattern})(?::([0-9]{{1,9}}))?")
 _opened: dict[tuple[str, int], Device] = {}
 _warned_of_fallback = False
+# Higher layers add what must happen before any work can be queued.
+before_first_device: list[Callable[[], None]] = []
 
 
 @overload
@@ -78,10 +81,8 @@ def _open(kind: str, index: int) -> Device:
         raise DeviceUnavailableError(f"There is no {kind}:{index}: {cause}. rt.devices() lists the devices.")
     with backends.lock:
         if (kind, index) not in _opened:
-            if not _opened and os.environ.get("RTCORE_CHECK_RACES", "").strip() not in ("", "0"):
-                from rtcore._observe.races import check_races_from_now_on
-
-                check_races_from_now_on()
+            while before_first_device:
+                before_first_device.pop()()
             try:
                 _opened[kind, index] = Device._create(backend, index)
             except Error as error:

@@ -50,7 +50,7 @@ class Stream(_rt.Stream):
 
     @property
     def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
-        if self.device.kind != "cuda":
+        if self.device is None or self.device.kind != "cuda":
             raise AttributeError(f"a stream of {self.device} has no __cuda_stream__")
         return lambda: (0, self.handle)
 
@@ -121,6 +121,8 @@ class Timer:
     __slots__ = ("_end", "_start", "_stream")
 
     def __init__(self, stream: Stream) -> None:
+        if not isinstance(stream, Stream):
+            raise TypeError(f"a timer takes a stream, not {type(stream).__name__}")
         self._stream = stream
         self._start: Event | None = None
         self._end: Event | None = None
