@@ -99,7 +99,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     callback.function, callback.arguments, callback.runs = function, arguments, deque()
     callback.calls_per_run, callback.run = max(parallelism, <uint64_t>1), (timeline, 0)
     buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
-    # A buffer counts one byte: enough for an allocation to wait for it, too little for weights to stall calls.
+    # A buffer counts one byte: an allocation then waits for it, and weights do not stall later calls.
     cdef Keep kept = keep(device, callback, host_bytes(arguments) + len(buffers))
     try:
         timeline.enter()

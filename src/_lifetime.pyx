@@ -322,6 +322,7 @@ cdef class Ticket:
 
 cdef void* keep_until_called(object payload) except NULL:
     """Keeps `payload` until `stop_keeping` gets the result, which any thread may do without the GIL."""
+    reaper.start()  # a program that uses only PJRT has opened no device
     cdef Ticket ticket = Ticket.__new__(Ticket)
     ticket.payload, ticket.link.owner = payload, <void*>ticket
     Py_INCREF(ticket)  # the call may come after the interpreter has gone

@@ -534,21 +534,28 @@ cdef int wait_for_uses(Resource resource, Patience* patience) except -1:
     cdef Timeline timeline
     probe(resource.device)
     uses = resource.uses()
+    cdef tuple told = ()  # before this wait began: those that are under way together all raise
+    for timeline, _ in uses:
+        if has_told(timeline, resource):
+            told += (timeline,)
     for timeline, count in uses:
         timeline.wait(count, patience)
     for timeline, count in uses:
-        report_to_user(timeline, count, resource)
+        report_to_user(timeline, count, resource, timeline in told)
     return 0
 
 
-cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource) except -1:
+cdef inline bint has_told(Timeline timeline, Resource resource) except -1:
+    return timeline.told is not None and resource in timeline.told
+
+
+cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource, bint told) except -1:
     """Each resource whose work a fault dropped says so once, whoever else has been told."""
     cdef bint dropped = timeline.fault is not None and count >= timeline.fault_count
     if dropped:
-        dropped = resource not in timeline.told
         timeline.told.add(resource)
     timeline.report(count)
-    if dropped and timeline.fault is not None:
+    if dropped and not told and timeline.fault is not None:
         timeline.raise_fault()
     return 0
 
@@ -562,7 +569,7 @@ cdef bint uses_done(Resource resource) except -1:
             timeline.collect()
             timeline.device.check_usable()
             if timeline.fault is not None:
-                report_to_user(timeline, count, resource)
+                report_to_user(timeline, count, resource, has_told(timeline, resource))
         else:
             done = False
     return done

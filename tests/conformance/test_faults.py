@@ -1,6 +1,7 @@
 """Kernels that crash. A CUDA fault lasts until exit, so each of those tests has its own process."""
 
 import pickle
+import time
 import weakref
 
 import numpy as np
@@ -159,6 +160,26 @@ def test_results_that_a_cpu_fault_dropped_are_never_read_as_good(cpu, captured):
         assert_faults(result.numpy)
         rt.copy(result, b"\2")
         assert result.numpy()[0] == 2
+
+
+def test_every_thread_that_waits_for_a_dropped_result_is_told(cpu):
+    class Timeout(float):
+        """A wait compares it as it begins."""
+
+        def __gt__(self, other):
+            begun.append(self)
+            return float(self) > other
+
+    s, result, begun = cpu.stream(), cpu.zeros(1), []
+    with Gate(s):
+        s.launch(kernels(cpu)["crash"], 1, 1)
+        s.fill(result, 1)
+        waits = [Background(result.synchronize, Timeout(PATIENCE)) for _ in range(3)]
+        eventually(lambda: len(begun) == len(waits))
+        time.sleep(0.06)
+    for wait in waits:
+        assert_faults(wait.result)
+    result.synchronize()
 
 
 def test_a_closed_cpu_streams_fault_goes_to_the_device(cpu):

@@ -177,6 +177,16 @@ def test_a_queued_call_owns_its_function_and_arguments(dev):
     assert (seen, alive[0]()) == ([(True, [0, 1, 2])], None)
 
 
+def test_a_full_pool_waits_for_a_buffer_that_only_a_queued_call_holds(dev, s):
+    gate, usual = Gate(s), dev.allocator
+    dev.allocator = rt.PoolAllocator(usual, limit=1 << 20)
+    try:
+        s.call(id, dev.empty(1 << 20))
+        assert gate.holds_up(lambda: dev.empty(1 << 20))
+    finally:
+        dev.allocator = usual
+
+
 @pytest.mark.parametrize("way", WAYS_TO_LET_GO)
 def test_work_still_runs_when_its_stream_and_events_go(dev, way):
     other, result = dev.stream(), dev.zeros(COUNT, "int32")

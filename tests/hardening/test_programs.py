@@ -5,12 +5,19 @@ import re
 from hardening import programs
 from hardening.generator import generate
 
+import rtcore as rt
 from conformance.support import isolated
 
 
 @isolated
 def test_random_programs_agree_with_the_model_and_leave_nothing(dev):
     programs.check_leaving_nothing(range(100), [dev])
+
+
+@isolated
+def test_observers_change_no_result_and_see_no_race(dev, tmp_path):
+    with rt.check_races(), rt.trace(tmp_path / "trace.json"):
+        programs.check(range(100, 130), [dev])
 
 
 def test_a_seed_gives_one_program_and_programs_use_everything():
