@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import rtcore as rt
-from conformance.support import Background, Gate, eventually, isolated, kernels, on_thread
+import simcuda
+from conformance.support import Background, Gate, eventually, isolated, kernels, needs_simulator, on_thread
 
 
 def nanoseconds(microseconds):
@@ -297,6 +298,18 @@ def test_it_keeps_no_memory_alive_and_outlives_a_closed_stream(dev, path, monkey
         dev.stream().fill(dev.empty(1), 0)
         eventually(lambda: tracker.usage().current_bytes == 0)
     assert Trace(path).names("device") == ["fill"]
+
+
+@needs_simulator
+def test_its_events_are_few_and_go_with_the_block(cuda, path):
+    s, x = cuda.stream(), cuda.empty(1)
+    before = simcuda.live_handles()
+    with simcuda.counting_calls() as calls, rt.trace(path):
+        for _ in range(400):
+            s.fill(x, 0)
+            s.synchronize()
+    assert calls["cuEventCreate"] < 150
+    assert (simcuda.live_handles() - before).total() < 10  # the stream keeps a few for its fences
 
 
 def test_calls_past_the_limit_run_and_are_counted(dev, s, path):

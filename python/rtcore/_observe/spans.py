@@ -84,6 +84,9 @@ class Clock:
         stamped = _insight.stamp(timeline, spare)
         return None if stamped is None else Stamp(*stamped, now)
 
+    def release_events(self) -> None:
+        self._reference, self._spare = None, []
+
     def read(self, stamp: Stamp) -> int | None:
         """The device time of a stamp that has been passed, which is then used up."""
         if self._reference is None:

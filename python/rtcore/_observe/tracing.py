@@ -275,6 +275,8 @@ class _Tracer:
     def results(self) -> tuple[list[Track], int]:
         """The tracks, and how many operations on them have no times."""
         self._read_stamps()
+        for clock in tuple(self._clocks.values()):
+            clock.release_events()  # tracks and spans form cycles, which would keep them
         tracks, untimed = list(self._tracks), 0
         for track in tracks:
             track.unread.clear()
