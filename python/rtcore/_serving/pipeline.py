@@ -110,35 +110,40 @@ class Pipeline(Front):
         self._device, self._buckets, self._depth, self._max_queue = device, sizes, depth, max_queue
         self._inputs, self._outputs = MappingProxyType(inputs), MappingProxyType(outputs)
 
+    def _if_set_up(self) -> Self:
+        if not hasattr(self, "_device"):
+            raise rt.ClosedError("The pipeline was never set up.")
+        return self
+
     @property
     def device(self) -> rt.Device:
         """The device that runs the model."""
-        return self._device
+        return self._if_set_up()._device
 
     @property
     def inputs(self) -> Mapping[str, Row]:
         """The inputs' rows, by name."""
-        return self._inputs
+        return self._if_set_up()._inputs
 
     @property
     def outputs(self) -> Mapping[str, Row]:
         """The outputs' rows, by name."""
-        return self._outputs
+        return self._if_set_up()._outputs
 
     @property
     def buckets(self) -> tuple[int, ...]:
         """The batch sizes that have a graph, in ascending order."""
-        return self._buckets
+        return self._if_set_up()._buckets
 
     @property
     def depth(self) -> int:
         """How many batches can be in flight."""
-        return self._depth
+        return self._if_set_up()._depth
 
     @property
     def max_queue(self) -> int:
         """How many requests can wait for a slot."""
-        return self._max_queue
+        return self._if_set_up()._max_queue
 
     async def run_async(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, NDArray[Any]]:
         """`run` for a task. Cancelling it drops the request."""
