@@ -4,14 +4,14 @@ import argparse
 import functools
 import gc
 import time
+from collections import Counter
 
 import numpy as np
 from hardening import model
 from hardening.generator import generate
-from hardening.usage import driver_objects
+from hardening.usage import check_for_leaks, driver_objects
 
 import rtcore as rt
-from conformance.support import eventually
 
 SOURCE = """
 extern "C" __global__ void mix(unsigned* target, const unsigned* source, int count, unsigned factor) {
@@ -71,7 +71,7 @@ def check_leaving_nothing(seeds, devices):
         kernels(dev)
     before = driver_objects(devices)
     lines = check(seeds, devices)
-    eventually(lambda: driver_objects(devices) == before)
+    check_for_leaks(devices, before + Counter(event=2))  # the default stream keeps its fences for reuse
     return lines
 
 

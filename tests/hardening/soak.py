@@ -183,6 +183,8 @@ def growth(history):
 def soak(devices, *, rounds=4, seconds=0, cores=math.inf):
     """Runs rounds until both limits are met. Returns the counts, and each measure after each round."""
     sys.setswitchinterval(1e-4)
+    gc.collect()
+    gc.freeze()  # later collections then take no time
     counts, started = Counter(), time.monotonic()
     history = {name: array("q") for name in SLACK}  # a list of ints would itself be seen to grow
     for seed in itertools.count():

@@ -117,7 +117,6 @@ class Specimens:
             "Program.binary": lambda: program(dev).binary,
             "Program.arch": lambda: program(dev).arch,
             "Program.load.path": lambda: self._saved(program(dev), "program"),
-            "Results.plot.path": lambda: Path("plot.svg"),
             "load.path": lambda: self._saved(make(bench.Results), "results"),
             "register_backend.kind": lambda: "spare",
             "source": lambda: "",

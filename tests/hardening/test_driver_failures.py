@@ -9,11 +9,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hardening.usage import driver_objects
+from hardening.usage import check_for_leaks, driver_objects
 
 import rtcore as rt
 import simcuda
-from conformance.support import PATIENCE, eventually, needs_simulator, program, run_test
+from conformance.support import PATIENCE, SOURCE, needs_simulator, program, run_test
 
 pytestmark = needs_simulator
 
@@ -22,8 +22,8 @@ ANSWER = (2 * X + 1).tolist()
 # How often a wait polls depends on timing, and so do the calls that guard each poll.
 POLLS = {"cuStreamQuery", "cuEventQuery", "cuCtxGetCurrent", "cuThreadExchangeStreamCaptureMode"}
 POLLS_TRIED = 12
-# These are made again, or are not needed for the answer.
-RECOVERABLE = {*POLLS, "cuMemFreeAsync", "cuStreamEndCapture"}
+# rtcore makes these again, or makes them in the background too, where the answer does not need them.
+RECOVERABLE = {*POLLS, "cuEventCreate", "cuEventRecord", "cuMemFreeAsync", "cuStreamEndCapture"}
 
 
 def forward(module, stream, x, y):
@@ -142,12 +142,12 @@ def fail_each_call(cuda, kind, status):
                 outcomes[outcome] += 1
                 assert outcome != "answer" or name in RECOVERABLE or status == "OUT_OF_MEMORY"
                 serve(kind, cuda)
-                if outcome == "warning":  # what the driver would not take back stays
-                    assert (driver_objects([cuda]) - before).total() <= 1
+                # What the driver would not take back stays.
+                check_for_leaks([cuda], before, allowed=outcome == "warning")
+                if outcome == "warning":
                     before = driver_objects([cuda])
-                eventually(lambda before=before: not driver_objects([cuda]) - before)
             except Exception as error:
-                error.add_note(f"Call {nth} of {name} failed. Left: {simcuda.live_handles() - before}")
+                error.add_note(f"Call {nth} of {name} failed.")
                 raise
     del outcomes[None]
     print(f"{kind}, {status}: {outcomes.total()} calls of {len(calls)} functions gave {dict(outcomes)}")
@@ -190,7 +190,10 @@ def meet_fault(request, name, nth):
 
 def fault_in_each_function(kind):
     """A fault lasts until exit, so each takes a process."""
-    importlib.import_module("rtcore._cuda")
+    # None of this starts the driver, and the forks need not repeat it.
+    for module in ("_cuda", "_serving", "_compiler.loading"):
+        importlib.import_module(f"rtcore.{module}")
+    rt.Compiler("sm_90").compile(SOURCE, name="support")
     gc.freeze()
     calls = in_child(lambda: calls_of(kind, rt.device("cuda")))
     met = sum(in_child(meet_fault, kind, name, count) for name, count in calls.items())

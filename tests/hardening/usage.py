@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import simcuda
+from conformance.support import eventually
 
 
 def settle(devices):
@@ -21,6 +22,16 @@ def driver_objects(devices):
     """The simulator's live handles and allocations, by kind. No other driver counts them."""
     settle(devices)
     return +simcuda.live_handles() if simcuda.active() else Counter()
+
+
+def check_for_leaks(devices, before, allowed=0):
+    def leaked():
+        return driver_objects(devices) - before
+
+    try:
+        eventually(lambda: leaked().total() <= allowed)
+    except AssertionError:
+        raise AssertionError(f"leaked: {leaked()}") from None
 
 
 def process_usage(devices):
