@@ -43,7 +43,7 @@ def kernels(dev):
 @functools.cache
 def _flags(dev):
     # Never freed, as freeing pinned memory may wait for a model that is being held.
-    return dev.pinned((2, 1), "int32")
+    return dev.pinned((2, 1), "int32", semantic="concurrent")
 
 
 def rows(count, first=0):

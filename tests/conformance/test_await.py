@@ -315,7 +315,7 @@ def test_several_loops_in_several_threads(dev, s):
 
 @isolated
 def test_waits_and_loops_add_no_threads_or_descriptors(dev):
-    streams, flag = [dev.stream(), dev.stream()], dev.pinned(1, "int32")
+    streams, flag = [dev.stream(), dev.stream()], dev.pinned(1, "int32", semantic="concurrent")
 
     async def main(waiters):
         flag.array[0] = 0
