@@ -1,6 +1,6 @@
 """Runs a pipeline on each device of a Ray cluster, from a program compiled once, and kills one under load.
 
-    pip install ray
+    pip install ray==2.61.0
     python examples/ray_replicas.py                   # starts two nodes on this machine's loopback
     python examples/ray_replicas.py --address auto    # joins a running cluster
 
@@ -36,6 +36,8 @@ extern "C" __global__ void dense(const float* x, const float* weight, float* y, 
 }"""
 WIDTHS = (16, 32, 8)
 LOOPBACK = "127.0.0.1"
+# What keeps `local_cluster` from other hosts depends on Ray's insides. Read them before adding a release.
+CHECKED_RAY_VERSIONS = ("2.61.0",)
 GONE = (RayActorError, ActorUnschedulableError)  # the replica has died, or its node has
 
 Array = NDArray[np.float32]
@@ -142,6 +144,11 @@ class Router:
 @contextmanager
 def local_cluster(gpus_per_node: int) -> Iterator[Cluster]:
     """Two Ray nodes on loopback that contact no other host. Only they are stopped at the end."""
+    if ray.__version__ not in CHECKED_RAY_VERSIONS:
+        sys.exit(
+            f"A local cluster of Ray {ray.__version__} might contact other hosts, so none was started. "
+            f"Run: pip install ray=={CHECKED_RAY_VERSIONS[-1]}, or join a running cluster with --address."
+        )
     from ray._private import node, ray_constants
 
     with ExitStack() as stack:
@@ -154,7 +161,9 @@ def local_cluster(gpus_per_node: int) -> Iterator[Cluster]:
             # Ray's sockets go here, and a socket's path can have only 107 bytes.
             "RAY_TMPDIR": folder,
         }
-        stack.enter_context(mock.patch.dict(os.environ, settings))
+        # Settings meant for another cluster, such as RAY_REDIS_ADDRESS, name other hosts.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        stack.enter_context(mock.patch.dict(os.environ, inherited | settings, clear=True))
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Even with the dashboard and usage statistics off, this process asks three clouds' metadata services
         # where it is, and reports that statistics are off. No setting prevents that.
@@ -221,7 +230,9 @@ def main() -> int:
 
     program = (rt.Compiler(options.arch) if options.arch else rt.device().compiler).compile(SOURCE)
     kind, weights = "cpu" if program.arch == "cpu" else "cuda", make_weights()
-    with ray.init(options.address) if options.address else local_cluster(int(kind == "cuda")):
+    # Given "local", Ray would start a cluster of its own, with none of `local_cluster`'s care.
+    joining = options.address not in (None, "", "local")
+    with ray.init(options.address) if joining else local_cluster(int(kind == "cuda")):
         replicas = start_replicas(kind, program, weights)
         print(f"{len(replicas)} replicas run one program, compiled here for {program.arch}.")
         return 0 if asyncio.run(demonstrate(replicas, weights, options.requests)) else 1

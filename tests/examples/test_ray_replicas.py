@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 
 import rtcore as rt
 from conformance.support import eventually, run_test
@@ -97,11 +99,40 @@ def kill_replicas_under_load():
     eventually(lambda: all(map(has_ended, family)))
 
 
-def test_every_request_is_answered_when_a_replica_is_killed_under_load():
+def check_the_guards():
+    """Nothing of Ray starts here, even if a guard is broken."""
+    import ray
+    import ray_replicas as example
+    from ray._private import node, ray_constants
+
+    class Reached(Exception):
+        pass
+
+    def cluster():
+        assert "RAY_REDIS_ADDRESS" not in os.environ
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+        assert isinstance(node.Node.start_api_server, mock.Mock)
+        raise Reached
+
+    example.Cluster, ray.init = cluster, mock.Mock(side_effect=AssertionError("ray.init was called"))
+    os.environ["RAY_REDIS_ADDRESS"] = "never used"
+    for options in ([], ["--address", "local"]):
+        sys.argv[1:] = ["--arch", "cpu", *options]
+        with pytest.raises(Reached):
+            example.main()
+        for version in ("2.60.0", "2.61.1", "3.0.0.dev0"):
+            with mock.patch.object(ray, "__version__", version), pytest.raises(SystemExit, match=version):
+                example.main()
+    assert os.environ["RAY_REDIS_ADDRESS"] == "never used"
+
+
+@pytest.mark.parametrize("scenario", [check_the_guards, kill_replicas_under_load])
+def test_in_a_process_of_its_own(scenario):
     path = os.pathsep.join(
         filter(None, [os.environ.get("PYTHONPATH"), str(EXAMPLES), str(EXAMPLES.parent / "tests")])
     )
-    done = run_test(kill_replicas_under_load, {}, env={"PYTHONPATH": path}, check=False)
+    done = run_test(scenario, {}, env={"PYTHONPATH": path}, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
