@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 MAX_BODY_BYTES = 1 << 20
 MAX_INPUTS = 256
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Refusal(Exception):
@@ -30,33 +32,35 @@ class Refusal(Exception):
 class Query:
     """A request that has passed the checks."""
 
-    texts: list[str]
+    inputs: list[str | list[int]]  # texts, or their token ids
     as_base64: bool
 
 
-def _check_texts(given: object) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
-    if not isinstance(texts, list):
-        raise Refusal(400, "invalid_input", "input must be a string or a list of strings.", "input")
-    if not texts:
+def _is_ids(given: object) -> bool:
+    return isinstance(given, list) and all(type(item) is int for item in given)
+
+
+def _check_inputs(given: object) -> list[str | list[int]]:
+    if given == []:
         raise Refusal(400, "empty_input", "input is an empty list.", "input")
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            # Clients that send token ids take them from OpenAI's vocabularies, not from this model's.
-            message = f"input {index} is not a string. Send text, not token ids."
-            raise Refusal(400, "invalid_input", message, "input")
-        if not text:
-            raise Refusal(400, "empty_input", f"input {index} is an empty string.", "input")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise Refusal(
-                400, "invalid_input", f"input {index} has half a surrogate pair.", "input"
-            ) from None
-    if len(texts) > MAX_INPUTS:
-        message = f"input has {len(texts)} texts, and a request can have {MAX_INPUTS}."
+    inputs = [given] if isinstance(given, str) or _is_ids(given) else given
+    if not isinstance(inputs, list):
+        message = "input must be a string or a list of token ids, or a list of those."
+        raise Refusal(400, "invalid_input", message, "input")
+    if len(inputs) > MAX_INPUTS:
+        message = f"input has {len(inputs)} texts, and a request can have {MAX_INPUTS}."
         raise Refusal(400, "too_many_inputs", message, "input")
-    return texts
+    for index, item in enumerate(inputs):
+        if item in ("", []):
+            kind = "string" if item == "" else "list"
+            raise Refusal(400, "empty_input", f"input {index} is an empty {kind}.", "input")
+        if isinstance(item, str):
+            if SURROGATE.search(item):
+                raise Refusal(400, "invalid_input", f"input {index} has half a surrogate pair.", "input")
+        elif not _is_ids(item):
+            message = f"input {index} is neither a string nor a list of token ids."
+            raise Refusal(400, "invalid_input", message, "input")
+    return inputs
 
 
 def parse(body: bytes, model: str, dimensions: int) -> Query:
@@ -80,7 +84,7 @@ def parse(body: bytes, model: str, dimensions: int) -> Query:
         )
     if fields.get("encoding_format") not in (None, "float", "base64"):
         raise Refusal(400, "invalid_format", "encoding_format must be float or base64.", "encoding_format")
-    return Query(_check_texts(fields["input"]), fields.get("encoding_format") == "base64")
+    return Query(_check_inputs(fields["input"]), fields.get("encoding_format") == "base64")
 
 
 def answer(query: Query, embeddings: NDArray[np.float32], model: str, tokens: int) -> dict[str, Any]:

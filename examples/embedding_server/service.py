@@ -47,10 +47,26 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Result]) 
         hangup.cancel()
 
 
-def _tokenize(checkpoint: Checkpoint, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    ids, lengths = np.zeros((len(texts), checkpoint.max_tokens), "int32"), np.zeros(len(texts), "int32")
-    for index, encoding in enumerate(checkpoint.tokenizer.encode_batch(texts)):
-        tokens = encoding.ids
+def _check_ids(checkpoint: Checkpoint, index: int, tokens: list[int]) -> list[int]:
+    """Some clients send ids from OpenAI's vocabularies, which would give a meaningless embedding."""
+    first, last = checkpoint.tokenizer.encode("").ids
+    size = checkpoint.config["vocab_size"]
+    if (tokens[0], tokens[-1]) != (first, last) or not all(0 <= token < size for token in tokens):
+        message = (
+            f"input {index} is not from this model's tokenizer, whose ids are 0 to {size - 1}, start with "
+            f"{first} and end with {last}. Send those, or text."
+        )
+        raise Refusal(400, "invalid_tokens", message, "input")
+    return tokens
+
+
+def _tokenize(
+    checkpoint: Checkpoint, inputs: list[str | list[int]]
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    ids, lengths = np.zeros((len(inputs), checkpoint.max_tokens), "int32"), np.zeros(len(inputs), "int32")
+    encodings = iter(checkpoint.tokenizer.encode_batch([item for item in inputs if isinstance(item, str)]))
+    for index, item in enumerate(inputs):
+        tokens = next(encodings).ids if isinstance(item, str) else _check_ids(checkpoint, index, item)
         if len(tokens) > checkpoint.max_tokens:
             message = f"input {index} has {len(tokens)} tokens, and this model takes {checkpoint.max_tokens}."
             raise Refusal(400, "context_length_exceeded", message, "input")
@@ -91,9 +107,9 @@ def create_app(checkpoint: Checkpoint, pipe: rt.Pipeline) -> Starlette:
         body = await _read_body(request)
         query = protocol.parse(body, checkpoint.name, dimensions)
         if len(body) <= INLINE_BODY_BYTES:
-            ids, lengths = _tokenize(checkpoint, query.texts)
+            ids, lengths = _tokenize(checkpoint, query.inputs)
         else:
-            ids, lengths = await asyncio.to_thread(_tokenize, checkpoint, query.texts)
+            ids, lengths = await asyncio.to_thread(_tokenize, checkpoint, query.inputs)
         vectors = await _while_connected(request, encode(ids, lengths))
         return JSONResponse(protocol.answer(query, vectors, checkpoint.name, int(lengths.sum())))
 

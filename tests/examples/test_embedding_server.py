@@ -111,6 +111,12 @@ def test_embeddings_match_onnx_runtime(server, reference):
     assert_close(server.embed(texts[1]), reference(texts[1:2]))
 
 
+def test_token_ids_stand_for_their_text(server, reference):
+    hello = [101, 7592, 102]
+    assert_close(server.embed(hello), reference(["hello"]))
+    assert_close(server.embed([[101, 102], "world", hello]), reference(["", "world", "hello"]))
+
+
 def test_on_a_gpu_too(cuda, reference):
     texts = [
         "Hello, world!",
@@ -158,7 +164,12 @@ REFUSALS = {
     "empty string": ({"input": ""}, 400, "input 0 is an empty string"),
     "empty list": ({"input": []}, 400, "empty list"),
     "empty item": ({"input": ["a", ""]}, 400, "input 1 is an empty string"),
-    "token ids": ({"input": [[101, 102]]}, 400, "not token ids"),
+    "no ids": ({"input": [[101, 102], []]}, 400, "input 1 is an empty list"),
+    "floats": ({"input": [[101.0, 102]]}, 400, "neither a string nor"),
+    "another tokenizer's ids": ({"input": [[15339, 1917]]}, 400, "start with 101 and end with 102"),
+    "an id past the table": ({"input": [101, 30522, 102]}, 400, "0 to 30521"),
+    "a negative id": ({"input": [101, -1, 102]}, 400, "0 to 30521"),
+    "too many ids": ({"input": [101, *[5] * 255, 102]}, 400, "input 0 has 257 tokens"),
     "surrogate": ({"input": "\ud800"}, 400, "surrogate"),
     "one token too many": ({"input": ["a", LONGEST + " more"]}, 400, "input 1 has 257 tokens"),
     "a book": ({"input": "word " * 100_000}, 400, "100002 tokens"),
