@@ -11,6 +11,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
 from rtcore._buffer cimport Buffer
 from rtcore._process cimport now_ns, process
+from rtcore._rt cimport Stream
 from rtcore._signal cimport fire
 from rtcore._waiting cimport expired
 
@@ -67,19 +68,38 @@ cdef object to_array(object value, str what):
         raise ValueError(f"{what} is not a regular array: {error}") from None
 
 
+def uses_elsewhere(Buffer buffer not None, Stream stream not None) -> set:
+    """Marks of other streams' work on the buffer. Work that a capture records leaves none."""
+    return {use for use in buffer.memory().uses() if use[0] is not stream.timeline()}
+
+
+cdef object widest_array(object value, object dtype, str what):
+    """For integers past int64, which NumPy by itself turns into floats or objects."""
+    items, real = np.array(value, object), kind_of(dtype) in "fc"
+    for item in items.flat:
+        if not (isinstance(item, (int, np.integer)) or (real and isinstance(item, (float, np.floating)))):
+            raise TypeError(f"{what} must be {dtype}, not {type(item).__name__}")
+    if real or items.min() >= 0:
+        try:
+            return items.astype("float64" if real else "uint64")
+        except OverflowError:
+            pass
+    raise OverflowError(f"{what} has an integer that is out of range for {dtype}")
+
+
 def convert_numbers(value, dtype, str what):
     """Python's numbers have no dtype, so they take any that can hold them."""
     given, kind = to_array(value, what), kind_of(dtype)
-    if given.dtype == dtype or not given.size:
+    shorter_text = given.dtype.kind == kind and kind in "SU" and given.itemsize < dtype.itemsize
+    if given.dtype == dtype or not given.size or shorter_text:
         return given.astype(dtype)
-    if given.dtype.kind == "O" and all([type(item) is int for item in given.flat]):
-        raise OverflowError(f"{what} has an integer that is too large to convert to {dtype}")
-    if given.dtype.kind not in {"i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}.get(kind, ""):
-        found = type(given.flat[0]).__name__ if given.dtype.kind == "O" else given.dtype.name
-        raise TypeError(f"{what} must be {dtype}, not {found}")
+    if given.dtype.kind == "O" or (given.dtype.kind == "f" and kind in "iu"):
+        given = widest_array(value, dtype, what)
+    if given.dtype.kind not in {"b": "iu", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}.get(kind, ""):
+        raise TypeError(f"{what} must be {dtype}, not {given.dtype}")
     with np.errstate(all="ignore"):
         array = given.astype(dtype)
-        lost = array != given if kind in "iu" else np.isfinite(given) & ~np.isfinite(array)
+        lost = array != given if kind in "biu" else np.isfinite(given) & ~np.isfinite(array)
     if lost.any():
         raise OverflowError(f"{what} has the value {given[lost].flat[0]}, which is out of range for {dtype}")
     return array
@@ -101,6 +121,8 @@ cdef class Field:
         """The value as a packed array of this field's rows."""
         cdef size_t axis, leading = not single
         if type(value) is not ndarray or inside(value).dtype != <PyObject*>self.dtype:
+            if not single and isinstance(value, (list, tuple)) and not value:
+                return self.allocate(0, False)
             value = self.convert(value)
         cdef rt_ndarray* array = inside(value)
         if <size_t>array.ndim != leading + self.extents.size():
@@ -139,10 +161,11 @@ cdef class Field:
             first, depth = first[0], depth + 1
             if depth > MAX_DIMENSIONS:
                 raise ValueError(f"input {self.name!r} is not a regular array: it is nested too deeply")
+        if isinstance(first, Buffer):
+            return self.convert(first)
         if isinstance(first, ndarray):  # a list of rows, which do have a dtype
             return self.convert(to_array(value, f"input {self.name!r}"))
-        array = convert_numbers(value, self.dtype, f"input {self.name!r}")
-        return array.reshape((0, *self.shape)) if array.shape == (0,) else array
+        return convert_numbers(value, self.dtype, f"input {self.name!r}")
 
     cdef int refuse_shape(self, object array, bint single) except -1:
         wanted = str(self.shape) if single else str(("rows", *self.shape)).replace("'", "")
@@ -260,6 +283,10 @@ cdef class Request:
             raise error
         finally:
             error = None
+
+    def result(self) -> dict:
+        """The arrays of a request that is done, or its error."""
+        return self.outcome()
 
 
 @cython.final

@@ -90,7 +90,7 @@ cdef class Slot:
     cdef size_t input_count
     cdef size_t dirty_rows     # the staged inputs hold padding from this row on
     cdef Janitor janitor
-    cdef unsigned long thread
+    cdef unsigned long thread, caller
     cdef bint busy
     cdef bint delegated        # it is its thread's, not a caller's
     cdef bint lost
@@ -110,6 +110,7 @@ cdef class Slot:
         self.scheduler, self.stream, self.staging, self.executables = scheduler, stream, staging, executables
         self.timeline, self.input_count = stream.timeline(), len(scheduler.inputs)
         self.dirty_rows = scheduler.largest
+        stream.stacks = None  # the warm-up's scratch memory; the graphs have their own
         for field, buffer in zip(scheduler.inputs + scheduler.outputs, staging, strict=True):
             start = buffer.memory().pointer + buffer.offset
             self.stages.push_back(Stage(<char*>start, field.row_bytes, field.pad, len(field.pad)))
@@ -245,6 +246,7 @@ cdef class Slot:
 
     cdef int start(self, Patience* patience) except -1:
         """The part of a batch that its caller does."""
+        self.caller = pthread_self()
         try:
             finished = self.launch(patience)
         except BaseException as error:
@@ -540,9 +542,6 @@ cdef class Front:
         if not process.forked:
             scheduler.end(request, None, &scheduler.counts.cancelled)
 
-    def _outcome(self, Request request not None):
-        return request.outcome()
-
     @property
     def closed(self) -> bool:
         """Whether it refuses new requests."""
@@ -567,8 +566,9 @@ cdef class Front:
         check_caller()
         scheduler.shut()
         for slot in scheduler.slots:
-            if slot.thread == pthread_self() and slot.janitor.thread.is_alive():
-                return []  # a finalizer, which would wait for itself
+            launching = slot.busy and not slot.delegated and slot.caller == pthread_self()
+            if launching or (slot.thread == pthread_self() and slot.janitor.thread.is_alive()):
+                return []  # a finalizer or a signal handler, which would wait for itself
         while scheduler.working() and not process.exiting:
             try:
                 nap(&patience)

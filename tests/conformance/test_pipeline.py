@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import rtcore as rt
 import simcuda
 from conformance.pipeline_model import WIDTH, counts, is_answer, kernels, make, row, rows
-from conformance.support import needs_simulator
+from conformance.support import eventually, needs_simulator
 from rtcore import _observing
 
 INT = rt.Row((), "int32")
@@ -90,10 +90,51 @@ def test_an_exception_in_forward_comes_out_and_leaves_nothing_behind(dev, captur
         if stream.capturing == capturing:
             raise ZeroDivisionError
 
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match=f"n=16, during the {'capture' if capturing else 'warm-up'}"):
         rt.Pipeline(dev, forward, inputs={"x": INT}, outputs={"y": INT})
     assert gc.isenabled()
     dev.synchronize()
+
+
+@pytest.mark.parametrize("take", [rt.Stream.empty, rt.Stream.scratch])
+def test_a_slot_keeps_the_temporaries_of_its_largest_bucket_and_no_more(dev, take):
+    def forward(stream, n, x, y):
+        for _ in range(3):
+            with take(stream, (n, 1 << 16)) as temporary:
+                stream.fill(temporary, 0)
+
+    upstream = dev.allocator
+    dev.allocator = allocator = rt.TrackingAllocator(upstream)
+    try:
+        pipeline = rt.Pipeline(dev, forward, inputs={"x": INT}, outputs={"y": INT}, buckets=(1, 4, 7, 8))
+    finally:
+        dev.allocator = upstream
+    with pipeline:
+        eventually(lambda: allocator.usage().current_bytes // (1 << 16) == pipeline.depth * 8)
+
+
+@pytest.mark.parametrize("other", [lambda dev: dev.stream(), lambda dev: dev.default_stream])
+def test_work_that_misses_the_capture_is_refused(dev, other):
+    side = other(dev)
+
+    def forward(stream, n, x, y):
+        if stream.capturing:  # in the warm-up it would race
+            side.copy(y, x)
+
+    with pytest.raises(rt.CaptureError, match="outside the capture"):
+        rt.Pipeline(dev, forward, inputs={"x": INT}, outputs={"y": INT})
+
+
+@pytest.mark.parametrize(
+    "give", [lambda y: y, lambda y: y[1:], lambda y: {"y": y.view("uint8")}, lambda y: (None, np.True_)]
+)
+def test_forward_may_return_its_outputs(dev, give):
+    def forward(stream, n, x, y):
+        stream.copy(y, x)
+        return give(y)
+
+    with rt.Pipeline(dev, forward, inputs={"x": INT}, outputs={"y": INT}, buckets=2, depth=1) as pipeline:
+        assert pipeline.run(x=[3])["y"] == [3]
 
 
 def test_the_model_outlives_the_users_references_to_it(dev):
@@ -141,6 +182,10 @@ async def asynchronous(stream, n, x, y):
     pass
 
 
+async def yielding(stream, n, x, y):
+    yield
+
+
 @pytest.mark.parametrize(
     ("change", "error", "text"),
     [
@@ -150,6 +195,11 @@ async def asynchronous(stream, n, x, y):
         ({"forward": lambda stream, x, y: None}, TypeError, r"\(stream, n, x, y\)"),
         ({"forward": lambda stream, n, y, other: None}, TypeError, "y in the place of x"),
         ({"forward": lambda stream, n, x, y: stream.empty(4)}, TypeError, "into the output buffers"),
+        ({"forward": lambda stream, n, x, y: x}, TypeError, "into the output buffers"),
+        ({"forward": lambda stream, n, x, y: {"y": stream.empty(4)}}, TypeError, "into the output buffers"),
+        ({"forward": lambda stream, n, x, y: (y, np.ones(n))}, TypeError, "into the output buffers"),
+        ({"forward": lambda *arguments: asynchronous(*arguments)}, TypeError, "plain function"),
+        ({"forward": yielding}, TypeError, "plain function"),
         ({"inputs": {}}, ValueError, "at least one input"),
         ({"inputs": [INT]}, TypeError, "map names"),
         ({"inputs": {1: INT}}, TypeError, "string"),
@@ -190,6 +240,8 @@ def test_bad_settings_are_refused(cpu, change, error, text):
         (2, "uint64", -1, OverflowError),
         (2, "int64", 10**30, OverflowError),
         (2, "float16", 1e9, OverflowError),
+        (2, bool, 2, OverflowError),
+        (2, "S1", b"ab", TypeError),
         (2, "int8", 0.5, TypeError),
         (2, "float32", "1", TypeError),
         (2, "float32", None, TypeError),
@@ -207,6 +259,7 @@ def test_rows_are_values():
     assert repr(layout) == "rtcore.Row((2, 3), 'float32', pad=-inf)"
     assert {pickle.loads(pickle.dumps(layout))} == {layout}
     assert layout != rt.Row((2, 3), "float32")
+    assert rt.Row(np.array(3), "int8").shape == (3,)
 
 
 def test_it_describes_itself(dev, pipe):
@@ -221,6 +274,7 @@ def test_one_that_was_never_set_up_is_harmless():
     with pytest.raises(rt.ClosedError):
         blank.run(x=1)
     blank.close()
+    asyncio.run(blank.aclose())
     assert "not set up" in repr(blank)
 
 
@@ -262,7 +316,8 @@ def test_several_inputs_and_outputs(dev):
         ("complex128", 1j),
         ("uint64", 2**63),
         ("i1,f8", 0),
-        ("S3", b"abc"),
+        ("S3", b"a"),
+        (bool, 1),
     ],
 )
 def test_padding_of_any_dtype(dev, dtype, pad):
@@ -338,6 +393,25 @@ def test_python_numbers_take_the_rows_dtype(cpu):
     with echo(cpu, rt.Row(2, "float32")) as pipeline:
         assert pipeline.run(x=[[1, 2.5]])["y"].tolist() == [[1, 2.5]]
         assert pipeline.run(x=[])["y"].shape == (0, 2)
+        with pytest.raises(ValueError, match=r"not \(0,\)"):
+            asyncio.run(pipeline.infer(x=[]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "too_large"),
+    [
+        ("uint64", [2**64 - 1, 1], [2**63, -1]),
+        ("int64", [2**63 - 1, -(2**63)], [2**63, 1]),
+        ("float32", [2**100, 0.5], [2**200, 0.5]),
+        ("float64", [-(2**100), 1], [2**2000]),
+        (bool, [1, 0, True], [1, 2]),
+    ],
+)
+def test_python_numbers_arrive_exactly_or_overflow(cpu, dtype, fitting, too_large):
+    with echo(cpu, rt.Row((), dtype), depth=1) as pipeline:
+        assert pipeline.run(x=fitting)["y"].tolist() == fitting
+        with pytest.raises(OverflowError, match=r"'x' has .* out of range"):
+            pipeline.run(x=too_large)
 
 
 def endless():
@@ -379,8 +453,9 @@ def test_a_bad_request_is_refused_before_anything_is_queued(pipe, inputs, error,
 
 
 def test_a_buffer_is_not_an_input(dev, pipe):
-    with pytest.raises(TypeError, match=r"\.numpy\(\)"):
-        pipe.run(x=dev.upload(rows(1)))
+    for x in (dev.upload(rows(1)), [dev.upload(row(0))]):
+        with pytest.raises(TypeError, match=r"\.numpy\(\)"):
+            pipe.run(x=x)
 
 
 def test_stats(dev):

@@ -22,6 +22,7 @@ from conformance.support import (
     press_ctrl_c_during,
     run_python,
 )
+from rtcore import _observing
 
 
 def cancel(pipe):
@@ -169,6 +170,23 @@ def test_a_signal_handler_can_use_and_close_the_pipeline_in_the_middle_of_a_run(
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert is_answer(seen[0], rows(1, 9))
+
+
+def test_a_close_that_interrupts_its_own_threads_launch_does_not_wait_for_it(dev):
+    pipe = make(dev, depth=1)
+
+    def observer(name, target, arguments, options, proceed):  # Python code, where signal handlers run
+        if name == "Executable.launch":
+            pipe.close(timeout=PATIENCE)
+        return proceed()
+
+    _observing.add_observer(observer)
+    try:
+        assert is_answer(pipe.run(x=rows(6)), rows(6))
+    finally:
+        _observing.remove_observer(observer)
+    assert pipe.closed
+    pipe.close()
 
 
 def test_an_exception_in_a_stream_call_fails_its_whole_batch_and_no_other(dev):

@@ -170,7 +170,7 @@ class Pipeline(Front):
         finally:
             if timer is not None:
                 timer.cancel()
-        return self._outcome(request)
+        return request.result()
 
     def stats(self) -> Stats:
         """Counts since the start, and percentiles of the latency of the latest 4096 completed requests."""
@@ -194,9 +194,10 @@ class Pipeline(Front):
 
     async def aclose(self) -> None:
         """`close` for a task: the event loop runs meanwhile."""
-        signal, drained = expect()
-        self._shut(signal)
-        await drained
+        if hasattr(self, "_device"):
+            signal, drained = expect()
+            self._shut(signal)
+            await drained
 
     def __enter__(self) -> Self:
         if self.closed:

@@ -30,7 +30,7 @@ def to_count(value: Any, what: str, low: int, high: int) -> int:
 def to_counts(values: Any, what: str, each: str, most: int, high: int) -> tuple[int, ...]:
     """One positive integer, or up to `most` of them."""
     counts = []
-    for value in values if isinstance(values, Iterable) else (values,):
+    for value in values if np.iterable(values) else (values,):
         counts.append(to_count(value, each, 1, high))
         if len(counts) > most:
             raise ValueError(f"there can be at most {most} {what}")
