@@ -58,11 +58,11 @@ install: .venv/build.txt
 	@$(PYTHON) scripts/requirements build >/dev/null
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python scripts/requirements build tools run >$@
-	$(PIP) install -r $@
+	$(PIP) install --no-compile -r $@
 
 .venv/test.txt: .venv/build.txt
 	$(BIN)/python scripts/requirements build run nvtx pjrt plot test examples lint >$@
-	$(PIP) install -r $@
+	$(PIP) install --no-compile -r $@
 
 clean:
 	rm -rf .venv build dist gpu-report

@@ -94,6 +94,7 @@ typedef struct rt_device_info {
 } rt_device_info;
 
 typedef void (*rt_host_function)(void* argument);
+typedef void (*rt_notification)(void* argument, rt_status status);
 typedef void (*rt_task)(void* argument, uint64_t index, uint32_t thread_id);
 
 /* Where a host device's stream runs its work. Each call returns once the work is done. */
@@ -142,6 +143,12 @@ typedef struct rt_graph_visitor {
     rt_status (*node)(void* self, void* node, int kind, void* function);
     rt_status (*edge)(void* self, void* source, void* target);
 } rt_graph_visitor;
+
+/* The allocation that holds an address. */
+typedef struct rt_pointer_info {
+    int device_index;
+    int on_host; /* page-locked host memory */
+} rt_pointer_info;
 
 /* RT_OK when the work is done, RT_NOT_READY if not, or its fault. May sleep up to `patience_ns`. */
 typedef rt_status (*rt_query)(void* device, void* target, uint64_t patience_ns);
@@ -229,6 +236,17 @@ typedef struct rt_backend {
     rt_status (*executable_upload)(void* device, void* stream, void* executable);
     /* Launches of one executable run one after another, whatever their streams. */
     rt_status (*executable_launch)(void* device, void* stream, void* executable);
+
+    /* Optional, for `await`. On success `notify` runs once, on any thread, when the event's latest record
+       is reached or its work has faulted. It neither blocks nor takes the GIL. Records with the same
+       nonzero `lane` are reached by rising `order`. These calls never overlap on one device. */
+    rt_status (*event_notify)(void* device, void* event, uint64_t lane, uint64_t order,
+                              rt_notification notify, void* argument);
+
+    /* Optional, for other libraries' objects. RT_NOT_FOUND: not this backend's, or not this device's. */
+    rt_status (*stream_inspect)(void* device, void* stream, int* priority, uint32_t* flags);
+    rt_status (*pointer_inspect)(void* device, uint64_t pointer, rt_pointer_info* info);
+    rt_status (*graph_clone)(void* device, void* graph, void** clone);
 } rt_backend;
 
 #ifdef __cplusplus
