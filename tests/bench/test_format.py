@@ -53,6 +53,12 @@ def test_version_1_is_read():
     ]
 
 
+def test_whole_numbers_may_be_written_with_a_point(load):
+    resaved = load(json.dumps(json.loads(TEXT, parse_int=float)))
+    assert [result.calls for result in resaved] == [result.calls for result in load(TEXT)]
+    assert len(bench.compare(load(TEXT), resaved)) == len(resaved)
+
+
 def test_version_1_is_written():
     assert bench.load(FROZEN).to_json() == TEXT
 

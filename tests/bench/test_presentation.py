@@ -103,6 +103,12 @@ def test_a_plot_shows_the_medians(mixed, tmp_path):
     assert (lines.get_xscale(), lines.get_ylabel().split()[0]) == ("log", "bandwidth")
 
 
+def test_like_values_are_not_drawn_on_the_edge():
+    (rows,) = bench.Results([bench.Result([1000], name=name) for name in "ab"]).plot().axes
+    (lines,) = bench.Results([bench.Result([1000], params={"n": n}) for n in (1, 2)]).plot().axes
+    assert rows.get_xlim() == lines.get_ylim() == (0, pytest.approx(1.08))
+
+
 def test_a_logarithmic_axis_has_several_labels():
     results = bench.Results([bench.Result([ms], params={"n": ms}) for ms in (3, 70)])
     (axes,) = results.plot().axes

@@ -52,7 +52,7 @@ def decode(data: bytes, origin: str, build: Callable[..., "Results"]) -> "Result
     document = _parse(data, origin)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FormatError(f'{origin} is JSON, but not rtcore\'s results: it lacks "format": "{FORMAT}".')
-    version = document.get("version")
+    version = _as_whole(document.get("version"))
     if type(version) is int and version > VERSION:
         raise FormatError(
             f"{origin} is in version {version!s:.20} of the results format, and this rtcore reads up to "
@@ -71,6 +71,11 @@ def decode(data: bytes, origin: str, build: Callable[..., "Results"]) -> "Result
         )
     except (TypeError, ValueError) as error:
         raise FormatError(f"{origin} is damaged: {visible(error)}.") from None
+
+
+def _as_whole(value: object) -> object:
+    """JSON has one kind of number, and some tools write 1 back as 1.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _parse(data: bytes, origin: str) -> object:
@@ -103,7 +108,9 @@ def _entries(entries: object, where: str, kind: type[Entry], content: str) -> li
             for name in ("name", "params", "mode", content):
                 if name not in entry:
                     raise ValueError(f'"{name}" is missing')
-            built.append(kind(**{name: entry[name] for name in known if name in entry}))
+            fields = {name: entry[name] for name in known if name in entry}
+            fields |= {name: _as_whole(fields[name]) for name in ("calls", "throttled") if name in fields}
+            built.append(kind(**fields))
         except (TypeError, ValueError) as error:
             raise ValueError(f"in {where}[{index}], {error}") from None
     return built

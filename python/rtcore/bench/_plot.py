@@ -141,7 +141,7 @@ def _draw_lines(axes: Axes, results: list[Result], axis: str, quantity: _Quantit
     if _is_wide([quantity.quartiles(result)[1] for result in results]):
         axes.set_yscale("log")
     else:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, _with_headroom(results, quantity))
     _label_quantity(axes.yaxis, quantity)
     axes.grid(alpha=0.3)
 
@@ -156,7 +156,7 @@ def _draw_rows(axes: Axes, results: list[Result], quantity: _Quantity) -> None:
     if _is_wide([quantity.quartiles(result)[1] for result in results]):
         axes.set_xscale("log")
     else:
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, _with_headroom(results, quantity))
     _label_quantity(axes.xaxis, quantity)
     axes.grid(alpha=0.3)
 
@@ -168,6 +168,11 @@ def _label_quantity(axis: Axis, quantity: _Quantity) -> None:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(ticker.EngFormatter(quantity.unit))
     axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _with_headroom(results: list[Result], quantity: _Quantity) -> float:
+    """matplotlib's own margin is a share of the data's spread, which leaves like values on the edge."""
+    return 1.08 * max(quantity.quartiles(result)[2] for result in results) or 1.0
 
 
 def _is_wide(values: list[float]) -> bool:
