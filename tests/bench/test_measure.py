@@ -11,6 +11,7 @@ from rtcore import bench
 from rtcore.bench import _cache, _sampler
 from rtcore.bench._lead_in import most_calls
 from rtcore.bench._options import Options
+from rtcore.bench._rig import Rig
 
 MODES = ["hot", "cold", "graph", "host"]
 
@@ -217,6 +218,59 @@ def test_a_function_that_ignores_its_stream_is_noted(dev, brief):
     x, other = dev.empty(4), dev.stream()
     assert "queued nothing" in str(bench.measure(lambda _: other.fill(x, 0), device=dev, **brief))
     assert bench.measure(lambda stream: stream.fill(x, 0), device=dev, **brief).notes == ()
+
+
+@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize("joins", ["stream", "event", "early event", None])
+def test_work_on_another_stream_is_noted_unless_it_forks_and_joins(dev, brief, forks, joins):
+    x, y, other = dev.empty(4), dev.empty(4), dev.stream()
+
+    def step(stream):
+        stream.fill(x, 0)
+        if forks:
+            other.wait(stream)
+        early = other.record()
+        other.fill(y, 0)
+        if joins:
+            stream.wait({"stream": other, "event": other.record(), "early event": early}[joins])
+
+    timed = forks and joins in ("stream", "event")
+    assert ("another stream was not timed" in str(bench.measure(step, device=dev, **brief))) != timed
+
+
+def test_a_reset_on_another_stream_is_waited_for(dev, brief):
+    other, order = dev.stream(), []
+
+    def reset():
+        other.call(time.sleep, 0.01)
+        other.call(order.append, "reset")
+
+    bench.measure(lambda _: order.append("work"), device=dev, reset=reset, **brief)
+    assert order == ["reset", "work"] * 6
+
+
+def test_queuing_alone_has_no_bandwidth(dev, brief):
+    x = dev.empty(4)
+    for gate in (True, False):
+        result = bench.measure(
+            lambda s: s.fill(x, 0), device=dev, mode="host", bytes=4, flops=4, gate=gate, **brief
+        )
+        assert (result.bytes_per_s is None, result.flops_per_s is None) == (gate, gate)
+
+
+@pytest.mark.parametrize("calls", [None, 3])
+def test_a_replay_that_a_reset_cuts_to_one_call_is_noted(dev, brief, calls):
+    x = dev.empty(4)
+    result = bench.measure(
+        lambda s: s.fill(x, 0), device=dev, mode="graph", reset=lambda: None, calls=calls, **brief
+    )
+    assert (result.calls, "one call" in str(result)) == (calls or 1, calls is None)
+
+
+def test_the_flush_memory_is_made_before_the_time_runs(dev, brief, small_cache):
+    with Rig(dev) as rig:
+        _sampler.Sampler(lambda _: None, Options(mode="cold", **brief), rig, dev.stream()).prepare()
+        assert rig._flusher is not None
 
 
 def test_the_stream_is_current_and_the_collector_waits(dev, brief):

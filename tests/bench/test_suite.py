@@ -25,7 +25,7 @@ def test_cases_run_over_their_axes(dev, brief, capsys):
     assert [result.label for result in results] == suite.labels
     assert suite.labels[:2] == ["fill n=4 dtype=int8 [hot]", "fill n=4 dtype=float32 [hot]"]
     assert (len(results), results.failures) == (9, ())
-    assert results.find("fill", n=64, dtype="float32", mode="host").bytes == 256
+    assert results.find("fill", n=64, dtype="float32", mode="hot").bytes == 256
     assert (results.device["id"], results.device["name"]) == (str(dev), dev.attributes.name)
     assert rt.versions().items() <= results.versions.items()
     assert capsys.readouterr() == (results.table() + "\n", "")

@@ -24,10 +24,13 @@ class Rig:
         if self._clock is not None:
             self._clock.close()
 
-    def flush(self, stream: rt.Stream) -> None:
+    def make_flusher(self) -> Flusher:
         if self._flusher is None:
             self._flusher = Flusher(self.device)
-        self._flusher.flush(stream)
+        return self._flusher
+
+    def flush(self, stream: rt.Stream) -> None:
+        self.make_flusher().flush(stream)
 
     def is_throttled(self, min_clock: float) -> bool:
         """False too if the clock cannot be read, and `why_no_clock` then says why."""

@@ -19,6 +19,7 @@ from rtcore.bench._lead_in import LeadIn, most_calls
 from rtcore.bench._options import Options
 from rtcore.bench._result import Parameter, Result, Stop, noise_of
 from rtcore.bench._rig import Rig
+from rtcore.bench._strays import StrayWatch
 
 Function = Callable[[rt.Stream], object]
 
@@ -58,12 +59,25 @@ class Sampler:
         self._run_once(self._fn)
         self._verify("its first call")
         warm_at = perf_counter() + min(options.warmup, options.max_time)
-        runs = [self._run_once(self._fn)]
+        strays = StrayWatch(self.stream)
+        runs = [self._run_once(self._fn, strays)]
         while perf_counter() < warm_at:
             runs.append(self._run_once(self._fn))
         host, total, operations = np.min(runs, axis=0).tolist()
-        if not (operations or is_shared(self.stream) or options.mode == "host"):
-            self._notes.append("The function queued nothing on the stream that it was given.")
+        if options.mode != "host" and not is_shared(self.stream):
+            if not operations:
+                self._notes.append("The function queued nothing on the stream that it was given.")
+            elif strays.found and (options.gate or options.mode == "graph"):
+                self._notes.append(
+                    "Work on another stream was not timed. Put other.wait(stream) before it, and "
+                    "stream.wait(other) after it."
+                )
+        if options.mode == "graph" and options.reset is not None and options.calls is None:
+            self._notes.append(
+                "With a reset, a replay has one call and its launch counts. Give calls= for more."
+            )
+        if options.mode == "cold":
+            self._rig.make_flusher()
         self._calls = self._repeats = options.calls or self._batch_size(host, total, int(operations))
         if options.mode == "graph":
             self._body, self._repeats = self._replay_of(self._calls), 1
@@ -84,7 +98,7 @@ class Sampler:
 
     def sample(self) -> None:
         began = perf_counter()
-        self._reset(self.stream)
+        self._start_afresh()
         if self._options.mode == "cold":
             self._rig.flush(self.stream)
         throttled = self._is_throttled()
@@ -121,6 +135,8 @@ class Sampler:
         watched = self._watches_clock and not self._rig.why_no_clock
         if self._watches_clock and not watched:
             self._notes.append(f"Throttling was not checked: {self._rig.why_no_clock}.")
+        # Behind the gate, a host sample ends before any of the work has begun.
+        does_work = not (options.mode == "host" and options.gate)
         return Result(
             self._samples,
             name=name,
@@ -129,8 +145,8 @@ class Sampler:
             calls=self._calls,
             stopped_by=self.stopped_by or "time",
             throttled=self._throttled if watched or self._throttled else None,
-            bytes=options.bytes,
-            flops=options.flops,
+            bytes=options.bytes if does_work else None,
+            flops=options.flops if does_work else None,
             notes=self._notes,
         )
 
@@ -142,13 +158,19 @@ class Sampler:
         options = self._options
         return min(1.0, max(self._seconds / options.max_time, len(self._samples) / options.max_samples))
 
-    def _run_once(self, body: Function) -> tuple[float, float, int]:
+    def _start_afresh(self) -> None:
+        if self._options.reset is not None:
+            self._reset(self.stream)
+            self._rig.device.synchronize()  # it may have used another stream, or another library
+
+    def _run_once(self, body: Function, watch: StrayWatch | None = None) -> tuple[float, float, int]:
         """The seconds to queue, the seconds to finish, and the number of operations."""
-        self._reset(self.stream)
+        self._start_afresh()
         self.stream.synchronize()
-        before, began = count_operations(self.stream), perf_counter()
-        body(self.stream)
-        queued, operations = perf_counter(), count_operations(self.stream) - before
+        with watch or contextlib.nullcontext():
+            before, began = count_operations(self.stream), perf_counter()
+            body(self.stream)
+            queued, operations = perf_counter(), count_operations(self.stream) - before
         self.stream.synchronize()
         return queued - began, perf_counter() - began, operations
 

@@ -1,0 +1,64 @@
+"""Finding work that a function queues on another stream, where the pair of events does not see it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import rtcore as rt
+from rtcore import _insight, _observing
+from rtcore._observe.ordering import Lane, Moment
+
+_WORK = ("Stream.launch", "Stream.copy", "Stream.fill", "Stream.call", "Stream.parallel", "Executable.launch")
+
+
+class StrayWatch:
+    """Follows this thread's calls inside the block. Work is timed if it forks from `stream` and joins it."""
+
+    def __init__(self, stream: rt.Stream) -> None:
+        self._thread = threading.get_ident()
+        self._lanes: dict[object, Lane] = {}
+        self._records: dict[rt.Event, Moment] = {}
+        self._elsewhere: list[Moment] = []
+        self._home = self._lane(stream)
+        self._home.tick = 1  # the sample's start
+
+    def __enter__(self) -> Self:
+        _observing.add_observer(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _observing.remove_observer(self)
+        self._records.clear()
+
+    @property
+    def found(self) -> bool:
+        return any(
+            self._home not in work.behind or self._home.knows_done(work.lane) < work.tick
+            for work in self._elsewhere
+        )
+
+    def _lane(self, stream: object) -> Lane:
+        timeline = _insight.timeline_of(stream)
+        return self._lanes.setdefault(timeline, Lane(timeline, "", False))
+
+    def __call__(
+        self, call: str, target: Any, arguments: tuple[Any, ...], _options: object, proceed: Callable[[], Any]
+    ) -> Any:
+        result = proceed()
+        if threading.get_ident() != self._thread:
+            return result
+        if call == "Stream.record":
+            self._records[result] = self._lane(target).now()
+        elif call == "Stream.wait":
+            (awaited,) = arguments
+            moment = (
+                self._records.get(awaited) if isinstance(awaited, rt.Event) else self._lane(awaited).now()
+            )
+            if moment is not None:
+                self._lane(target).follow(moment)
+        elif call in _WORK:
+            stream = arguments[0] if call == "Executable.launch" else target
+            if (lane := self._lane(stream)) is not self._home and not stream.capturing:
+                lane.tick += 1
+                self._elsewhere.append(lane.now())
+        return result
