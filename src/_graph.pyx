@@ -17,6 +17,7 @@ from rtcore._temporaries cimport GraphArena, Temporaries
 from rtcore._timeline cimport Fence, enter, finish, use
 from rtcore._waiting cimport Patience, begin_wait, give_turn, nap, pthread_self
 
+from rtcore import _journal
 from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef int LOWEST_HANDLE = 4096
@@ -99,6 +100,7 @@ def adopt(DeviceCore device not None, handle, tuple owners not None):
     graph.own(wrap_handle(device, native if clone == NULL else clone, False))
     (<GraphHandle>graph.resource).borrowed = clone == NULL
     graph.device, graph.holds, graph.objects = device, list(contents.holds.values()), tuple(contents.objects)
+    graph._journal = None
     return graph
 
 
@@ -130,6 +132,7 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object t
         if arena is not None:
             arena.serve(capture, timeline)
             capture.temporaries = arena
+        recording.graph._journal = _journal.begin(capture)
         capture.enrol(timeline)
         process.captures += 1
         status = -1
@@ -162,6 +165,7 @@ cdef int disband(Capture capture) except -1:
     cdef Timeline member
     capture.ended = True
     capture.temporaries = capture.scratch = None
+    _journal.end(capture)
     members, capture.members = capture.members, []
     for member in members:
         member.capture = None
@@ -367,7 +371,7 @@ cdef class Graph(Owner):
             handle.give()
         if error is not None:
             raise refusal_error(self, error, &refusal)
-        executable.device = device
+        executable.device, executable._journal = device, self._journal
         executable.own(wrap_handle(device, native, True))
         executable.adopt_contents(<GraphHandle>executable.resource, holds, objects)
         return executable
@@ -548,6 +552,7 @@ cdef class Executable(Owner):
             _replaced = self.holds, self.objects
             if error is None and self.resource is not None:
                 self.adopt_contents(handle, holds, objects)
+                self._journal = graph._journal
         finally:
             handle.give()
         if error is not None:

@@ -10,7 +10,7 @@ from rtcore._backend cimport RT_NOT_READY, RT_OK
 from rtcore._buffer cimport Buffer, memory_behind
 from rtcore._device cimport DeviceCore
 from rtcore._event cimport Event, NativeEvent, create_event
-from rtcore._graph cimport Executable, Graph, Recording
+from rtcore._graph cimport Executable, Recording
 from rtcore._lifetime cimport Hold, Owner, Resource
 from rtcore._memory cimport Memory
 from rtcore._process cimport in_callback, process
@@ -146,20 +146,9 @@ def is_temporary_of(Memory memory not None, capture) -> bool:
     return memory.stand_in(capture) is not memory
 
 
-cdef list holds_of(object owner):
-    if isinstance(owner, Executable):
-        return (<Executable>owner).holds or []
-    return (<Graph?>owner).holds or []
-
-
-def memory_held_by(owner) -> list:
-    """The allocations that a graph or an executable owns."""
-    return [(<Hold>claim).resource for claim in holds_of(owner) if isinstance((<Hold>claim).resource, Memory)]
-
-
-def edition_of(Executable executable not None) -> tuple:
-    """Changes when the executable is updated."""
-    return tuple([(id(claim), id((<Hold>claim).resource)) for claim in holds_of(executable)])
+def memory_held_by(Executable executable not None) -> list:
+    held = [(<Hold>claim).resource for claim in executable.holds or ()]
+    return [resource for resource in held if isinstance(resource, Memory)]
 
 
 # Timestamps. These pass the observers by and report no failure, so the program's own calls meet every error.

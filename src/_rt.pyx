@@ -29,6 +29,7 @@ from rtcore._waiting cimport Patience, begin_wait
 import threading
 import weakref
 
+from rtcore import _journal
 from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef extern from "Python.h":
@@ -416,6 +417,8 @@ cdef class Stream(Owner):
         if process.observed and intercepting(self):
             return intercept("Stream.copy", self, (dst, src), None)
         _transfer.copy(timeline_of(self), dst, src)
+        if process.captures:
+            _journal.note(self.resource, "Stream.copy", (dst, src))
 
     def fill(self, buffer, value) -> None:
         """Queues setting every element to `value`, converted to the buffer's dtype."""
@@ -424,6 +427,8 @@ cdef class Stream(Owner):
         if process.observed and intercepting(self):
             return intercept("Stream.fill", self, (buffer, value), None)
         _transfer.fill(timeline_of(self), buffer, value)
+        if process.captures:
+            _journal.note(self.resource, "Stream.fill", (buffer,))
 
     def launch(self, kernel, grid, block, *args, shared=0) -> None:
         """Queues a kernel, with its arguments checked against its signature."""
@@ -439,8 +444,10 @@ cdef class Stream(Owner):
                 None if shared is ZERO else shared,
             )
             if not foreign:
-                return
+                break
             args = (*args[:foreign - 1], import_argument(self, args[foreign - 1]), *args[foreign:])
+        if process.captures:
+            _journal.note(self.resource, "Stream.launch", args, kernel, grid)
 
     def call(self, fn, *args) -> None:
         """Queues `fn(*args)`. It must not call CUDA or rtcore. The next wait raises its exception."""

@@ -49,7 +49,7 @@ cdef object launch(Stream stream, PyObject** arguments, Py_ssize_t count, PyObje
     if keywords != NULL:
         usual = usual and <tuple>keywords == ONLY_SHARED and arguments[count] != shared
         shared = arguments[count] if usual else shared
-    if usual:
+    if usual and (<Timeline>stream.resource).capture is None:
         timeline = stream.resource
         if not launch_kernel(
             <Timeline>timeline, <object>arguments[0], <object>arguments[1], <object>arguments[2],

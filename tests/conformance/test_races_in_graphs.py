@@ -1,5 +1,7 @@
 """rt.check_races on captures and replays, on random programs, and on correct ones."""
 
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -152,32 +154,106 @@ def test_a_graph_from_an_earlier_block_is_still_seen(parts):
             b.copy(x[4:], x[:4])
 
 
-def test_an_unseen_graph_warns_and_races_only_where_that_is_certain(parts):
-    skip_if_always_on()
+def test_a_graph_from_before_any_block_is_seen_exactly(dev, parts):
+    a, b, x = parts
+    y, twice = dev.empty(8, "int32"), kernels(dev)["twice"]
+    with a.capture() as graph:
+        a.launch(twice, 1, 4, x[:4], y[:4])
+        a.launch(twice, 0, 4, x[4:], y[4:])
+    step = graph.instantiate()
+    graph.close()
+    with rt.check_races():
+        step.launch(a)
+        b.copy(y[4:], x[:4])
+        b.fill(x[4:], 0)
+        with races(r"(?s)'twice' reads bytes 0 to 16.*captured at.*a\.launch\(twice, 1, 4"):
+            b.fill(x[3:4], 0)
+        with races("'twice' writes bytes 0 to 16"):
+            b.copy(x[4:], y[:4])
+        y.synchronize()
+        b.fill(x, 0)
+
+
+def test_an_update_outside_a_block_is_seen(parts):
     a, b, x = parts
     step = filling(a, x[:4]).instantiate()
+    for written, other in [(x[4:], x[:4]), (x[:4], x[4:])]:
+        step.update(filling(a, written))
+        with rt.check_races():
+            step.launch(a)
+            b.fill(other, 0)
+            with races():
+                b.fill(written, 0)
+            a.wait(b)
+            a.synchronize()
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_a_graphs_host_arrays_are_seen(dev, parts, pinned):
+    a, b, x = parts
+    host = dev.pinned(8, "int32").array if pinned else np.zeros(8, "int32")
+    step = capture(a, lambda s: s.copy(host[:4], x[:4])).instantiate()
     with rt.check_races():
-        with pytest.warns(RuntimeWarning, match="outside rt.check_races") as caught:
+        step.launch(a)
+        b.copy(x[4:], host[4:])
+        with races():
+            b.copy(x[4:], host[:4])
+
+
+def test_what_a_capture_notes_keeps_no_array_alive(dev, parts):
+    a, _, x = parts
+    arrays = [np.zeros(8, "int32")]
+    alive = weakref.ref(arrays[0])
+    step = capture(a, lambda s: s.copy(arrays.pop(), x)).instantiate()
+    with rt.check_races():
+        step.launch(a)
+    step.close()
+    dev.synchronize()
+    assert alive() is None
+
+
+def test_shared_temporaries_from_before_the_block_are_seen(parts):
+    a, b, _ = parts
+    temporaries = rt.Temporaries()
+    first, second = (
+        capture(a, lambda s: s.fill(s.empty(512), 0), temporaries=temporaries).instantiate() for _ in range(2)
+    )
+    with rt.check_races():
+        first.launch(a)
+        with races("share temporaries"):
+            second.launch(b)
+
+
+def test_an_adopted_graph_warns_and_races_only_where_that_is_certain(cuda):
+    skip_if_always_on()
+    a, b, x = cuda.stream(), cuda.stream(), cuda.zeros(8, "int32")
+    theirs = filling(a, x[:4])
+    step = rt.Graph.adopt(cuda, theirs.handle, keep=[x]).instantiate()
+    with rt.check_races():
+        with pytest.warns(RuntimeWarning, match="Another library") as caught:
             step.launch(a)
             step.launch(a)
         assert [warning.filename for warning in caught] == [__file__]
         b.fill(x[4:], 0)
-        with races("not checked"):
+        with races("another library's graph"):
             b.fill(x, 0)
         x.synchronize()
         b.fill(x, 0)
 
 
-def test_an_unseen_update_is_no_false_alarm(parts):
-    skip_if_always_on()
-    a, b, x = parts
-    with rt.check_races():
-        step = filling(a, x[:4]).instantiate()
-    step.update(filling(a, x[4:]))
-    with rt.check_races():
-        with pytest.warns(RuntimeWarning):
-            step.launch(a)
-        b.fill(x[:4], 0)
+def test_a_pipeline_from_before_the_block_is_checked(dev):
+    staged = dev.empty((4, 2), "int32")
+
+    def forward(stream, n, x, y):
+        stream.copy(staged[:n], x)
+        stream.copy(y, staged[:n])
+
+    rows = {"inputs": {"x": rt.Row(2, "int32")}, "outputs": {"y": rt.Row(2, "int32")}}
+    with rt.Pipeline(dev, forward, **rows, buckets=(4,), depth=1) as pipe, rt.check_races():
+        assert pipe.run(x=np.ones((4, 2), "int32"))["y"].all()
+        dev.stream().fill(staged, 0)
+        with races(r"stream\.copy\(staged"):
+            pipe.run(x=np.ones((4, 2), "int32"))
 
 
 @rt.check_races()

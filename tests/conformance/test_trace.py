@@ -190,6 +190,18 @@ def test_a_capture_gains_no_nodes_and_a_replay_is_one_span(dev, s, path):
     assert trace.one("Stream.launch add")["args"]["captured"] is True
 
 
+def test_a_graph_from_before_the_trace_names_its_work(dev, s, path):
+    x, add = dev.empty(8, "int32"), kernels(dev)["add"]
+    with s.capture() as graph:
+        s.fill(x, 0)
+        s.launch(add, 1, 8, x, 1)
+        s.launch(add, 1, 8, x, 2)
+    step = graph.instantiate()
+    with rt.trace(path):
+        step.launch(s)
+    assert Trace(path).one("graph")["args"] == {"work": "1 x memset, 2 x add"}
+
+
 def test_a_trace_can_end_inside_a_capture(dev, s, path):
     x = dev.empty(1)
     with rt.trace(path):

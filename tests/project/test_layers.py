@@ -32,6 +32,7 @@ LAYERS = {
         "_callback",
         "_event",
         "_graph",
+        "_journal",
         "_transfer",
         "_rt",
         "_shortcuts",

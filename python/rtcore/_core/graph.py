@@ -10,6 +10,7 @@ from rtcore._errors import Error, GraphError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from rtcore._core.device import Device
+    from rtcore._journal import Journal
 
 # In the order of CUgraphNodeType. Those past "host" come from other libraries.
 _NODE_KINDS = (
@@ -57,7 +58,8 @@ class Graph(_graph.Graph):
     """Captured work. It owns every buffer, array, kernel and callback that the work uses."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_journal")
+    _journal: Journal | None  # None if another library captured the work
 
     @staticmethod
     def adopt(device: Device, handle: int, *, keep: Iterable[object] = ()) -> Graph:
@@ -104,7 +106,8 @@ class Executable(_graph.Executable):
     """A graph that is ready to launch. It owns what the graph uses, and outlives it."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_journal")
+    _journal: Journal | None  # None if another library captured the work
 
     def __repr__(self) -> str:
         return f"<rtcore.Executable on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import rtcore as rt
 from rtcore import _insight, _transfer
-from rtcore._observe.naming import Place, call_site, work_name
+from rtcore._journal import Journal
+from rtcore._observe.naming import Place, as_text, call_site, work_name
 
 SITE_DEPTH = 3
 SHARED_ON_PURPOSE = "concurrent"
@@ -149,28 +150,33 @@ def _is_empty(grid: object) -> bool:
 
 # Each operand with its role, and whether it is written. None: it is used, but counts as no access.
 _Operands = list[tuple[object, str, bool | None]]
+_ROLES = {"Stream.copy": [("its destination", True), ("its source", False)], "Stream.fill": [("", True)]}
 
 
 def _kernel_operands(kernel: object, grid: object, block: object, *arguments: object) -> _Operands:
     if not isinstance(kernel, rt.Kernel) or kernel.closed or len(arguments) != len(kernel.signature):
         return []
     operands: _Operands = [(kernel, "", None)]
-    for position, (ctype, argument) in enumerate(zip(kernel.signature, arguments, strict=True), 1):
-        if not isinstance(argument, rt.Buffer):
-            continue
-        # With no type to go by, all that is certain is a read.
-        writes = ctype.pointee is not None and not ctype.pointee.const
-        operands.append((argument, f"argument {position}, {ctype.name}", None if _is_empty(grid) else writes))
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, rt.Buffer):
+            role, writes = _parameter(kernel.signature, position)
+            operands.append((argument, role, None if _is_empty(grid) else writes))
     return operands
+
+
+def _parameter(signature: tuple[Any, ...], position: int) -> tuple[str, bool]:
+    """Its role, and whether it is written. With no type to go by, all that is certain is a read."""
+    ctype = signature[position]
+    return f"argument {position + 1}, {ctype.name}", ctype.pointee is not None and not ctype.pointee.const
 
 
 def _operands(call: str, arguments: tuple[Any, ...]) -> _Operands:
     if call == "Stream.launch":
         return _kernel_operands(*arguments)
     if call == "Stream.copy":
-        return [(arguments[0], "its destination", True), (arguments[1], "its source", False)]
+        return [(operand, *role) for operand, role in zip(arguments, _ROLES[call], strict=True)]
     if call == "Stream.fill":
-        return [(arguments[0], "", True)] if isinstance(arguments[0], rt.Buffer) else []
+        return [(arguments[0], *_ROLES[call][0])] if isinstance(arguments[0], rt.Buffer) else []
     # What a callback does with its arguments, if anything, cannot be known.
     return [(argument, "", None) for argument in arguments[1:] if isinstance(argument, rt.Buffer)]
 
@@ -191,10 +197,33 @@ def of_call(call: str, arguments: tuple[Any, ...], capture: object) -> list[Acce
     return accesses
 
 
-def of_unseen_graph(executable: rt.Executable) -> list[Access]:
-    """All that is known of a graph whose capture was not seen: it uses some part of each allocation."""
-    accesses = []
-    for memory in _insight.memory_held_by(executable):
-        region = _region_in(memory, 0, _insight.extent_of(memory)[1], None)._replace(exact=False)
-        accesses += [Access(region, False, "a graph whose capture was not checked"), _use_of(memory)]
-    return accesses
+def of_replay(executable: rt.Executable) -> list[Access]:
+    """The accesses of a launch. Of another library's graph, only the allocations that it owns are known."""
+    journal = executable._journal
+    if journal is None:
+        held = _insight.memory_held_by(executable)
+        wholes = [_region_in(memory, 0, _insight.extent_of(memory)[1], None) for memory in held]
+        vague = [Access(whole._replace(exact=False), False, "another library's graph") for whole in wholes]
+        return vague + list(map(_use_of, held))
+    if journal.accesses is None:
+        distinct: dict[object, Access] = {}
+        for access in (*map(_use_of, _insight.memory_held_by(executable)), *_captured(journal)):
+            distinct.setdefault((access.region.space, access.key), access)
+        journal.accesses = list(distinct.values())
+    known: list[Access] = journal.accesses
+    return known
+
+
+def _captured(journal: Journal) -> Iterator[Access]:
+    for call, kernel, place, extents in journal.entries:
+        if kernel is not None and _is_empty(kernel[2]):
+            continue
+        work = f"a {call.partition('.')[2]}" if kernel is None else f"kernel {as_text(kernel[0])!r}"
+        site = () if place is None else (Place(place[0].co_filename, place[1], place[0].co_name),)
+        for position, memory, start, size in extents:
+            role, writes = _ROLES[call][position] if kernel is None else _parameter(kernel[1], position)
+            if memory is None:
+                region = Region(BY_ADDRESS, start, start + size, True, weakref.ref(journal))
+            else:
+                region = _region_in(memory, start, size, None)
+            yield Access(region, writes, work, role, site)

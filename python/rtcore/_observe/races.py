@@ -6,8 +6,8 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import rtcore as rt
 from rtcore import _insight, _observing
@@ -22,23 +22,13 @@ Proceed = Callable[[], Any]
 _NON_BLOCKING = 1
 # A wait that raises anything else is passing on an error of work that has ended.
 _CUT_SHORT = (TimeoutError, rt.CaptureError, rt.ClosedError)
-
-
-class _Replay(NamedTuple):
-    edition: object  # an update made while nothing was checking changes it
-    accesses: list[Access]
-
-
-# These outlast a block, so that a graph can be captured in one and launched in another.
-_graphs: WeakKeyDictionary[rt.Graph, list[Access]] = WeakKeyDictionary()
-_executables: WeakKeyDictionary[rt.Executable, _Replay] = WeakKeyDictionary()
+_warned_of: WeakSet[rt.Executable] = WeakSet()
 
 
 class _Capture(Ordering):
     def __init__(self, identity: object) -> None:
         super().__init__()
         self.identity = identity
-        self.contents: dict[object, Access] = {}
 
 
 class _Checker:
@@ -133,9 +123,6 @@ class _Checker:
             proceed()
             return
         self._run(ordering, moment, take_back, proceed)
-        if capture is not None:
-            for access in work:
-                capture.contents.setdefault((access.region.space, access.key), access)
 
     def record(self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed) -> rt.Event:
         with self._lock:
@@ -249,21 +236,10 @@ class _Checker:
         return recording
 
     def end_capture(self, call: str, recording: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        capture = self._captures.get(_insight.capture_of(recording))
+        identity = _insight.capture_of(recording)
         graph = proceed()
-        if capture is not None:
-            self._captures.pop(capture.identity, None)
-            _graphs[graph] = list(capture.contents.values())
+        self._captures.pop(identity, None)
         return graph
-
-    def load(self, call: str, target: Any, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        result = proceed()
-        graph, executable = (target, result) if call == "Graph.instantiate" else (arguments[0], target)
-        if graph in _graphs:
-            _executables[executable] = _Replay(_insight.edition_of(executable), _graphs[graph])
-        else:
-            _executables.pop(executable, None)
-        return result
 
     def replay(
         self, call: str, executable: rt.Executable, arguments: tuple[Any, ...], proceed: Proceed
@@ -308,20 +284,16 @@ def _waits_on_host(lane: Lane, awaited: Lane) -> bool:
 
 
 def _accesses_of(executable: rt.Executable) -> list[Access]:
-    edition = _insight.edition_of(executable)
-    replay = _executables.get(executable)
-    if replay is None or replay.edition != edition:
-        replay = _executables[executable] = _Replay(edition, accesses.of_unseen_graph(executable))
-        if not _switch.for_good:
-            (place,) = call_site(1) or (Place(__file__, 0, ""),)
-            warnings.warn_explicit(
-                "This graph was captured or instantiated outside rt.check_races(), so most races with it "
-                "cannot be seen. Do both inside a block, or set RTCORE_CHECK_RACES=1.",
-                RuntimeWarning,
-                place.file,
-                place.line,
-            )
-    return replay.accesses
+    if executable._journal is None and not _switch.for_good and executable not in _warned_of:
+        _warned_of.add(executable)
+        (place,) = call_site(1) or (Place(__file__, 0, ""),)
+        warnings.warn_explicit(
+            "Another library captured this graph, so most races with it cannot be seen.",
+            RuntimeWarning,
+            place.file,
+            place.line,
+        )
+    return accesses.of_replay(executable)
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
@@ -337,8 +309,6 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "Stream.import": _Checker.import_,
     "Stream._begin_capture": _Checker.begin_capture,
     "Recording.finish": _Checker.end_capture,
-    "Graph.instantiate": _Checker.load,
-    "Executable.update": _Checker.load,
     "Executable.launch": _Checker.replay,
 }
 
@@ -375,7 +345,7 @@ def check_races() -> Iterator[None]:
     """Inside the block, work that would race raises `RaceError` instead of being queued, on every thread.
 
     A race is two accesses to overlapping memory, one of them a write, on streams that nothing orders. Work
-    queued before the block is not seen, and graphs should be captured and instantiated inside one.
+    queued before the block is not seen, but graphs may be captured at any time.
     """
     _switch.on()
     try:

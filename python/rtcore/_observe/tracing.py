@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
@@ -33,6 +33,7 @@ _NAMED_WORK = ("Stream.launch", "Stream.call", "Stream.parallel")
 _QUEUING = (*_NAMED_WORK, "Stream.copy", "Stream.fill", "Stream.record", "Stream.wait", "Executable.launch")
 _WAITING = (".synchronize", ".query", ".__await__")
 _UNTRACED = ("Recording.abandon", "Buffer.export", "Stream.import")
+_NODE_KINDS = {"Stream.copy": "memcpy", "Stream.fill": "memset"}
 _TITLES = {"Stream._begin_capture": "Stream.begin_capture", "Recording.finish": "Stream.end_capture"}
 
 
@@ -63,15 +64,23 @@ def _details(call: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
     return {}
 
 
+def _tally(names: Iterable[str]) -> str:
+    return as_text(", ".join(f"{count} x {name}" for name, count in Counter(names).items()))
+
+
 def _contents(graph: rt.Graph) -> dict[str, object]:
     with suppress(rt.Error):
         nodes = graph.nodes
-        counts = Counter(as_text(node.name or node.kind) for node in nodes)
-        return {
-            "nodes": len(nodes),
-            "work": as_text(", ".join(f"{n} x {name}" for name, n in counts.items())),
-        }
+        return {"nodes": len(nodes), "work": _tally(node.name or node.kind for node in nodes)}
     return {}
+
+
+def _journalled_contents(executable: rt.Executable) -> dict[str, object]:
+    """For one that was instantiated before the trace, whose nodes can no longer be listed."""
+    if executable.closed or executable._journal is None:
+        return {}
+    entries = executable._journal.entries
+    return {"work": _tally(kernel[0] if kernel else _NODE_KINDS[call] for call, kernel, *_ in entries)}
 
 
 def _is_capturing(timeline: object) -> bool:
@@ -188,7 +197,7 @@ class _Tracer:
     ) -> Any:
         if call in _QUEUING:
             is_graph = call == "Executable.launch"
-            details = self._graphs.get(target, {}) if is_graph else _details(call, arguments, options)
+            details = self._graph_details(target) if is_graph else _details(call, arguments, options)
             span.details.update(details)
             timeline = _insight.timeline_of(arguments[0] if is_graph else target)
             if timeline is not None:
@@ -204,6 +213,11 @@ class _Tracer:
         elif call == "Executable.update":
             self._graphs[target] = _contents(arguments[0])
         return result
+
+    def _graph_details(self, executable: rt.Executable) -> dict[str, object]:
+        if executable not in self._graphs:
+            self._graphs[executable] = _journalled_contents(executable)
+        return self._graphs[executable]
 
     # The devices' side
 
