@@ -15,6 +15,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 BUILT_IN = ("cpu", "cuda")
+# How a subprocess says that a backend lacks something.
+UNSUPPORTED = ("rtcore.UnsupportedError: ", "rtcore has no compiler for", "DLPack has no device type for")
 
 
 def pytest_addoption(parser):
@@ -44,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in others]
 
 
+def pytest_runtest_setup(item):
+    if item.path.stem == "test_interop_dlpack" and device_kind(item) not in (None, *BUILT_IN):
+        pytest.skip("DLPack has no device type for another package's backend")
+
+
 def fail_needless_skip(report):
     """In CI, everything that can run without a GPU must."""
     if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
@@ -64,9 +71,9 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if device_kind(item) in (None, *BUILT_IN):
         return fail_needless_skip(report)
-    # Another package's backend may leave the optional slots empty. Subprocesses say so in their output.
+    # Another package's backend may leave the optional slots empty.
     error = call.excinfo.value if report.failed and call.excinfo else None
-    if isinstance(error, rt.UnsupportedError) or "rtcore.UnsupportedError: " in str(error):
+    if isinstance(error, rt.UnsupportedError) or any(text in str(error) for text in UNSUPPORTED):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), item.location[1], "the backend does not support it")
     return report

@@ -42,7 +42,7 @@ def test_it_passes_the_conformance_tests_for_what_it_supports(tmp_path):
         "-m", "pytest", "tests/conformance", *options, cwd=CHECKOUT, timeout=580, PYTHONPATH=path_with(site)
     ).stdout
     # Guards against passing by skipping.
-    assert int(re.search(r"(\d+) passed", output)[1]) >= 150, output
+    assert int(re.search(r"(\d+) passed", output)[1]) >= 400, output
 
 
 @pytest.mark.parametrize("frozen", FROZEN, ids=lambda folder: folder.name)

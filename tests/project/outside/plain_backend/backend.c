@@ -10,10 +10,17 @@
 enum { ALIGNMENT = 64 };
 static const uint64_t CAPACITY = 8ull << 30;
 
+typedef struct Watcher {
+    struct Watcher* next;
+    rt_notification notify;
+    void* argument;
+} Watcher;
+
 /* One recording of an event. It outlives the event while work refers to it. */
 typedef struct Mark {
     int references, reached;
     double milliseconds;
+    Watcher* watchers;
 } Mark;
 
 typedef struct Event {
@@ -116,6 +123,10 @@ static void perform(Work* work) {
         work->mark->milliseconds = now.tv_sec * 1e3 + now.tv_nsec * 1e-6;
         work->mark->reached = 1;
         pthread_cond_broadcast(&mark_reached);
+        for (Watcher* watcher; (watcher = work->mark->watchers); free(watcher)) {
+            work->mark->watchers = watcher->next;
+            watcher->notify(watcher->argument, RT_OK);
+        }
     } else {
         pthread_mutex_unlock(&lock);
         if (work->kind == CALL) work->function(work->argument);
@@ -220,6 +231,21 @@ static rt_status event_query(void* device, void* event, uint64_t patience_ns) {
     return unlock(!mark || mark->reached ? RT_OK : RT_NOT_READY);
 }
 
+static rt_status event_notify(void* device, void* event, uint64_t lane, uint64_t order, rt_notification notify,
+                              void* argument) {
+    pthread_mutex_lock(&lock);
+    Mark* mark = ((Event*)event)->latest;
+    if (!mark || mark->reached) {
+        notify(argument, RT_OK);
+        return unlock(RT_OK);
+    }
+    Watcher* watcher = malloc(sizeof *watcher);
+    if (!watcher) return unlock(RT_OUT_OF_MEMORY);
+    *watcher = (Watcher){mark->watchers, notify, argument};
+    mark->watchers = watcher;
+    return unlock(RT_OK);
+}
+
 static rt_status event_elapsed(void* device, void* start, void* end, double* milliseconds) {
     pthread_mutex_lock(&lock);
     Mark *first = ((Event*)start)->latest, *second = ((Event*)end)->latest;
@@ -272,4 +298,5 @@ rt_backend plain_table = {
     .copy = copy,
     .fill = fill,
     .call = call,
+    .event_notify = event_notify,
 };
