@@ -541,3 +541,11 @@ print(race(), rt._observing.is_observed())
 def test_the_variable_switches_it_on_for_the_whole_process(dev, value, expected):
     done = run_python(RACY, env={"RTCORE_DEVICE": dev, "RTCORE_CHECK_RACES": value})
     assert done.stdout.split() == expected.split()
+
+
+@rt.check_races()
+def test_the_mend_names_a_default_stream_by_its_device(dev):
+    side, x = dev.stream(), dev.empty(4)
+    side.fill(x, 1)
+    with pytest.raises(rt.RaceError, match=r"call dev\.default_stream\.wait\(side\)"):
+        dev.default_stream.fill(x, 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
+from types import FrameType
 
 import rtcore as rt
 from rtcore import _insight
@@ -14,14 +15,23 @@ from rtcore._observe.ordering import Queued
 _FRAMES_SEARCHED = 3
 
 
+def _streams_named_in(frame: FrameType) -> dict[object, str]:
+    """Expressions for streams, by timeline."""
+    variables = {**frame.f_globals, **frame.f_locals}.items()
+    names = {
+        _insight.timeline_of(value.default_stream): f"{name}.default_stream"
+        for name, value in variables
+        if issubclass(type(value), rt.Device)
+    }
+    return names | {
+        _insight.timeline_of(value): name for name, value in variables if issubclass(type(value), rt.Stream)
+    }
+
+
 def _variables_for(first: object, second: object) -> tuple[str, str]:
     """What the calling code calls two streams, if one scope has names for both."""
     for frame in itertools.islice(user_frames(), _FRAMES_SEARCHED):
-        names = {
-            _insight.timeline_of(value): name
-            for name, value in {**frame.f_globals, **frame.f_locals}.items()
-            if issubclass(type(value), rt.Stream)
-        }
+        names = _streams_named_in(frame)
         if first in names and second in names:
             return names[first], names[second]
     return "first_stream", "second_stream"
