@@ -1,0 +1,7 @@
+from libc.stdint cimport uint64_t
+
+from rtcore._backend cimport rt_backend
+
+
+cdef void add_graph_slots(rt_backend* table) noexcept
+cdef int capture_find(void* gpu, void* stream, int* active, uint64_t* id) except? -1 nogil
