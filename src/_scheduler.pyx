@@ -19,7 +19,7 @@ from rtcore._buffer cimport Buffer
 from rtcore._device cimport DeviceCore
 from rtcore._graph cimport Executable, GraphHandle
 from rtcore._janitor cimport Janitor
-from rtcore._process cimport check_caller, now_ns, process, sleep_ns
+from rtcore._process cimport Flag, check_caller, now_ns, process, sleep_ns
 from rtcore._request cimport Field, Line, Request, make_request
 from rtcore._rt cimport Stream
 from rtcore._signal cimport Signal, fire
@@ -173,7 +173,7 @@ cdef class Slot:
             (<object>executable).launch(self.stream)
             return False
         cdef rt_query query = device.table.stream_query
-        cdef bint* wanted = &timeline.turn.contended
+        cdef Flag* wanted = &timeline.turn.contended
         timeline.enter()
         cdef uint64_t count = timeline.current
         try:

@@ -3,6 +3,7 @@ from libcpp.deque cimport deque
 
 from rtcore._backend cimport rt_query
 from rtcore._device cimport DeviceCore
+from rtcore._process cimport Flag
 
 cdef extern from "<semaphore.h>" nogil:
     ctypedef struct sem_t:
@@ -30,7 +31,7 @@ cdef struct Waiter:
 
 cdef class Turn:
     cdef unsigned long holder  # 0: free
-    cdef bint contended
+    cdef Flag contended
     cdef deque[Waiter*] waiters
 
     cdef int take(self, Patience* patience) except -1
@@ -56,6 +57,6 @@ cdef int begin_wait(Patience* patience, object timeout) except -1
 cdef bint expired(Patience* patience) noexcept
 cdef int keep_waiting(Patience* patience) except -1
 cdef int nap(Patience* patience) except -1
-cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop) except -1
+cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1
 cdef int poll_released(
-    DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop) except -1 nogil
+    DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1 nogil

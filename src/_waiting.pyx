@@ -100,7 +100,7 @@ cdef int nap(Patience* patience) except -1:
     return 0
 
 
-cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop) except -1:
+cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1:
     """Queries for one slice, or until `stop` is set. The driver's own waits could not be interrupted."""
     cdef int status = query(device.native, target, 0)
     if status != RT_NOT_READY:
@@ -110,7 +110,7 @@ cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patienc
 
 
 cdef int poll_released(
-    DeviceCore device, rt_query query, void* target, Patience* patience, bint* stop,
+    DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop,
 ) except -1 nogil:
     """`poll` for a caller that has let go of the GIL, and knows that the work was not done just now."""
     cdef void* native = device.native
@@ -124,7 +124,7 @@ cdef int poll_released(
         awake = 0
     elif schedule == RT_SCHEDULE_SPIN or schedule == RT_SCHEDULE_YIELD:
         awake = <uint64_t>-1
-    while status == RT_NOT_READY and now < end and not (stop != NULL and (<volatile bint*>stop)[0]):
+    while status == RT_NOT_READY and now < end and not (stop != NULL and stop[0]):
         waited, pause = now - patience.started, 0
         if waited < awake:
             if schedule == RT_SCHEDULE_YIELD or (schedule != RT_SCHEDULE_SPIN and waited >= spin):

@@ -75,7 +75,8 @@ class Gate:
         self._opened = threading.Event()
         self._forced = False
         self._flag = np.zeros(1, "int32")
-        if dev.kind in ("cpu", "cuda"):
+        # ThreadSanitizer cannot see that a kernel waits for the flag.
+        if dev.kind == "cuda" or (dev.kind == "cpu" and "TSAN_OPTIONS" not in os.environ):
             # Not a callback: on CUDA that may stall the callbacks of other streams too.
             flag = next(_flags(dev))
             self._flag = flag.array
