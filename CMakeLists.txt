@@ -25,7 +25,7 @@ find_path(cuda_include cuda.h NO_CACHE NO_DEFAULT_PATH REQUIRED
 
 # Modules cimport each other as rtcore._name, so Cython must find their .pxd files in such a package.
 set(pxd_root "${PROJECT_BINARY_DIR}/pxd")
-file(GLOB pxd_files CONFIGURE_DEPENDS src/*.pxd src/pjrt/*.pxd)
+file(GLOB pxd_files CONFIGURE_DEPENDS src/*.pxd src/pjrt/*.pxd src/backends/cuda/*.pxd)
 file(CONFIGURE OUTPUT "${pxd_root}/rtcore/__init__.pxd" CONTENT "")
 foreach(pxd IN LISTS pxd_files)
   configure_file("${pxd}" "${pxd_root}/rtcore/" COPYONLY)
@@ -61,10 +61,14 @@ foreach(source IN LISTS front_sources)
   add_cython_extension("${source}")
 endforeach()
 
-add_cython_extension("${PROJECT_SOURCE_DIR}/src/backends/cuda/_cuda.pyx")
 # cuda-bindings 13.0 includes cudaProfiler.h, which the runtime wheel lacks and we use nothing from.
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/fallback/cudaProfiler.h" CONTENT "")
-target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/backends/cuda/*.pyx)
+foreach(source IN LISTS cuda_sources)
+  add_cython_extension("${source}")
+  cmake_path(GET source STEM name)
+  target_include_directories(${name} SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
+endforeach()
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})

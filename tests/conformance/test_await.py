@@ -271,6 +271,8 @@ def test_a_calls_exception_is_raised_once(s):
 
 def test_a_capturing_stream_and_its_events_cannot_be_awaited_but_earlier_work_can(dev, s):
     async def main():
+        with s.capture():  # a backend with no graphs stops here, before the gate is shut
+            pass
         gate = Gate(s)
         targets, result = queue_fill(s)
         with s.capture("global") as graph:
@@ -351,6 +353,7 @@ def test_the_loop_sleeps_while_a_task_waits(s):
 
 @isolated
 def test_the_wake_up_needs_no_gil(dev):
+    kernels(dev)  # without kernels the gate is a Python call, which needs the GIL
     selector, holding_the_gil = selectors.EpollSelector(), ctypes.PyDLL(None)
 
     async def main():

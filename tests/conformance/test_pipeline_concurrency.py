@@ -8,7 +8,6 @@ import threading
 import weakref
 
 import pytest
-import uvloop
 
 import rtcore as rt
 from conformance.pipeline_model import counts, held, is_answer, make, row, rows, start, until
@@ -17,7 +16,7 @@ from conformance.support import PATIENCE, Background, eventually, isolated, let_
 
 @pytest.fixture(params=["asyncio", "uvloop"])
 def run(request):
-    runner = asyncio.run if request.param == "asyncio" else uvloop.run
+    runner = asyncio.run if request.param == "asyncio" else pytest.importorskip("uvloop").run
     return lambda coroutine: runner(asyncio.wait_for(coroutine, 4 * PATIENCE))
 
 
@@ -196,7 +195,10 @@ def test_threads_and_loops_share_a_pipeline_through_timeouts_and_device_waits(de
     try:
         with make(dev) as pipe:
             callers = [Background(blocking, seed) for seed in range(3)]
-            callers += [Background(asyncio.run, clients(10)), Background(uvloop.run, clients(20))]
+            callers += [
+                Background(asyncio.run, clients(10)),
+                Background(pytest.importorskip("uvloop").run, clients(20)),
+            ]
             for caller in callers:
                 caller.result()
     finally:

@@ -42,7 +42,7 @@ def test_import_starts_no_thread_and_opens_no_file(added):
 
 def test_import_loads_no_cuda_library(added):
     assert not [name for name in added["modules"] if name.partition(".")[0] == "cuda"]
-    assert not [name for name in added["files"] if name.startswith(("libcuda", "libnvrtc", "_cuda."))]
+    assert not [name for name in added["files"] if name.startswith(("libcuda", "libnvrtc", "_cuda"))]
 
 
 @pytest.mark.parametrize(

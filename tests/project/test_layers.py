@@ -14,7 +14,7 @@ PACKAGE, SOURCES = CHECKOUT / "python/rtcore", CHECKOUT / "src"
 # From the bottom up, by the name that follows "rtcore.". docs/architecture.md says what each is for.
 LAYERS = {
     "table": ["_backend"],
-    "backends": ["_cpu", "_cuda"],
+    "backends": ["_cpu", "_cuda*"],
     "ground": ["_errors", "_process", "_device", "_waiting", "_janitor", "_signal", "_handoff", "_observing"],
     "lifetimes": ["_lifetime", "_timeline"],
     "memory": [
@@ -144,7 +144,7 @@ def test_only_the_python_layer_names_a_backend():
 
 def test_the_compiled_front_knows_no_vendor():
     for path in COMPILED + INTERPRETED:
-        if unit_of(path) not in MAY_NAME_CUDA:
+        if not unit_of(path).startswith(MAY_NAME_CUDA):
             assert not [name for name in imports_of(path) if name.split(".")[0] == "cuda"], path
 
 
