@@ -8,7 +8,7 @@ from rtcore._device cimport to_index
 from rtcore._lifetime cimport Disposer
 from rtcore._process cimport in_callback, process
 from rtcore._timeline cimport enter
-from rtcore._waiting cimport Patience, begin_wait, nap
+from rtcore._waiting cimport Patience, begin_wait, give_turn, nap
 
 from rtcore._errors import CaptureError
 
@@ -94,7 +94,8 @@ cdef class OrderedAllocation(Memory):
             with nogil:
                 status = self.device.table.free_ordered(self.device.native, home.native, self.base)
             home.last_free = home.current
-            home.leave()
+            home.current = 0
+            give_turn(home.turn)
             if status == RT_OK:
                 self.progress = self.home = self.semantic = None
                 self.retired, self.locks, self.anchors = False, 0, 0
@@ -259,7 +260,8 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
                 with nogil:
                     status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
         finally:
-            timeline.leave()
+            timeline.current = 0
+            give_turn(timeline.turn)
         if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:
             break
     if status != RT_OK:

@@ -5,17 +5,18 @@ Each hands any other form, and so every error in its form, to the general method
 
 from cpython.object cimport PyObject, PyTypeObject
 
-from rtcore._allocator cimport Allocator
-from rtcore._backend cimport RT_PYTHON_ERROR
+from rtcore._allocator cimport Allocator, DeviceAllocator
+from rtcore._backend cimport RT_OK, RT_PYTHON_ERROR
 from rtcore._buffer cimport Buffer, plan_buffer
 from rtcore._device cimport classes
 from rtcore._event cimport Event, NativeEvent, record as record_event
 from rtcore._kernel cimport launch as launch_kernel
 from rtcore._lifetime cimport drop
+from rtcore._memory cimport Memory, allocate_ordered
 from rtcore._process cimport process
 from rtcore._rt cimport Stream
 from rtcore._timeline cimport Timeline, finish, is_clear
-from rtcore._waiting cimport give_turn, pthread_self
+from rtcore._waiting cimport give_turn
 
 from types import MethodType
 
@@ -33,6 +34,10 @@ cdef extern from "Python.h":
 
 ctypedef int (*RecordSlot)(void*, void*, void*) noexcept nogil
 ctypedef object (*Shortcut)(Stream, PyObject**, Py_ssize_t, PyObject*)
+
+cdef enum:
+    # A turn names its holder only to catch re-entry, which a call that runs no Python cannot have.
+    SOME_THREAD = 1
 
 cdef tuple ONLY_SHARED = ("shared",)
 cdef PyMethodDef[3] methods
@@ -72,10 +77,15 @@ cdef inline bint record_again(Timeline timeline, Event event) except -1:
     handle.owners += 1
     timeline.submitted += 1
     event.recorded_count = timeline.current = timeline.submitted
-    handle.turn.holder = timeline.turn.holder = pthread_self()
+    handle.turn.holder = timeline.turn.holder = SOME_THREAD
     with nogil:
         status = slot(device, timeline.native, handle.native)
     give_turn(handle.turn)
+    if status == RT_OK and handle.owners > 1 and not timeline.runs_inline:
+        handle.owners -= 1
+        timeline.current = 0
+        give_turn(timeline.turn)
+        return True
     if status == RT_PYTHON_ERROR:
         timeline.leave()
         drop(handle)
@@ -100,13 +110,20 @@ cdef object record(Stream stream, PyObject** arguments, Py_ssize_t count, PyObje
 
 cdef object empty(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     cdef Buffer buffer
+    cdef Memory memory
     cdef Timeline timeline
     if 1 <= count <= 2 and keywords == NULL:
         buffer = plan_buffer(<object>arguments[0], <object>arguments[1] if count == 2 else "uint8")
         timeline = <Timeline>stream.resource
         if buffer.size and timeline is not None and timeline.capture is None and not timeline.exposed:
             source = timeline.device.memory_source
-            return buffer.attach((<Allocator>source).obtain(timeline.device, buffer.size, 0, stream, None), 0)
+            if type(source) is DeviceAllocator:
+                memory = allocate_ordered(timeline, buffer.size, 0)
+            else:
+                memory = (<Allocator>source).obtain(timeline.device, buffer.size, 0, stream, None)
+            memory.owners += 1
+            buffer.resource, buffer.home = memory, memory.device
+            return buffer
     return in_general("empty", stream, arguments, count, keywords)
 
 

@@ -127,7 +127,13 @@ cdef int event_destroy(void* gpu, void* event) except? -1 nogil:
 
 
 cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
+    # Only a special stream is looked up in the current context. A driver that wants one anyway says so.
     cdef Scope scope
+    cdef int status = cu.CUDA_ERROR_INVALID_CONTEXT
+    if <size_t>stream > <size_t>cu.CU_STREAM_PER_THREAD:
+        status = cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream)
+    if status != cu.CUDA_ERROR_INVALID_CONTEXT and status != cu.CUDA_ERROR_INVALID_HANDLE:
+        return named(status, "cuEventRecord")
     return enter(gpu, &scope) or leave(
         &scope, cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream), "cuEventRecord")
 
