@@ -48,6 +48,13 @@ cdef class GraphHandle(Resource):
         self.turn.give()
         self.drop()
 
+    cdef int dispose(self) except -1:
+        # Destroying a graph waits for no work, so it is not worth waking a thread.
+        if process.captures or in_callback():
+            return Resource.dispose(self)
+        self.release_now()
+        return 0
+
     cdef int release(self) except -1:
         cdef int status
         if self.borrowed:
