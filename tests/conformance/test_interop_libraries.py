@@ -1,6 +1,7 @@
 """Real libraries: NumPy and JAX on the CPU, and cuda.core on a GPU or the simulator."""
 
 import importlib.util
+import logging
 import weakref
 
 import numpy as np
@@ -47,6 +48,8 @@ def test_numpys_read_only_and_strided_arrays(cpu):
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 @isolated(JAX_PLATFORMS="cpu")
 def test_jax_on_the_cpu(cpu):
+    # JAX warns of the CUDA plugin that the PJRT tests install without the rest of its CUDA packages.
+    logging.getLogger("jax_plugins").setLevel(logging.ERROR)
     import jax.numpy as jnp
 
     s, twice = cpu.stream(), kernels(cpu)["twice"]

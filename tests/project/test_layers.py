@@ -153,7 +153,8 @@ def test_backends_see_only_the_table():
     shared = {"rtcore/backend.h", "rtcore/cpu_kernel.h"}
     for path in (SOURCES / "backends").glob("*/*"):
         if path in COMPILED:
-            assert units_used_by(path) <= {"_backend"}, path
+            own = {part.stem for part in path.parent.glob("*.pxd")}
+            assert units_used_by(path) - own <= {"_backend"}, path
         elif path.suffix in (".cpp", ".h"):
             for header in re.findall(r'^#include "(.+)"', path.read_text("utf-8"), re.MULTILINE):
                 assert header in shared or ("/" not in header and (path.parent / header).exists()), path

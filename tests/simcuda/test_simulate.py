@@ -48,7 +48,9 @@ def test_missing_command_is_named():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_signals_reach_the_command_and_come_back(number):
-    with subprocess.Popen([*SIMULATE, "sh", "-c", "echo; exec sleep 60"], stdout=subprocess.PIPE) as process:
+    # The signal is reset because a background job inherits SIGINT as ignored.
+    sleeper = "import signal as s, time; s.signal(s.SIGINT, s.SIG_DFL); print(flush=True); time.sleep(60)"
+    with subprocess.Popen([*SIMULATE, sys.executable, "-c", sleeper], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(number)
         assert process.wait(30) == -number
