@@ -182,6 +182,7 @@ cdef class Progress(Resource):
             if self.parked.empty():
                 watched.discard(self)
             resource.settle()
+            resource = None  # its death can let other threads in, so must not come between a top and a pop
         return 0
 
     cdef int tend(self) except -1:
