@@ -183,6 +183,9 @@ def main() -> int:
     outcomes = [known_durations(device, module["spin"]), slow_python(device, module["spin"])]
     slow_python_and_caches(device, module["increment"])
     cold_cache(device, module["chase"])
+    if "Simulated" in device.attributes.name:
+        print("SIMULATED: the device times above are the simulator's, and do not decide the exit status.")
+        outcomes = []
     return 0 if all([*outcomes, verdicts()]) else 1
 
 

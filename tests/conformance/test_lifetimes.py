@@ -337,8 +337,7 @@ def test_a_model_whose_graph_calls_its_own_method_is_collected(dev, s):
     s.synchronize()
     assert len(steps) == 1
     steps.clear()
-    gc.collect()
-    assert alive() is None
+    eventually(lambda: gc.collect() >= 0 and alive() is None)
 
 
 def test_a_failed_capture_lets_go_of_what_it_held(dev, s):

@@ -14,6 +14,16 @@ BLOCK = 32 * KIB
 LAYOUT = [-KIB, 15 * KIB, -12 * KIB, 4 * KIB, -16 * KIB, 8 * KIB]
 
 
+@pytest.fixture(autouse=True)
+def _restore_capture_mode():
+    """The call that fails may be the one that would have put this thread's capture mode back."""
+    yield
+    if simcuda.active():
+        from cuda.bindings import driver
+
+        driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+
+
 def workload(stream, pool):
     """Steps that each ask upstream for memory, or give some back."""
 
