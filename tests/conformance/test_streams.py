@@ -1,5 +1,7 @@
 """Order on and between streams, events, timers and callbacks."""
 
+import asyncio
+import os
 import threading
 import time
 import traceback
@@ -9,7 +11,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 import rtcore as rt
-from conformance.support import PATIENCE, Background, Gate, eventually, kernels, on_thread
+from conformance.support import PATIENCE, Background, Gate, eventually, isolated, kernels, on_thread
 
 
 def test_a_request_runs_end_to_end(dev, s):
@@ -155,6 +157,37 @@ def test_a_buffer_waits_for_every_stream_that_uses_any_view_of_it(dev):
         assert not buffer.query()
         assert gate.holds_up(buffer.synchronize)
     assert buffer.numpy().tolist() == [1, 2, 3]
+
+
+@isolated
+def test_a_cpu_stream_is_idle_once_any_wait_for_its_last_work_has_ended(cpu):
+    s, other, buffer = cpu.stream(), cpu.stream(), cpu.empty(4, "int32")
+    # On one core, whoever the stream's thread wakes then runs before that thread goes on.
+    core = {min(os.sched_getaffinity(0))}
+    os.sched_setaffinity(0, core)
+    s.call(os.sched_setaffinity, 0, core)
+    s.call(os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0))
+    s.call(os.nice, 10)
+
+    def through_another_stream():
+        other.wait(s.record())
+        other.synchronize()
+
+    async def awaiting():
+        await s
+
+    with asyncio.Runner() as runner:
+        waits = {
+            "event": lambda: s.record().synchronize(),
+            "buffer": buffer.synchronize,
+            "stream": through_another_stream,
+            "await": lambda: runner.run(awaiting()),
+        }
+        for name, wait in list(waits.items()) * 50:
+            s.call(time.sleep, 0.001)  # rtcore fences a call, to release it
+            s.fill(buffer, 1)
+            wait()
+            assert s.query() and buffer.query(), name
 
 
 def test_elapsed_time_is_in_milliseconds(dev, s):

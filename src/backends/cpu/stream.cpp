@@ -2,10 +2,12 @@
 
 namespace rtcore::cpu {
 
-void Marker::reach(FaultPtr stream_fault) {
+void Marker::stamp(FaultPtr stream_fault) {
     time_ns = now_ns();
     fault = std::move(stream_fault);
-    reached = true;
+}
+
+void Marker::wake() {
     signal.notify();
     if (!watched_) return;
     std::lock_guard lock(mutex_);
@@ -16,12 +18,12 @@ void Marker::reach(FaultPtr stream_fault) {
 void Marker::when_reached(rt_notification notify, void* argument) {
     std::lock_guard lock(mutex_);
     watched_ = true;  // before the look at `reached`, so that one side sees the other
-    if (reached) notify(argument, fault ? fault->status : RT_OK);
+    if (reached()) notify(argument, fault ? fault->status : RT_OK);
     else watchers_.emplace_back(notify, argument);
 }
 
 void Marker::await() {
-    signal.spin_then_sleep_until([this] { return reached.load(); }, FOREVER_NS);
+    signal.spin_then_sleep_until([this] { return reached(); }, FOREVER_NS);
 }
 
 Event::Record Event::get() {
@@ -60,11 +62,21 @@ void Stream::queue(Work work) {
 
 void Stream::record(Event& event) {
     if (capture_) return event.set({nullptr, capture_, frontier_});
-    auto marker = std::make_shared<Marker>();
+    event.set({mark(event.timed), nullptr, {}});
+}
+
+MarkerPtr Stream::mark(bool timed) {
     // An idle stream is there already, and its thread need not wake.
-    if (finished_ == pushed_) marker->reach(fault());
-    else push(Reach{marker});
-    event.set({std::move(marker), nullptr, {}});
+    if (*finished_ == pushed_) {
+        auto marker = std::make_shared<Marker>(finished_, pushed_);
+        marker->stamp(fault());
+        return marker;
+    }
+    // A fence right behind a user's event is the same point, and must not keep the stream busy after it.
+    if (!timed && last_queued_record_ && last_queued_record_->position() == pushed_) return last_queued_record_;
+    auto marker = std::make_shared<Marker>(finished_, pushed_ + 1);
+    push(Reach{marker});
+    return last_queued_record_ = marker;
 }
 
 void Stream::wait(Event& event) {
@@ -78,14 +90,14 @@ void Stream::wait(Event& event) {
 }
 
 void Stream::replay(Executable& executable) {
-    auto done = std::make_shared<Marker>();
+    auto done = std::make_shared<Marker>(finished_, pushed_ + 1);
     push(Replay{executable.graph, executable.last_launch, done});
     executable.last_launch = std::move(done);
 }
 
 bool Stream::await_idle(uint64_t patience_ns) {
     const uint64_t wanted = pushed_;
-    return drained_.sleep_until([&] { return finished_ >= wanted; }, patience_ns);
+    return drained_.sleep_until([&] { return *finished_ >= wanted; }, patience_ns);
 }
 
 FaultPtr Stream::fault() {
@@ -117,8 +129,7 @@ Graph Stream::end_capture() {
 void Stream::push(Step step) {
     if (inline_) {
         ++pushed_;
-        execute(step);
-        ++finished_;
+        complete(step);
         return drained_.notify();
     }
     {
@@ -136,7 +147,7 @@ void Stream::drain() {
     std::vector<Step> batch;
     for (;;) {
         const bool woken =
-            step_pushed_.spin_then_sleep_until([this] { return pushed_ > finished_ || destroyed_; }, IDLE_EXIT_NS);
+            step_pushed_.spin_then_sleep_until([this] { return pushed_ > *finished_ || destroyed_; }, IDLE_EXIT_NS);
         {
             std::lock_guard lock(mutex_);
             batch.swap(steps_);
@@ -145,10 +156,7 @@ void Stream::drain() {
                 return;
             }
         }
-        for (const Step& step : batch) {
-            execute(step);
-            ++finished_;
-        }
+        for (const Step& step : batch) complete(step);
         drained_.notify();
         batch.clear();
     }
@@ -159,11 +167,19 @@ void Stream::run(const Work& work) {
     if (FaultPtr fault = perform(work, executor_)) set_fault(std::move(fault));
 }
 
-void Stream::execute(const Step& step) {
+void Stream::complete(const Step& step) {
+    Marker* const marker = execute(step);
+    ++*finished_;
+    if (marker) marker->wake();
+}
+
+// Returns the marker that the step ends at, if it has one.
+Marker* Stream::execute(const Step& step) {
     if (const auto* work = std::get_if<Work>(&step)) {
         run(*work);
     } else if (const auto* reach = std::get_if<Reach>(&step)) {
-        reach->marker->reach(fault());
+        reach->marker->stamp(fault());
+        return reach->marker.get();
     } else if (const auto* await = std::get_if<Await>(&step)) {
         await->marker->await();
         // What follows would read results that were never written.
@@ -172,8 +188,9 @@ void Stream::execute(const Step& step) {
         const auto& replay = std::get<Replay>(step);
         if (replay.previous) replay.previous->await();
         for (const Node& node : *replay.graph) run(node.work);
-        replay.done->reach(nullptr);
+        return replay.done.get();
     }
+    return nullptr;
 }
 
 }  // namespace rtcore::cpu

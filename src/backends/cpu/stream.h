@@ -9,18 +9,28 @@
 
 namespace rtcore::cpu {
 
+using StepCount = std::atomic<uint64_t>;
+
 // A point in a stream. `time_ns` and `fault` may be read once it is reached.
+// It has no flag of its own, so that an event and its stream never disagree about what is done.
 struct Marker {
-    std::atomic<bool> reached{false};
+    Marker(std::shared_ptr<const StepCount> finished, uint64_t position)
+        : finished_(std::move(finished)), position_(position) {}
+
     uint64_t time_ns = 0;
     FaultPtr fault;
     Signal signal;
 
-    void reach(FaultPtr stream_fault);
+    bool reached() const { return *finished_ >= position_; }
+    uint64_t position() const { return position_; }
+    void stamp(FaultPtr stream_fault);  // before its step is counted
+    void wake();                        // after
     void await();
     void when_reached(rt_notification notify, void* argument);
 
 private:
+    const std::shared_ptr<const StepCount> finished_;
+    const uint64_t position_;
     std::atomic<bool> watched_{false};
     std::mutex mutex_;
     std::vector<std::pair<rt_notification, void*>> watchers_;
@@ -28,6 +38,9 @@ private:
 using MarkerPtr = std::shared_ptr<Marker>;
 
 struct Event {
+    explicit Event(bool timed) : timed(timed) {}
+    const bool timed;
+
     // What its latest record was: a point in a stream, or in a capture.
     struct Record {
         MarkerPtr marker;
@@ -71,9 +84,11 @@ private:
     struct Replay { Graph graph; MarkerPtr previous, done; };
     using Step = std::variant<Work, Reach, Await, Replay>;
 
+    MarkerPtr mark(bool timed);
     void push(Step step);
     void drain();
-    void execute(const Step& step);
+    void complete(const Step& step);
+    Marker* execute(const Step& step);
     void run(const Work& work);
     void join(std::shared_ptr<Capture> capture);
 
@@ -86,8 +101,10 @@ private:
     bool has_thread_ = false;
     FaultPtr fault_;
     std::atomic<bool> faulted_{false}, destroyed_{false};
-    std::atomic<uint64_t> pushed_{0}, finished_{0};
+    StepCount pushed_{0};
+    const std::shared_ptr<StepCount> finished_ = std::make_shared<StepCount>(0);
     Signal step_pushed_, drained_;
+    MarkerPtr last_queued_record_;
 
     std::shared_ptr<Capture> capture_;
     Frontier frontier_;

@@ -144,8 +144,8 @@ rt_status stream_recover(void*, void* stream) {
     return RT_OK;
 }
 
-rt_status event_create(void*, uint32_t, void** event) {
-    *event = new Event;
+rt_status event_create(void*, uint32_t flags, void** event) {
+    *event = new Event(flags & RT_EVENT_TIMING);
     return RT_OK;
 }
 
@@ -157,7 +157,7 @@ rt_status event_record(void*, void* stream, void* event) {
 rt_status event_query(void*, void* event, uint64_t patience_ns) {
     const MarkerPtr marker = as_event(event).marker();
     if (!marker) return RT_OK;
-    if (!marker->signal.sleep_until([&] { return marker->reached.load(); }, patience_ns)) return RT_NOT_READY;
+    if (!marker->signal.sleep_until([&] { return marker->reached(); }, patience_ns)) return RT_NOT_READY;
     return report(marker->fault);
 }
 
@@ -170,7 +170,7 @@ rt_status event_notify(void*, void* event, uint64_t, uint64_t, rt_notification n
 rt_status event_elapsed(void*, void* start, void* end, double* milliseconds) {
     const MarkerPtr first = as_event(start).marker(), last = as_event(end).marker();
     if (!first || !last) return fail(RT_INVALID_HANDLE, "an event has not been recorded");
-    if (!first->reached || !last->reached) return RT_NOT_READY;
+    if (!first->reached() || !last->reached()) return RT_NOT_READY;
     *milliseconds = int64_t(last->time_ns - first->time_ns) / 1e6;
     return report(first->fault ? first->fault : last->fault);
 }
