@@ -129,7 +129,13 @@ Graph Stream::end_capture() {
 void Stream::push(Step step) {
     if (inline_) {
         ++pushed_;
-        complete(step);
+        try {
+            complete(step);
+        } catch (...) {
+            ++*finished_;  // or no later marker would be reached
+            drained_.notify();
+            throw;
+        }
         return drained_.notify();
     }
     {
