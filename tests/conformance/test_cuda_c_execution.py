@@ -1,6 +1,7 @@
 """Indices, shared memory, barriers, warps, atomics, printing and faults."""
 
 import ctypes
+import operator
 import subprocess
 import sys
 
@@ -34,6 +35,30 @@ def test_every_thread_of_a_3d_grid_runs_once(kernels, name, grid, block):
     out = np.full((*shape, 6), 9999, "uint32")
     kernels.run(name, grid, block, out)
     assert_array_equal(out, np.moveaxis(np.indices(shape), 0, -1))
+
+
+@pytest.mark.parametrize(
+    ("ctype", "dtype"), [("int", "int32"), ("unsigned", "uint32"), ("long", "int64"), ("size_t", "uint64")]
+)
+def test_a_bound_check_lets_exactly_its_threads_through(dev, ctype, dtype):
+    comparisons = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+    module = dev.compile(
+        "".join(
+            f"""__global__ void check{number}(int* out, {ctype} n) {{
+                {ctype} i = blockIdx.x * blockDim.x + threadIdx.x;
+                if (i {sign} n) out[i] += 1 + threadIdx.x;
+            }}"""
+            for number, sign in enumerate(comparisons)
+        )
+    )
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    bounds = {least, least + 1, max(least, -1), 0, 1, 36, 37, 38, 110, 111, most // 2 + 1, most - 1, most}
+    for number, compare in enumerate(comparisons.values()):
+        for n in sorted(bounds):
+            out = dev.zeros(112, "int32")
+            dev.default_stream.launch(module[f"check{number}"], 3, 37, out, n)
+            expected = [(1 + i % 37) * (i < 111 and compare(i, n)) for i in range(112)]
+            assert out.numpy().tolist() == expected, (compare.__name__, n)
 
 
 @pytest.mark.parametrize("count", [64, 15_000])

@@ -38,11 +38,12 @@ def describe(analysis: Analysis, traits: Mapping[str, Traits], filename: str) ->
         # The cast picks the kernel from among device functions of the same name.
         pointer = f"decltype(rtcore_cpu::rtcore_kernel_pointer({expression}))"
         trait = traits[kernel.symbol]
+        index = f", {trait.index_type}" if trait.schedule == "vector" else ""
         lines += [
             f"static_assert(rtcore_cpu::has_layout<{pointer}>({{{layout}}}), {quote(mismatch)});",
             f"RTCORE_EXPORT const rtcore_cpu::rt_cpu_kernel {exported.symbol} = {{"
             f"RT_CPU_KERNEL_ABI, {trait.max_threads_per_block}, {trait.static_shared_bytes}, "
-            f"rtcore_cpu::rtcore_run_{trait.schedule}<static_cast<{pointer}>({expression})>}};",
+            f"rtcore_cpu::rtcore_run_{trait.schedule}<static_cast<{pointer}>({expression}){index}>}};",
         ]
 
     variables: list[VariableInfo] = []

@@ -26,11 +26,15 @@ _WAITS = re.compile(
 )
 # Local arrays count because all the iterations of the loop over threads would share one.
 _ORDERED = re.compile(r"\b(?:atom|red|membar|fence|call|trap)\b|\.(?:shared|local)\b|%clock")
+_BOUND_CHECK = re.compile(r"\bsetp\.[lg][te]\.([su](?:32|64))\b")
+# Spelled so that no macro of the user's changes them.
+_INDEX_TYPES = {"s32": "decltype(0)", "u32": "decltype(0u)", "s64": "decltype(0l)", "u64": "decltype(0ul)"}
 
 
 @dataclass(frozen=True)
 class Traits:
     schedule: Schedule
+    index_type: str  # of its first bound check; it affects only speed
     uses_volatile: bool
     max_threads_per_block: int
     static_shared_bytes: int
@@ -68,7 +72,10 @@ def _traits(body: str, functions: dict[str, str], shared: list[tuple[str, int, i
 
     limit = _THREAD_LIMIT.search(body)
     threads = math.prod(map(int, limit[1].split(","))) if limit else MAX_THREADS_PER_BLOCK
-    return Traits(schedule, uses_volatile, min(threads, MAX_THREADS_PER_BLOCK), shared_bytes, code)
+    check = _BOUND_CHECK.search(body)
+    index_type = _INDEX_TYPES[check[1] if check else "s32"]
+    threads = min(threads, MAX_THREADS_PER_BLOCK)
+    return Traits(schedule, index_type, uses_volatile, threads, shared_bytes, code)
 
 
 def _with_callees(body: str, functions: dict[str, str]) -> str:

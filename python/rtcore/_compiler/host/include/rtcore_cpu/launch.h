@@ -103,7 +103,7 @@ RTCORE_INTERNAL inline int guard(void (*blocks)(const char*, u64, u64), const ch
     return current_run->status;
 }
 
-template <auto Kernel, Schedule schedule>
+template <auto Kernel, Schedule schedule, class Index = int>
 struct Launcher {
     using Layout = Parameters<decltype(Kernel)>;
     using EachArgument = IndicesBelow<Layout::count>;
@@ -141,6 +141,23 @@ struct Launcher {
     // Below this, blockIdx.x * blockDim.x + threadIdx.x fits an int.
     static constexpr u32 vector_grid_limit = 2000000;
 
+    // Counts in the kernel's own global index, so that g++ can turn `if (i < n)` into a bound of the loop.
+    // The alternative is a masked store, which some processors do more slowly than scalar code.
+    template <class... Types>
+    static RTCORE_INLINE void vector_row(u32 base, u32 width, Types&... values) {
+        constexpr Index limit = (vector_grid_limit + 1) * max_block_threads;
+        Index index = base, end = base + width;
+        asm("" : "+r"(end));  // or g++ would test with !=, and it splits no such loop
+        end = end < limit ? end : limit;
+        // No ivdep: it would let g++ reorder one thread's accesses to buffers that overlap.
+        do {
+            const u32 x = u32(index) - base;
+            if (x >= max_block_threads) __builtin_unreachable();
+            threadIdx.x = x;
+            Kernel(values...);
+        } while (++index < end);
+    }
+
     // The clamps change no value. They prove that an index cannot wrap, without which nothing is vectorised.
     template <class... Types>
     RTCORE_INTERNAL __attribute__((flatten)) static void vector_loop(u64 first, u64 count, Types... values) {
@@ -155,11 +172,7 @@ struct Launcher {
                     set_block({min(index.x, vector_grid_limit), index.y, index.z});
                     threadIdx.y = y;
                     threadIdx.z = z;
-                    // No ivdep: it would let g++ reorder one thread's accesses to buffers that overlap.
-                    for (u32 x = 0; x < block.x; ++x) {
-                        threadIdx.x = x;
-                        Kernel(values...);
-                    }
+                    vector_row(blockIdx.x * block.x, block.x, values...);
                 }
     }
 
@@ -190,8 +203,8 @@ struct Launcher {
 // The kernel table comes after the user's macros, so it uses only names that none of them is likely to be.
 template <class... Types>
 auto rtcore_kernel_pointer(void (*)(Types...)) -> void (*)(Types...);
-template <auto Kernel>
-constexpr auto rtcore_run_vector = Launcher<Kernel, Schedule::vector>::run;
+template <auto Kernel, class Index>
+constexpr auto rtcore_run_vector = Launcher<Kernel, Schedule::vector, Index>::run;
 template <auto Kernel>
 constexpr auto rtcore_run_serial = Launcher<Kernel, Schedule::serial>::run;
 template <auto Kernel>
