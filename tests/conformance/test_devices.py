@@ -11,12 +11,14 @@ import pytest
 from cuda.bindings import driver as cu
 
 import rtcore as rt
+import simcuda
 from conformance.support import (
     PATIENCE,
     Background,
     Gate,
     isolated,
     kernels,
+    needs_simulator,
     on_thread,
     program,
     second_gpu,
@@ -256,6 +258,18 @@ def test_with_a_device_makes_its_context_current_and_with_a_stream_does_not(cuda
 
 def test_a_thread_with_no_context_keeps_rtcores(cuda):
     assert on_thread(lambda: (current_context(), cuda.stream(), current_context())[::2]) == (0, cuda.context)
+
+
+@needs_simulator
+@pytest.mark.parametrize("refusal", ["INVALID_CONTEXT", "CONTEXT_IS_DESTROYED", "INVALID_HANDLE"])
+def test_elapsed_time_gets_the_context_if_the_driver_asks_for_it(cuda, refusal):
+    s = cuda.stream()
+    start, end = s.record(), s.record()
+    expected = start.elapsed_time(end)
+    with simcuda.fail_call("cuEventElapsedTime", refusal):
+        assert on_thread(lambda: (start.elapsed_time(end), current_context())) == (expected, cuda.context)
+    with simcuda.fail_call("cuEventElapsedTime", "INVALID_CONTEXT", times=2):
+        pytest.raises(rt.Error, start.elapsed_time, end).match("INVALID_CONTEXT")
 
 
 def every_operation(dev):

@@ -12,7 +12,9 @@ from rtcore._backend cimport (
     RT_NOT_FOUND, RT_OK, RT_OUT_OF_MEMORY, rt_backend, rt_host_function, rt_launch, rt_notification,
     rt_pointer_info, rt_stream_options,
 )
-from rtcore._cuda_devices cimport Courier, Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, named
+from rtcore._cuda_devices cimport (
+    Courier, Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, named, relax,
+)
 from rtcore._cuda_graphs cimport add_graph_slots, capture_find
 from rtcore._cuda_modules cimport add_module_slots
 
@@ -146,8 +148,15 @@ cdef int event_query(void* gpu, void* event, uint64_t patience_ns) except? -1 no
 cdef int event_elapsed(void* gpu, void* start, void* end, double* milliseconds) except? -1 nogil:
     cdef Scope scope
     cdef float elapsed = 0
-    cdef int status = enter_relaxed(gpu, &scope) or leave(
+    # The events name their context, so ours is made current only if the driver refuses without it.
+    scope.pushed = scope.relaxed = False
+    cdef int status = relax(&scope) or leave(
         &scope, cu.cuEventElapsedTime(&elapsed, <cu.CUevent>start, <cu.CUevent>end), "cuEventElapsedTime")
+    if status in (
+        cu.CUDA_ERROR_INVALID_CONTEXT, cu.CUDA_ERROR_CONTEXT_IS_DESTROYED, cu.CUDA_ERROR_INVALID_HANDLE,
+    ):
+        status = enter_relaxed(gpu, &scope) or leave(
+            &scope, cu.cuEventElapsedTime(&elapsed, <cu.CUevent>start, <cu.CUevent>end), "cuEventElapsedTime")
     milliseconds[0] = elapsed
     return status
 

@@ -52,11 +52,12 @@ cdef inline int enter(void* gpu, Scope* scope) except? -1 nogil:
 
 cdef inline int enter_relaxed(void* gpu, Scope* scope) except? -1 nogil:
     """As `enter`, for calls that would otherwise invalidate a capture on this or another thread."""
-    cdef int status = enter(gpu, scope)
-    if status != RT_OK:
-        return status
+    return enter(gpu, scope) or relax(scope)
+
+
+cdef inline int relax(Scope* scope) except? -1 nogil:
     scope.mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED
-    status = cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
+    cdef int status = cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
     if status != RT_OK:
         return leave(scope, status, "cuThreadExchangeStreamCaptureMode")
     scope.relaxed = True
