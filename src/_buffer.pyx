@@ -15,6 +15,9 @@ import numpy as np
 
 from rtcore._errors import ClosedError, Error
 
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void* target)
+
 cdef enum:
     MAX_DIMENSIONS = 32
     MAX_CACHED_ELEMENTS = 1024
@@ -169,7 +172,7 @@ cdef class Buffer(Owner):
         return self
 
     cdef Buffer part(self, object shape, Element element, uint64_t offset):
-        cdef Buffer view = <Buffer>new(classes.buffer)
+        cdef Buffer view = new_buffer()
         view.lay_out(shape, element)
         if view.size > self.size - offset:
             raise ValueError(
@@ -353,9 +356,16 @@ cdef class Buffer(Owner):
         self.disown()
 
 
+cdef inline Buffer new_buffer():
+    """All that a buffer shows the cycle collector lives for good, so it is kept out of that one's passes."""
+    buffer = new(classes.buffer)
+    PyObject_GC_UnTrack(<void*>buffer)
+    return <Buffer>buffer
+
+
 cdef Buffer plan_buffer(object shape, object dtype):
     """A buffer with its layout checked, to be attached to memory."""
-    cdef Buffer buffer = <Buffer>new(classes.buffer)
+    cdef Buffer buffer = new_buffer()
     buffer.lay_out(shape, BYTE if dtype is DEFAULT_DTYPE else to_element(dtype))
     return buffer
 

@@ -1,4 +1,4 @@
-"""The usual forms of the hottest stream calls, as methods that the interpreter calls with no parsing.
+"""The usual forms of the hottest calls, as methods that the interpreter calls with no parsing.
 
 Each hands any other form, and so every error in its form, to the general method of the same name.
 """
@@ -14,7 +14,7 @@ from rtcore._kernel cimport launch as launch_kernel
 from rtcore._lifetime cimport drop
 from rtcore._memory cimport Memory, allocate_ordered
 from rtcore._process cimport process
-from rtcore._rt cimport Stream
+from rtcore._rt cimport Device, Stream
 from rtcore._timeline cimport Timeline, finish, is_clear
 from rtcore._waiting cimport give_turn
 
@@ -33,19 +33,19 @@ cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 ctypedef int (*RecordSlot)(void*, void*, void*) noexcept nogil
-ctypedef object (*Shortcut)(Stream, PyObject**, Py_ssize_t, PyObject*)
 
 cdef enum:
     # A turn names its holder only to catch re-entry, which a call that runs no Python cannot have.
     SOME_THREAD = 1
 
 cdef tuple ONLY_SHARED = ("shared",)
-cdef PyMethodDef[3] methods
+cdef PyMethodDef[4] methods
 cdef list kept_texts = []
 
 
-cdef object in_general(str name, Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
-    return PyObject_Vectorcall(MethodType(getattr(Stream, name), stream), arguments, count, keywords)
+cdef object in_general(str name, object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    general = getattr(Stream if isinstance(self, Stream) else Device, name)
+    return PyObject_Vectorcall(MethodType(general, self), arguments, count, keywords)
 
 
 cdef object launch(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
@@ -127,22 +127,35 @@ cdef object empty(Stream stream, PyObject** arguments, Py_ssize_t count, PyObjec
     return in_general("empty", stream, arguments, count, keywords)
 
 
-cdef int define(type cls, PyMethodDef* method, str name, Shortcut shortcut, str parameters) except -1:
+cdef object device_empty(Device device, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    cdef Buffer buffer
+    cdef Memory memory
+    if 1 <= count <= 2 and keywords == NULL:
+        buffer = plan_buffer(<object>arguments[0], <object>arguments[1] if count == 2 else "uint8")
+        source = device.memory_source
+        if buffer.size and source is not None:
+            memory = (<Allocator>source).obtain(device, buffer.size, 0, None, None)
+            memory.owners += 1
+            buffer.resource, buffer.home = memory, memory.device
+            return buffer
+    return in_general("empty", device, arguments, count, keywords)
+
+
+cdef int define(type cls, PyMethodDef* method, str name, void* shortcut, str parameters) except -1:
     cdef bytes spelling = name.encode()
-    cdef bytes doc = f"{name}($self, /, {parameters})\n--\n\n{getattr(Stream, name).__doc__}".encode()
+    cdef bytes doc = f"{name}($self, /, {parameters})\n--\n\n{getattr(cls, name).__doc__}".encode()
     kept_texts.extend((spelling, doc))
-    method[0] = PyMethodDef(spelling, <PyCFunction><void*>shortcut, METH_FASTCALL | METH_KEYWORDS, doc)
+    method[0] = PyMethodDef(spelling, <PyCFunction>shortcut, METH_FASTCALL | METH_KEYWORDS, doc)
     setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, method))
     return 0
 
 
-def install(type cls not None) -> None:
-    """Puts the shortcuts on the public stream class."""
-    if not issubclass(cls, Stream):
-        raise TypeError("expected a stream class")
-    define(cls, &methods[0], "launch", launch, "kernel, grid, block, *args, shared=0")
-    define(cls, &methods[1], "record", record, "event=None")
-    define(
-        cls, &methods[2], "empty", empty,
-        "shape, dtype='uint8', *, alignment=None, semantic=None, key=None, subkey=None, movable=False",
-    )
+def install(type stream not None, type device not None) -> None:
+    """Puts the shortcuts on the public classes."""
+    if not (issubclass(stream, Stream) and issubclass(device, Device)):
+        raise TypeError("expected a stream class and a device class")
+    layout = "shape, dtype='uint8', *, alignment=None, semantic=None, key=None, subkey=None, movable=False"
+    define(stream, &methods[0], "launch", <void*>launch, "kernel, grid, block, *args, shared=0")
+    define(stream, &methods[1], "record", <void*>record, "event=None")
+    define(stream, &methods[2], "empty", <void*>empty, layout)
+    define(device, &methods[3], "empty", <void*>device_empty, layout)

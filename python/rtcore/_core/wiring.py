@@ -5,6 +5,7 @@ import atexit
 from rtcore import _device, _janitor, _process, _shortcuts
 from rtcore._core import registry, status
 from rtcore._core.buffer import Buffer, import_array
+from rtcore._core.device import Device
 from rtcore._core.graph import Executable, Graph
 from rtcore._core.module import Kernel, Module
 from rtcore._core.stream import Event, Stream
@@ -30,5 +31,5 @@ def connect() -> None:
         import_array=import_array,
         current_device=registry.current_device,
     )
-    _shortcuts.install(Stream)
+    _shortcuts.install(Stream, Device)
     atexit.register(_shut_down)
