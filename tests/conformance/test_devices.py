@@ -268,8 +268,9 @@ def test_elapsed_time_gets_the_context_if_the_driver_asks_for_it(cuda, refusal):
     expected = start.elapsed_time(end)
     with simcuda.fail_call("cuEventElapsedTime", refusal):
         assert on_thread(lambda: (start.elapsed_time(end), current_context())) == (expected, cuda.context)
-    with simcuda.fail_call("cuEventElapsedTime", "INVALID_CONTEXT", times=2):
-        pytest.raises(rt.Error, start.elapsed_time, end).match("INVALID_CONTEXT")
+    refused_twice = simcuda.fail_call("cuEventElapsedTime", "INVALID_CONTEXT", times=2)
+    with refused_twice, pytest.raises(rt.Error, match="INVALID_CONTEXT"):
+        start.elapsed_time(end)
 
 
 def every_operation(dev):
