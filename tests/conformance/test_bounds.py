@@ -133,11 +133,15 @@ def test_short_lived_streams_and_graphs_leave_memory_flat(dev):
             s.synchronize()
         dev.synchronize()
 
+    def growth():
+        before = resident_bytes()
+        requests(2000)
+        return resident_bytes() - before
+
     requests(300)
-    warm = resident_bytes()
-    requests(2000)
-    growth = resident_bytes() - warm
-    assert growth < 2 * MIB, f"{growth} bytes"
+    # A leak grows in every round, and a new high-water mark in only one.
+    rounds = [growth() for _ in range(3)]
+    assert sorted(rounds)[1] < MIB // 2, f"{rounds} bytes"
 
 
 @pytest.mark.parametrize("how", ["empty", "zeros", "pinned", "ordered"])
