@@ -140,3 +140,5 @@ cdef extern from "rtcore/backend.h" nogil:
         int (*stream_inspect)(void*, void*, int*, uint32_t*) except? -1 nogil
         int (*pointer_inspect)(void*, uint64_t, rt_pointer_info*) except? -1 nogil
         int (*graph_clone)(void*, void*, void**) except? -1 nogil
+        int (*event_synchronize)(void*, void*) except? -1 nogil
+        int (*device_flush)(void*, int) except? -1 nogil

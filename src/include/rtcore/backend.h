@@ -176,7 +176,8 @@ typedef struct rt_backend {
     rt_status (*free)(void* device, uint64_t pointer);
     rt_status (*allocate_pinned)(void* device, uint64_t nbytes, uint64_t* pointer);
     rt_status (*free_pinned)(void* device, uint64_t pointer);
-    /* Optional, with has_ordered_allocation. Never called on a capturing stream. */
+    /* Optional, with has_ordered_allocation. Never called on a capturing stream. If `allocate_ordered`
+       gives RT_NOT_SUPPORTED, rtcore uses `allocate` from then on. */
     rt_status (*allocate_ordered)(void* device, void* stream, uint64_t nbytes, uint64_t* pointer);
     rt_status (*free_ordered)(void* device, void* stream, uint64_t pointer);
     rt_status (*trim_ordered)(void* device);
@@ -239,7 +240,8 @@ typedef struct rt_backend {
 
     /* Optional, for `await`. On success `notify` runs once, on any thread, when the event's latest record
        is reached or its work has faulted. It neither blocks nor takes the GIL. Records with the same
-       nonzero `lane` are reached by rising `order`. These calls never overlap on one device. */
+       nonzero `lane` are reached by rising `order`. These calls never overlap on one device.
+       Without this slot, a thread of rtcore's polls `event_query`. */
     rt_status (*event_notify)(void* device, void* event, uint64_t lane, uint64_t order,
                               rt_notification notify, void* argument);
 
@@ -247,6 +249,13 @@ typedef struct rt_backend {
     rt_status (*stream_inspect)(void* device, void* stream, int* priority, uint32_t* flags);
     rt_status (*pointer_inspect)(void* device, uint64_t pointer, rt_pointer_info* info);
     rt_status (*graph_clone)(void* device, void* graph, void** clone);
+
+    /* Optional, for a backend whose queries have fewer effects than its waits. Neither waits for work.
+       `event_synchronize` gets an event that a query has shown to be reached, and makes the frees before
+       it count for `trim_ordered`. `device_flush` ends each blocking wait, and prints what finished
+       kernels have written; `foreign_work` says that other libraries may have queued some of them. */
+    rt_status (*event_synchronize)(void* device, void* event);
+    rt_status (*device_flush)(void* device, int foreign_work);
 } rt_backend;
 
 #ifdef __cplusplus
