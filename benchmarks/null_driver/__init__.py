@@ -9,6 +9,7 @@
 
 It has one device, "cuda:0". No bytes move and no kernel runs, so results are garbage. Device addresses
 are distinct but have no memory behind them; pinned memory is real. Host functions run in the caller.
+Inside `work_takes`, launches take a set time.
 """
 
 import contextlib
@@ -24,7 +25,18 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-__all__ = ["UNCHARGED", "active", "build", "call_counts", "charged", "counting", "enter", "environment"]
+__all__ = [
+    "UNCHARGED",
+    "active",
+    "build",
+    "call_counts",
+    "charged",
+    "counting",
+    "enter",
+    "environment",
+    "work_end",
+    "work_takes",
+]
 
 # These only read or swap a thread's own state. They guard other libraries' contexts and captures.
 UNCHARGED = frozenset({"cuCtxGetCurrent", "cuThreadExchangeStreamCaptureMode"})
@@ -84,7 +96,27 @@ def _library() -> ctypes.CDLL:
         raise RuntimeError("the null driver is not in use; call null_driver.enter() first")
     library = ctypes.CDLL("libcuda.so.1")
     library.null_driver_call_counts.restype = ctypes.c_char_p
+    library.null_driver_set_work_duration.argtypes = [ctypes.c_int64]
+    library.null_driver_work_end.restype = ctypes.c_int64
     return library
+
+
+@contextlib.contextmanager
+def work_takes(seconds: float) -> Iterator[None]:
+    """Each kernel or graph that is launched inside the block keeps its stream busy for this long.
+
+    Until then queries answer "not ready", and the driver's waits spin, or sleep if their flags ask for it.
+    """
+    _library().null_driver_set_work_duration(round(seconds * 1e9))
+    try:
+        yield
+    finally:
+        _library().null_driver_set_work_duration(0)
+
+
+def work_end() -> int:
+    """When all work that was launched inside `work_takes` ends, on the clock of `time.monotonic_ns`."""
+    return _library().null_driver_work_end()
 
 
 def call_counts() -> Counter[str]:

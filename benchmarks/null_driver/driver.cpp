@@ -2,17 +2,27 @@
 //
 // It moves no bytes and runs no kernels. It keeps just the state that callers read back: the current
 // context, captures, and which addresses are pinned. Host functions run at once, in the caller.
+//
+// Launches can be told to take a set time. Then queries and waits behave as if the work were running,
+// and host functions that are queued behind it run on a thread of the driver's.
 #include <cuda.h>
+#include <sys/prctl.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -162,12 +172,15 @@ OFFER(cuDeviceGetAttribute, int* value, CUdevice_attribute which) { *value = dev
 
 // Contexts
 
+std::atomic<unsigned> context_flags{0};
+
+OFFER(cuDevicePrimaryCtxSetFlags, CUdevice, unsigned flags) { context_flags = flags; }
 OFFER(cuDevicePrimaryCtxRetain, CUcontext* context) { *context = primary; }
-OFFER(cuDevicePrimaryCtxGetState, CUdevice, unsigned* flags, int* active) { *flags = 0, *active = 1; }
+OFFER(cuDevicePrimaryCtxGetState, CUdevice, unsigned* flags, int* active) { *flags = context_flags, *active = 1; }
 OFFER(cuCtxGetCurrent, CUcontext* context) { *context = self->context; }
 OFFER(cuCtxSetCurrent, CUcontext context) { self->context = context; }
 OFFER(cuCtxGetDevice, CUdevice* device) { *device = 0; }
-OFFER(cuCtxGetFlags, unsigned* flags) { *flags = 0; }
+OFFER(cuCtxGetFlags, unsigned* flags) { *flags = context_flags; }
 OFFER(cuCtxGetId, CUcontext, unsigned long long* id) { *id = 1; }
 OFFER(cuCtxGetStreamPriorityRange, int* least, int* greatest) {
     set_optional(least, 0);
@@ -236,6 +249,10 @@ OFFER(cuMemAlloc, CUdeviceptr* address, size_t bytes) { *address = new_address(b
 OFFER(cuMemAllocAsync, CUdeviceptr* address, size_t bytes) { *address = new_address(bytes); }
 OFFER(cuMemAllocFromPoolAsync, CUdeviceptr* address, size_t bytes) { *address = new_address(bytes); }
 OFFER(cuMemPoolCreate, CUmemoryPool* pool) { *pool = new_handle<CUmemoryPool>(); }
+OFFER(cuMemPoolGetAttribute, CUmemoryPool, CUmemPool_attribute which, void* value) {
+    if (which < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) *static_cast<int*>(value) = 1;  // the reuse policies
+    else *static_cast<cuuint64_t*>(value) = 0;  // a pool holds nothing, so trimming it only counts
+}
 OFFER(cuDeviceGetDefaultMemPool, CUmemoryPool* pool) { *pool = default_pool; }
 OFFER(cuDeviceGetMemPool, CUmemoryPool* pool) { *pool = default_pool; }
 OFFER(cuMemGetDefaultMemPool, CUmemoryPool* pool) { *pool = default_pool; }
@@ -276,12 +293,94 @@ OFFER(cuOccupancyMaxPotentialBlockSize, int* grid, int* block) { *grid = 264, *b
 OFFER_SINCE(0, CUresult, cuFuncGetParamInfo) { return CUDA_ERROR_INVALID_VALUE; }
 OFFER_SINCE(0, CUresult, cuKernelGetParamInfo) { return CUDA_ERROR_INVALID_VALUE; }
 
-// Streams, events and graphs. A graph has no nodes to list: it keeps host functions and user objects.
+// Work that takes time. Times are nanoseconds of CLOCK_MONOTONIC.
+
+std::atomic<int64_t> work_duration{0};
+std::atomic<int64_t> latest_end{0};  // of all launches so far
+
+int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// A real driver's sleeper is woken by an interrupt, which has no timer slack.
+void sleep_until(int64_t time) {
+    int slack = prctl(PR_GET_TIMERSLACK);
+    prctl(PR_SET_TIMERSLACK, 1ul);
+    std::this_thread::sleep_for(std::chrono::nanoseconds(time - now()));
+    prctl(PR_SET_TIMERSLACK, static_cast<unsigned long>(slack));
+}
+
+void raise_to(std::atomic<int64_t>& value, int64_t least) {
+    int64_t seen = value.load(std::memory_order_relaxed);
+    while (seen < least && !value.compare_exchange_weak(seen, least)) {}
+}
 
 struct HostCall {
     CUhostFn function;
     void* argument;
 };
+
+// Runs host functions in the order of their queuing, each once its time has come.
+struct LateCalls {
+    std::mutex mutex;
+    std::condition_variable arrived;
+    std::deque<std::pair<int64_t, HostCall>> queue;
+    std::atomic<int64_t> queued{0}, done{0};
+
+    int64_t add(int64_t time, HostCall call) {
+        std::lock_guard lock(mutex);
+        if (!queued) std::thread([this] { run(); }).detach();
+        queue.emplace_back(time, call);
+        arrived.notify_one();
+        return ++queued;
+    }
+
+    void run() {
+        for (;; ++done) {
+            std::unique_lock lock(mutex);
+            arrived.wait(lock, [this] { return !queue.empty(); });
+            auto [time, call] = queue.front();
+            queue.pop_front();
+            lock.unlock();
+            sleep_until(time);
+            call.function(call.argument);
+        }
+    }
+};
+LateCalls& late_calls = *new LateCalls;
+
+// The end of what a stream has queued, or of what an event has recorded.
+struct Backlog {
+    std::atomic<int64_t> end{0};  // 0 until a launch takes time, so that the clock is not read
+    std::atomic<int64_t> late_calls_needed{0};
+
+    bool done() const {
+        int64_t time = end.load(std::memory_order_relaxed);
+        return !time || (now() >= time && late_calls.done >= late_calls_needed);
+    }
+
+    void become(const Backlog& other) {
+        int64_t time = other.end.load(std::memory_order_relaxed);
+        if (time || end.load(std::memory_order_relaxed)) end = time, late_calls_needed = other.late_calls_needed.load();
+    }
+
+    void follow(const Backlog& other) {
+        raise_to(end, other.end);
+        raise_to(late_calls_needed, other.late_calls_needed);
+    }
+
+    // Waits for the work so far. It spins unless told to block, as a driver with a core to spare does.
+    void wait(bool blocking) const {
+        if (done()) return;
+        const Backlog so_far{{end.load()}, {late_calls_needed.load()}};
+        while (!so_far.done())
+            if (blocking) sleep_until(std::max(so_far.end.load(), now() + 1000));
+    }
+};
+
+bool context_blocks() { return (context_flags & CU_CTX_SCHED_MASK) == CU_CTX_SCHED_BLOCKING_SYNC; }
+
+OFFER(cuCtxSynchronize) { Backlog{{latest_end.load()}, {late_calls.queued.load()}}.wait(context_blocks()); }
+
+// Streams, events and graphs. A graph has no nodes to list: it keeps host functions and user objects.
 
 struct UserObject {
     HostCall destructor;
@@ -309,6 +408,7 @@ struct Stream {
     std::shared_ptr<Capture> capture;
     unsigned flags = 0;
     int priority = 0;
+    Backlog backlog{};
 
     bool capturing() const { return capture && capture->graph; }
 };
@@ -318,11 +418,24 @@ Stream& resolve(Stream* stream) { return uintptr_t(stream) <= 2 ? default_stream
 
 void record(Stream* event, Stream* stream) {
     if (event->capture != resolve(stream).capture) event->capture = resolve(stream).capture;
+    event->backlog.become(resolve(stream).backlog);
 }
 
+void launch(Stream* stream) {
+    int64_t duration = work_duration.load(std::memory_order_relaxed);
+    if (!duration || resolve(stream).capturing()) return;
+    auto& end = resolve(stream).backlog.end;
+    end = std::max(end.load(), now()) + duration;
+    raise_to(latest_end, end);
+}
+
+CUresult query(const Stream& stream) { return stream.backlog.done() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+
 void call_in_order(Stream* stream, HostCall call) {
+    Backlog& backlog = resolve(stream).backlog;
     if (resolve(stream).capturing()) stream->capture->graph->host_calls.push_back(call);
-    else call.function(call.argument);
+    else if (backlog.done()) call.function(call.argument);
+    else backlog.late_calls_needed = late_calls.add(backlog.end, call);
 }
 
 CUstreamCaptureStatus capture_status(Stream* stream) {
@@ -353,17 +466,32 @@ OFFER_SINCE(12050, void, cuStreamGetCtx, Stream*, CUcontext* context, CUgreenCtx
 OFFER(cuLaunchHostFunc, Stream* stream, CUhostFn function, void* argument) {
     call_in_order(stream, {function, argument});
 }
-OFFER(cuStreamAddCallback, CUstream stream, CUstreamCallback callback, void* argument) {
-    callback(stream, CUDA_SUCCESS, argument);
+OFFER(cuStreamAddCallback, Stream* stream, CUstreamCallback callback, void* argument) {
+    using Call = std::function<void()>;
+    auto run = [](void* call) { (*std::unique_ptr<Call>(static_cast<Call*>(call)))(); };
+    call_in_order(stream, {run, new Call([=] { callback(CUstream(stream), CUDA_SUCCESS, argument); })});
 }
+OFFER(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+      Stream* stream) {
+    launch(stream);
+}
+OFFER(cuLaunchKernelEx, const CUlaunchConfig* config) { launch(reinterpret_cast<Stream*>(config->hStream)); }
+OFFER_SINCE(0, CUresult, cuStreamQuery, Stream* stream) { return query(resolve(stream)); }
+OFFER(cuStreamSynchronize, Stream* stream) { resolve(stream).backlog.wait(context_blocks()); }
 
-OFFER(cuEventCreate, Stream** event) { *event = new Stream; }
+OFFER(cuEventCreate, Stream** event, unsigned flags) { *event = new Stream{nullptr, flags}; }
+OFFER_SINCE(0, CUresult, cuEventQuery, Stream* event) { return query(*event); }
+OFFER(cuEventSynchronize, Stream* event) { event->backlog.wait(event->flags & CU_EVENT_BLOCKING_SYNC); }
 OFFER(cuEventDestroy, Stream* event) { delete event; }
 OFFER(cuEventRecord, Stream* event, Stream* stream) { record(event, stream); }
 OFFER(cuEventRecordWithFlags, Stream* event, Stream* stream) { record(event, stream); }
-OFFER(cuEventElapsedTime, float* milliseconds) { *milliseconds = 0.001f; }  // callers may divide by it
+OFFER_SINCE(0, CUresult, cuEventElapsedTime, float* milliseconds, Stream* start, Stream* end) {
+    *milliseconds = 0.001f;  // callers may divide by it
+    return start->backlog.done() ? query(*end) : CUDA_ERROR_NOT_READY;
+}
 OFFER(cuStreamWaitEvent, Stream* stream, Stream* event) {
     if (event->capturing()) resolve(stream).capture = event->capture;
+    else resolve(stream).backlog.follow(event->backlog);
 }
 
 OFFER(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode* mode) { std::swap(*mode, self->capture_mode); }
@@ -402,6 +530,7 @@ OFFER(cuGraphExecUpdate, Graph* executable, Graph* graph, CUgraphExecUpdateResul
 }
 OFFER(cuGraphExecDestroy, Graph* executable) { delete executable; }
 OFFER(cuGraphLaunch, Graph* executable, Stream* stream) {
+    launch(stream);
     for (HostCall call : executable->host_calls) call_in_order(stream, call);
 }
 
@@ -441,6 +570,9 @@ CUresult cuGetProcAddress_v2(const char* name, void** function, int version, cuu
 CUresult cuInit(unsigned) { return count(counter_for("cuInit")), CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return cuDriverGetVersion_offer.call(version); }
 CUresult cuGetExportTable(const void**, const CUuuid*) { return cuGetExportTable_0_offer.call(); }
+
+void null_driver_set_work_duration(int64_t nanoseconds) { work_duration = nanoseconds; }
+int64_t null_driver_work_end() { return latest_end; }
 
 // A line of "name count" for each function called so far, on any thread.
 const char* null_driver_call_counts() {
