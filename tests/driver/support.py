@@ -81,6 +81,11 @@ def eventually(condition):
         time.sleep(0.001)
 
 
+def poll(stream):
+    """Waits for the stream with queries alone."""
+    eventually(lambda: status(cu.cuStreamQuery(stream)) != "NOT_READY")
+
+
 def on_thread(function):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
@@ -141,10 +146,10 @@ class Gate:
 
 
 @functools.cache
-def compile_cuda(source, architecture):
+def compile_cuda(source, architecture, *options):
     """A cubin for sm_XX or PTX for compute_XX."""
     program = ok(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
-    options = [f"-arch={architecture}".encode(), b"--no-cache"]
+    options = [f"-arch={architecture}".encode(), b"--no-cache", *map(str.encode, options)]
     ok(nvrtc.nvrtcCompileProgram(program, len(options), options))
     kind = "CUBIN" if architecture.startswith("sm_") else "PTX"
     image = b" " * ok(getattr(nvrtc, f"nvrtcGet{kind}Size")(program))
@@ -270,6 +275,19 @@ class Gpu:
 
     def pool(self):
         return self.own(cu.cuMemPoolCreate(self.pool_properties()), cu.cuMemPoolDestroy)
+
+    def green_context(self):
+        """One with a few of the device's multiprocessors."""
+        kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        whole = ok(cu.cuDeviceGetDevResource(self.ordinal, kind))
+        groups, _, _ = ok(cu.cuDevSmResourceSplitByCount(1, whole, 0, 8))
+        descriptor = ok(cu.cuDevResourceGenerateDesc(groups, 1))
+        flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        return self.own(cu.cuGreenCtxCreate(descriptor, self.ordinal, flags), cu.cuGreenCtxDestroy)
+
+    def green_stream(self, green):
+        self._streams.append(self.own(cu.cuGreenCtxStreamCreate(green, NON_BLOCKING, 0), cu.cuStreamDestroy))
+        return self._streams[-1]
 
     @property
     def architecture(self):

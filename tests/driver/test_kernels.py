@@ -5,8 +5,9 @@ import ctypes
 import pytest
 from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_header_directory
 
-from driver.support import LEGACY, compile_cuda, launch, ok, raw, read, status
+from driver.support import LEGACY, Gpu, compile_cuda, launch, ok, on_thread, own_process, raw, read, status
 
 Attribute = cu.CUfunction_attribute
 DYNAMIC_SHARED = Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -198,3 +199,23 @@ def test_nvrtc_limits_parameters_and_architectures(architecture, parameter_bytes
     (result,) = nvrtc.nvrtcCompileProgram(program, 2, [f"-arch={architecture}".encode(), b"--no-cache"])
     ok(nvrtc.nvrtcDestroyProgram(program))
     assert result.name == expected
+
+
+def test_parameters_of_a_library_kernel_need_a_current_context(gpu):
+    library = gpu.own(cu.cuLibraryLoadData(gpu.cubin, [], [], 0, [], [], 0), cu.cuLibraryUnload)
+    kernel = ok(cu.cuLibraryGetKernel(library, b"add"))
+    assert on_thread(lambda: status(cu.cuKernelGetParamInfo(kernel, 1))) != "SUCCESS"
+    assert ok(cu.cuKernelGetParamInfo(kernel, 1)) == (8, 4)
+
+
+@own_process
+def test_grid_wide_barrier_traps_in_an_ordinary_launch():
+    source = """
+    #include <cooperative_groups.h>
+    extern "C" __global__ void meet() { cooperative_groups::this_grid().sync(); }
+    """
+    folders = [f"-I{find_nvidia_header_directory(name)}" for name in ("cudart", "cccl")]
+    gpu = Gpu()
+    module = ok(cu.cuModuleLoadData(compile_cuda(source, f"sm_{gpu.architecture}", *folders)))
+    ok(launch(ok(cu.cuModuleGetFunction(module, b"meet")), LEGACY, grid=(2, 1, 1), block=(32, 1, 1)))
+    assert status(cu.cuCtxSynchronize()) in ("LAUNCH_FAILED", "ILLEGAL_INSTRUCTION")

@@ -3,7 +3,7 @@
 import pytest
 from cuda.bindings import driver as cu
 
-from driver.support import Gpu, copy, ok, pool_figure, read, status
+from driver.support import Gpu, copy, ok, own_process, poll, pool_figure, read, status
 
 MIB = 1 << 20
 THRESHOLD = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
@@ -91,6 +91,76 @@ def test_trim_skips_a_free_that_has_not_finished(gpu):
     ok(cu.cuMemFreeAsync(data, stream))
     ok(cu.cuMemPoolTrimTo(pool, 0))
     assert pool_figure(pool, "RESERVED_MEM_CURRENT") >= MIB
+
+
+def freed_and_polled(gpu):
+    """A pool that keeps its memory, and the stream on which a query has seen all of that freed."""
+    stream, pool = gpu.stream(), gpu.pool()
+    ok(cu.cuMemPoolSetAttribute(pool, THRESHOLD, cu.cuuint64_t(2**64 - 1)))
+    allocate_and_free(pool, stream)
+    poll(stream)
+    return pool, stream
+
+
+def left_by_trim(pool):
+    ok(cu.cuMemPoolTrimTo(pool, 0))
+    return pool_figure(pool, "RESERVED_MEM_CURRENT")
+
+
+@pytest.mark.unconfirmed
+def test_trim_skips_a_free_that_only_a_query_has_seen(gpu):
+    pool, _ = freed_and_polled(gpu)
+    assert left_by_trim(pool) >= MIB
+    ok(cu.cuStreamSynchronize(gpu.stream()))
+    assert left_by_trim(pool) >= MIB
+
+
+@pytest.mark.parametrize("sync", ["stream", "event", "context"])
+def test_synchronising_finished_work_makes_its_frees_count(gpu, sync):
+    pool, stream = freed_and_polled(gpu)
+    if sync == "event":
+        event = gpu.event(stream, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        poll(stream)
+        ok(cu.cuEventSynchronize(event))
+    else:
+        ok(cu.cuStreamSynchronize(stream) if sync == "stream" else cu.cuCtxSynchronize())
+    assert left_by_trim(pool) == 0
+
+
+def test_stream_reuses_its_own_frees_without_a_synchronise(gpu):
+    pool, stream = freed_and_polled(gpu)
+    reserved = pool_figure(pool, "RESERVED_MEM_CURRENT")
+    for _ in range(200):
+        allocate_and_free(pool, stream)
+    assert pool_figure(pool, "RESERVED_MEM_HIGH") == reserved
+
+
+@pytest.mark.unconfirmed
+def test_resetting_the_high_water_mark_keeps_what_is_in_use(gpu):
+    stream, pool = gpu.stream(), gpu.pool()
+    data = ok(cu.cuMemAllocFromPoolAsync(MIB, pool, stream))
+    allocate_and_free(pool, stream)
+    ok(cu.cuStreamSynchronize(stream))
+    assert pool_figure(pool, "USED_MEM_HIGH") == 2 * MIB
+    ok(cu.cuMemPoolSetAttribute(pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH, cu.cuuint64_t(0)))
+    high = pool_figure(pool, "USED_MEM_HIGH")
+    ok(cu.cuMemFreeAsync(data, stream))
+    assert high == MIB
+
+
+@pytest.mark.unconfirmed
+@own_process
+def test_pools_run_out_on_a_device_that_stays_usable():
+    with Gpu() as gpu:
+        data = gpu.zeros()
+        for _ in range(4096):
+            result = cu.cuMemPoolCreate(gpu.pool_properties())
+            if status(result) != "SUCCESS":
+                break
+            gpu.own(result, cu.cuMemPoolDestroy)
+        assert status(result) == "OUT_OF_MEMORY"
+        ok(cu.cuMemsetD32(data, 3, 1))
+        assert read(data) == [3]
 
 
 def test_destroyed_pool_lasts_as_long_as_its_allocations(gpu):

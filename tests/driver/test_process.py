@@ -208,3 +208,7 @@ def test_per_thread_variant_takes_null_for_the_per_thread_stream(gpu):
         ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 2)(int(address))(None, ctypes.byref(found)) == 0
     )
     assert found.value == ok(cu.cuStreamGetId(PER_THREAD)) != ok(cu.cuStreamGetId(LEGACY))
+
+
+def test_success_is_described_as_no_error():
+    assert ok(cu.cuGetErrorString(cu.CUresult.CUDA_SUCCESS)) == b"no error"

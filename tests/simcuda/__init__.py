@@ -10,7 +10,9 @@ __all__ = [
     "Injection",
     "active",
     "call_counts",
+    "calls_holding_gil",
     "counting_calls",
+    "counting_memory_traffic",
     "expect_violations",
     "expecting_environment",
     "fail_call",
@@ -32,7 +34,8 @@ def _library():
     if not active():
         raise RuntimeError("the simulated driver is not in use; run this under scripts/simulate")
     library = ctypes.CDLL("libcuda.so.1")
-    for name in ("call_counts", "live_handles", "live_bytes", "take_violations", "injection_hit"):
+    counters = ("call_counts", "live_handles", "live_bytes", "memory_traffic", "watch_gil")
+    for name in (*counters, "take_violations", "injection_hit"):
         getattr(library, f"simcuda_{name}").restype = ctypes.c_char_p
     u64 = ctypes.c_uint64
     library.simcuda_inject.restype = u64
@@ -67,6 +70,34 @@ def counting_calls():
         yield calls
     finally:
         calls.update(call_counts() - before)
+
+
+@contextlib.contextmanager
+def calls_holding_gil():
+    """As counting_calls, for the calls made with the GIL held, by (function name, native thread id)."""
+    calls, before = Counter(), _library().simcuda_watch_gil(1)
+    if before is None:
+        raise RuntimeError("this interpreter does not export PyGILState_Check")
+    try:
+        yield calls
+    finally:
+        for key, count in (_counter(_library().simcuda_watch_gil(-1)) - _counter(before)).items():
+            function, thread = key.split(":")
+            calls[function, int(thread)] = count
+
+
+@contextlib.contextmanager
+def counting_memory_traffic():
+    """Gives a Counter that, once the block ends, holds what the driver did with memory during it.
+
+    Pools count `maps`, `mapped_bytes`, `unmaps` and `unmapped_bytes`. Copies between devices count as
+    `direct_copies`, or as `staged_copies` if they go through the host.
+    """
+    traffic, before = Counter(), _counter(_library().simcuda_memory_traffic())
+    try:
+        yield traffic
+    finally:
+        traffic.update(_counter(_library().simcuda_memory_traffic()) - before)
 
 
 def live_handles():

@@ -104,7 +104,7 @@ def _write_tables(headers, folder):
     rows = []
     for name, value in re.findall(r"^\s*(CUDA_SUCCESS|CUDA_ERROR_\w+)\s*=\s*(\d+)", header, re.MULTILINE):
         words = name.removeprefix("CUDA_").removeprefix("ERROR_").replace("_", " ").lower()
-        rows.append(f'{{{value}, "{name}", "{words}"}},\n')
+        rows.append(f'{{{value}, "{name}", "{words if int(value) else "no error"}"}},\n')
     (folder / "statuses.inc").write_text("".join(rows))
 
 

@@ -1,5 +1,6 @@
 """The control module, the environment switches and the scheduling of work."""
 
+import ctypes
 import os
 import resource
 import threading
@@ -266,3 +267,25 @@ def test_leaks_are_reported_on_request():
 def test_tidy_program_has_no_leaks():
     with Gpu() as gpu:
         ok(launch(gpu.kernel("add"), gpu.stream(), gpu.zeros(), 1))
+
+
+def test_calls_holding_the_gil_are_told_from_those_that_release_it(gpu):
+    address, _ = ok(cu.cuGetProcAddress(b"cuCtxSynchronize", 2000, 0))
+    holding, releasing = (kind(ctypes.c_int)(int(address)) for kind in (ctypes.PYFUNCTYPE, ctypes.CFUNCTYPE))
+    holding()
+    with simcuda.calls_holding_gil() as calls:
+        holding()
+        releasing()
+        holding()
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(lambda: (holding(), threading.get_native_id())).result()[1]
+    assert calls == {("cuCtxSynchronize", threading.get_native_id()): 2, ("cuCtxSynchronize", other): 1}
+
+
+def test_memory_traffic_counts_a_pools_mapping_and_unmapping(gpu):
+    stream, pool = gpu.stream(), gpu.pool()
+    with simcuda.counting_memory_traffic() as traffic:
+        for _ in range(3):
+            ok(cu.cuMemFreeAsync(ok(cu.cuMemAllocFromPoolAsync(4 << 20, pool, stream)), stream))
+            ok(cu.cuStreamSynchronize(stream))
+    assert traffic == {"maps": 3, "mapped_bytes": 12 << 20, "unmaps": 3, "unmapped_bytes": 12 << 20}

@@ -15,6 +15,9 @@ void activate(const Ref<Context>& context) {
     context->active = true;
     context->id = unique_id();
     context->callback_running = std::make_shared<bool>(false);
+    context->hardware_tails.clear();
+    for (uint64_t i = 0; i < settings().hardware_queues; ++i)
+        context->hardware_tails.push_back(std::make_shared<Point>());
     context->legacy = open_stream(context, CU_STREAM_DEFAULT);
     context->legacy->is_legacy = true;
     context->legacy->queue->blocking = false;
@@ -24,6 +27,7 @@ void activate(const Ref<Context>& context) {
 void deactivate(Ref<Context> context) {
     if (!process().fault) drain(context);
     if (!context->active) return;
+    flush(*context->printed);
     for (auto& queue : context->queues)
         if (queue->tail().point.completed()) observe(queue->tail());
     for (auto& object : objects_of(Kind::stream))
@@ -35,6 +39,7 @@ void deactivate(Ref<Context> context) {
     }
     unload_modules_of(context->id);
     free_memory_of(context->id);
+    settle_frees_of(context->id, unique_id());
     context->legacy.reset();
     context->queues.clear();
     context->active = false;
@@ -58,10 +63,17 @@ void wait_for_all(const std::vector<Mark>& marks) {
 
 void synchronize(Ref<Context> context) {
     forbid_while_capturing(*context);
+    const FlushOnReturn flushing{context->printed};
     const std::vector<Mark> tails = tails_of(*context);
+    const uint64_t began = unique_id();
     wait_for_all(tails);
     for (const Mark& tail : tails) observe(tail);
-    shrink_pools();
+    settle_frees_of(context->id, began);
+}
+
+Ref<Context> in_effect(const Ref<Context>& context) {
+    require(context->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    return context->green.expired() ? context : device_at(context->device).primary;
 }
 
 }  // namespace
@@ -69,31 +81,38 @@ void synchronize(Ref<Context> context) {
 Ref<Context> current_context() {
     auto& stack = this_thread().contexts;
     require(!stack.empty(), CUDA_ERROR_INVALID_CONTEXT);
-    require(stack.back()->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
-    return stack.back();
+    return in_effect(stack.back());
 }
 
 Ref<Context> usable_context(CUcontext handle) {
-    auto context = find<Context>(handle, CUDA_ERROR_INVALID_CONTEXT);
-    require(context->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
-    return context;
+    return in_effect(find<Context>(handle, CUDA_ERROR_INVALID_CONTEXT));
 }
 
 void drain(Ref<Context> context) { wait_for_all(tails_of(*context)); }
 
-OFFER(cuDevicePrimaryCtxRetain, 7000, health, (CUcontext* handle, CUdevice ordinal)) {
-    Device& device = device_at(ordinal);
-    out(handle) = device.primary->as<CUcontext>();
+void drain_for_load(Ref<Context> context) {
+    const ContextLock lock(context->id);
+    drain(context);
+}
+
+void retain_primary(Device& device) {
     if (!device.primary->active) activate(device.primary);
     ++device.retains;
 }
 
-OFFER(cuDevicePrimaryCtxRelease, 11000, init, (CUdevice ordinal)) {
-    Device& device = device_at(ordinal);
+void release_primary(Device& device) {
     require(device.retains > 0, CUDA_ERROR_INVALID_CONTEXT);
     if (device.retains == 1 && !process().fault) drain(device.primary);
     if (--device.retains == 0) deactivate(device.primary);
 }
+
+OFFER(cuDevicePrimaryCtxRetain, 7000, health, (CUcontext* handle, CUdevice ordinal)) {
+    Device& device = device_at(ordinal);
+    out(handle) = device.primary->as<CUcontext>();
+    retain_primary(device);
+}
+
+OFFER(cuDevicePrimaryCtxRelease, 11000, init, (CUdevice ordinal)) { release_primary(device_at(ordinal)); }
 
 OFFER(cuDevicePrimaryCtxReset, 11000, init, (CUdevice ordinal)) { deactivate(device_at(ordinal).primary); }
 
@@ -126,7 +145,7 @@ OFFER(cuCtxCreate, 12050, health,
 OFFER(cuCtxDestroy, 4000, init, (CUcontext handle)) {
     require(handle != nullptr);
     auto context = find<Context>(handle, CUDA_ERROR_INVALID_CONTEXT);
-    require(!context->primary, CUDA_ERROR_INVALID_CONTEXT);
+    require(!context->primary && context->green.expired(), CUDA_ERROR_INVALID_CONTEXT);
     deactivate(context);
     retire(*context);
     auto& stack = this_thread().contexts;
@@ -187,7 +206,7 @@ OFFER(cuCtxGetStreamPriorityRange, 5050, health, (int* least, int* greatest)) {
 OFFER(cuCtxEnablePeerAccess, 4000, health, (CUcontext peer, unsigned flags)) {
     const int here = current_context()->device, there = usable_context(peer)->device;
     require(flags == 0);
-    require(here != there, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(here != there && settings().peer_access, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     uint32_t& peers = device_at(here).peers;
     require(!(peers >> there & 1), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
     peers |= 1u << there;

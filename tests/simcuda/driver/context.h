@@ -24,6 +24,7 @@ constexpr int greatest_priority = -5;
 }  // namespace limits
 
 struct Capture;
+struct GreenContext;
 struct Node;
 struct Pool;
 
@@ -38,6 +39,23 @@ struct Context : Object {
     std::vector<Ref<Queue>> queues;
     size_t next_sweep = 0;
     Ref<bool> callback_running;
+    Ref<std::string> printed = std::make_shared<std::string>();
+    std::vector<Ref<Point>> hardware_tails;
+    size_t streams_opened = 0;
+    std::weak_ptr<GreenContext> green;  // set if this only stands for a green context
+};
+
+// It shares everything with its device's primary context, and only its handles tell the two apart.
+struct GreenContext : Object {
+    static constexpr Kind kind = Kind::green_context;
+    Ref<Context> as_context;
+    bool destroyed = false;
+};
+
+// Flushes the context's printf output when a call that waits returns, even with a fault.
+struct FlushOnReturn {
+    Ref<std::string> printed;
+    ~FlushOnReturn() { flush(*printed); }
 };
 
 struct Device {
@@ -51,15 +69,23 @@ struct Device {
 void create_devices();
 Device& device_at(CUdevice ordinal);
 
+void retain_primary(Device& device);
+void release_primary(Device& device);
+
+// For a green context, these give the primary context.
 Ref<Context> current_context();
 Ref<Context> usable_context(CUcontext handle);
 
 // Waits for the work queued so far, without telling the host that it is complete.
 void drain(Ref<Context> context);
 
+// As drain, for loading code: other threads' calls on the context block meanwhile.
+void drain_for_load(Ref<Context> context);
+
 struct Stream : Object {
     static constexpr Kind kind = Kind::stream;
     Ref<Context> context;
+    Ref<GreenContext> green;
     Ref<Queue> queue;
     uint64_t id = 0;
     unsigned flags = 0;
@@ -72,6 +98,7 @@ struct Stream : Object {
 };
 
 Ref<Stream> open_stream(const Ref<Context>& context, unsigned flags);
+Ref<Stream> create_stream(const Ref<Context>& context, unsigned flags, int priority);
 void close_stream(Stream& stream);
 
 // Resolves the special handles too.
@@ -86,8 +113,8 @@ void enqueue(Stream& stream, Ref<const Work> work);
 // Captures the work, or queues it and blocks while the queue is full.
 void submit(Stream& stream, Ref<const Work> work);
 
-// Waits for the stream, and lets the host count its work as complete.
-void synchronize(Stream& stream);
+// Waits for the stream, and lets the host count its work as complete. Gives what it waited for.
+std::vector<Mark> synchronize(Stream& stream);
 
 struct HostWork : Work {
     HostWork(CUhostFn function, void* data) : function(function), data(data) {}
@@ -109,6 +136,7 @@ struct Event : Object {
     unsigned flags = 0;
     bool destroyed = false;
     Ref<Record> record;
+    Ref<std::string> printed;  // its context's
 
     // Set when its last record was captured.
     Ref<Capture> capture;

@@ -1,4 +1,7 @@
 // The C side of the Python module simcuda: counters, violations and injected failures.
+#include <dlfcn.h>
+#include <unistd.h>
+
 #include "memory.h"
 
 namespace simcuda {
@@ -22,6 +25,13 @@ bool matches(const Injection& injection, const EntryPoint& entry) {
     return strcmp(entry.name, "cuGetProcAddress") != 0 && strncmp(entry.name, "cuGetError", 10) != 0;
 }
 
+struct GilWatch {
+    int (*holds_gil)() = nullptr;
+    int watchers = 0;
+    std::map<std::string, uint64_t> calls;  // by "function:thread"
+};
+GilWatch& gil_watch() { return immortal<GilWatch>(); }
+
 // Valid until the calling thread's next answer.
 const char* answer(std::string text) {
     thread_local std::string kept;
@@ -36,6 +46,16 @@ const char* answer(const std::map<std::string, uint64_t>& counts) {
 }
 
 }  // namespace
+
+std::map<std::string, uint64_t>& memory_traffic() {
+    struct Totals : std::map<std::string, uint64_t> {};
+    return immortal<Totals>();
+}
+
+void note_if_holding_gil(const EntryPoint& entry) {
+    GilWatch& watch = gil_watch();
+    if (watch.watchers && watch.holds_gil()) ++watch.calls[format("%s:%d", entry.name, gettid())];
+}
 
 CUresult injected_failure(const EntryPoint& entry) {
     CUresult status = CUDA_SUCCESS;
@@ -61,6 +81,22 @@ const char* simcuda_call_counts() {
     std::map<std::string, uint64_t> counts;
     for (const EntryPoint* entry : entry_points()) counts[entry->name] += entry->calls;
     return answer(counts);
+}
+
+// Adds `change` to the number of watchers, and gives the calls that were noted while there were any.
+const char* simcuda_watch_gil(int change) {
+    void* check = dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    if (!check) return nullptr;
+    std::lock_guard lock(driver_mutex());
+    GilWatch& watch = gil_watch();
+    watch.holds_gil = reinterpret_cast<int (*)()>(check);
+    watch.watchers += change;
+    return answer(watch.calls);
+}
+
+const char* simcuda_memory_traffic() {
+    std::lock_guard lock(driver_mutex());
+    return answer(memory_traffic());
 }
 
 const char* simcuda_live_handles() {

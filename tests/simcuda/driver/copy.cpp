@@ -1,4 +1,5 @@
 // Copies, and how long each kind blocks its caller.
+#include "capture.h"
 #include "transfer.h"
 
 namespace simcuda {
@@ -56,11 +57,31 @@ void stage(CopyWork& work) {
     }
 }
 
+// Only the peer forms of a copy reach another device's pool without being given access.
+Ref<CopyWork> check_pool_access(Ref<CopyWork> work, const Stream& stream) {
+    const auto allowed = [&](const Region& end, bool write) {
+        return end.pageable() || !end.allocation->pool ||
+               end.allocation->reachable_from(stream.context->device, write);
+    };
+    require(!work || (allowed(work->to, true) && allowed(work->from, false)));
+    return work;
+}
+
+void count_route(const CopyWork& work) {
+    if (!work.to.on_device() || !work.from.on_device()) return;
+    const Allocation &to = *work.to.allocation, &from = *work.from.allocation;
+    if (to.device == from.device) return;
+    const bool direct = to.reachable_from(from.device, true) || from.reachable_from(to.device, false);
+    ++memory_traffic()[direct ? "direct_copies" : "staged_copies"];
+}
+
 void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
     if (!work) return;
+    count_route(*work);
     work->from_plain_call = mode == Mode::plain && !stream.capture;
     const Region &to = work->to, &from = work->from;
     if (stream.capture) return submit(stream, work);
+    const FlushOnReturn flushing{mode == Mode::plain ? stream.context->printed : std::make_shared<std::string>()};
     if (from.pageable() && to.on_device() && !to.managed() && work->width * work->rows <= staging_size) {
         // Blocks behind earlier work, then returns before the data has arrived.
         if (mode == Mode::plain)
@@ -83,19 +104,22 @@ void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
 void copy(const End& to, const End& from, size_t size, Mode mode, CUstream handle = nullptr) {
     current_context();
     auto stream = working_stream(handle);
-    issue(*stream, plan(to, from, size), mode);
+    issue(*stream, check_pool_access(plan(to, from, size), *stream), mode);
 }
 
 void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
                Mode mode, CUstream handle = nullptr) {
     current_context();
     auto stream = working_stream(handle);
+    if (stream->capture) invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     const int to_device = usable_context(to_context)->device,
               from_device = usable_context(from_context)->device;
     auto work = plan(device(to), device(from), size);
     if (!work) return;
     require(work->to.on_device() && work->to.allocation->device == to_device);
     require(work->from.on_device() && work->from.allocation->device == from_device);
+    const Ref<Pool>& pool = work->to.allocation->pool;
+    if (settings().loses_peer_writes && pool && pool->readers) return;
     issue(*stream, work, mode);
 }
 
@@ -129,7 +153,7 @@ void copy_box(const Box& to, const Box& from, size_t width, size_t height, size_
     current_context();
     auto stream = working_stream(handle);
     const End target = corner(to, width, height, depth), source = corner(from, width, height, depth);
-    issue(*stream, plan(target, source, width, height, depth), mode);
+    issue(*stream, check_pool_access(plan(target, source, width, height, depth), *stream), mode);
 }
 
 void copy_2d(const CUDA_MEMCPY2D* shape, Mode mode, CUstream handle = nullptr) {
@@ -281,7 +305,7 @@ OFFER(cuMemcpyBatchAsync, 13000, health,
         require(first_copies[k] < end && end <= count);
         require(order >= CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && order <= CU_MEMCPY_SRC_ACCESS_ORDER_ANY);
         for (size_t i = first_copies[k]; i < end; ++i) {
-            auto work = plan(any(targets[i]), any(sources[i]), sizes[i]);
+            auto work = check_pool_access(plan(any(targets[i]), any(sources[i]), sizes[i]), *stream);
             if (!work) continue;
             batch.push_back(work);
             if (order != CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL) continue;

@@ -48,6 +48,10 @@ struct Settings {
     CUresult init_status;
     bool check_leaks;
     bool trace;
+    uint64_t most_pools;
+    uint64_t hardware_queues;  // 0: each stream has its own
+    bool peer_access;
+    bool loses_peer_writes;
 };
 const Settings& settings();
 
@@ -126,6 +130,7 @@ enum class Kind {
     node,
     executable,
     user_object,
+    green_context,
 };
 
 struct Object {
@@ -180,6 +185,13 @@ std::vector<EntryPoint*>& entry_points();
 
 CUresult invoke(EntryPoint& entry, bool per_thread, void (*body)(void*), void* closure);
 CUresult injected_failure(const EntryPoint& entry);
+void note_if_holding_gil(const EntryPoint& entry);
+
+// Running totals of what the driver has done with memory, by name.
+std::map<std::string, uint64_t>& memory_traffic();
+
+// Blocks while a module load holds the context's lock, and says whether it had to.
+bool wait_for_context_lock(uint64_t context_id);
 
 template <class Prototype, auto Body, EntryPoint& entry>
 struct Binding;

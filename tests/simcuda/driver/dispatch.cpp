@@ -70,7 +70,9 @@ void admit(EntryPoint& entry, const Thread& thread) {
     require(!process().exiting, CUDA_ERROR_DEINITIALIZED);
     require(process().initialized && !process().forked, CUDA_ERROR_NOT_INITIALIZED);
     if (thread.in_callback) violate(CUDA_ERROR_NOT_PERMITTED, "called from a host function or destructor");
-    if (entry.needs == Needs::health && process().fault) fail(process().fault);
+    if (entry.needs != Needs::health) return;
+    if (!thread.contexts.empty()) wait_for_context_lock(thread.contexts.back()->id);
+    if (process().fault) fail(process().fault);
 }
 
 }  // namespace
@@ -117,6 +119,7 @@ CUresult invoke(EntryPoint& entry, bool per_thread, void (*body)(void*), void* c
     {
         std::lock_guard lock(driver_mutex());
         ++entry.calls;
+        note_if_holding_gil(entry);
         thread.call = entry.name;
         thread.per_thread_call = per_thread;
         thread.not_ready = false;

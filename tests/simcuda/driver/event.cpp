@@ -83,6 +83,7 @@ OFFER(cuEventCreate, 2000, health, (CUevent* handle, unsigned flags)) {
     auto event = create<Event>();
     event->context_id = context->id;
     event->flags = flags;
+    event->printed = context->printed;
     *handle = event->as<CUevent>();
 }
 
@@ -112,11 +113,12 @@ OFFER(cuEventSynchronize, 2000, health, (CUevent handle)) {
     auto event = find<Event>(handle);
     auto record = record_of(*event);
     forbid_unsafe_call();
+    const FlushOnReturn flushing{event->printed};
     if (!record) return;
     if (!(event->flags & CU_EVENT_BLOCKING_SYNC)) spin_until(record->mark.point);
     wait(record->mark.point);
     observe(record->mark);
-    shrink_pools();
+    settle_frees({record->mark});
 }
 
 OFFER(cuEventElapsedTime, 12080, health, (float* milliseconds, CUevent start_handle, CUevent end_handle)) {

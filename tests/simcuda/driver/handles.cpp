@@ -10,6 +10,7 @@ namespace {
 constexpr const char* kind_names[] = {
     "context", "stream", "event", "pool", "module",     "function",
     "library", "kernel", "graph", "node", "executable", "user_object",
+    "green_context",
 };
 
 // Like the real driver's, stream and event handles come back, but only after this many more have died.
@@ -61,7 +62,12 @@ Ref<Object> lookup(Kind kind, const void* handle, CUresult status) {
     require(handle != nullptr, status);
     Table& t = table(kind);
     auto found = t.live.find(reinterpret_cast<uintptr_t>(handle));
-    if (found != t.live.end()) return found->second;
+    if (found != t.live.end()) {
+        // These name their context, whichever one is current.
+        if ((kind == Kind::stream || kind == Kind::event) && wait_for_context_lock(found->second->context_id))
+            return lookup(kind, handle, status);
+        return found->second;
+    }
     const char* name = kind_names[int(kind)];
     violate(status, is_kind(kind, handle) ? format("use of destroyed %s %p", name, handle)
                                           : format("%p is no %s handle", handle, name));

@@ -90,8 +90,12 @@ void launch(CUstream handle, const CUDA_KERNEL_NODE_PARAMS& shape) {
     require(function->module->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
     require(context_free || stream->context == current_context(), CUDA_ERROR_INVALID_HANDLE);
     auto work = plan_launch(function, shape);
-    // A lazy load may wait for the whole context, so here it does.
-    if (!std::exchange(function->loaded, true) && !stream->capture) drain(stream->context);
+    if (stream->capture) {
+        function->loaded = true;
+    } else {
+        load_function(*function);
+        flush(*stream->context->printed);
+    }
     submit(*stream, work);
 }
 
@@ -156,6 +160,7 @@ void KernelWork::run(const Operation& operation) const {
         Running running(operation, Running::on_device);
         outcome = module.image->run(function->index, launch);
     }
+    *operation.queue->printed += outcome.printed;
     if (process().exiting || process().fault) return;
     if (outcome.ok() || memory.stopped_by_violation) return;
     if (outcome.status == kernels::Status::not_supported) {

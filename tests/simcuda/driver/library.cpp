@@ -90,7 +90,10 @@ OFFER(cuLibraryUnload, 12000, health, (CUlibrary handle)) {
     retire(*library);
     for (auto& kernel : library->kernels) retire(*kernel);
     for (auto& [context, module] : library->modules) unload(*module);
-    for (auto& [context, module] : library->modules) drain(module->context);
+    for (auto& [context, module] : library->modules) {
+        drain(module->context);
+        flush(*module->context->printed);
+    }
 }
 
 OFFER(cuLibraryGetKernel, 12000, health, (CUkernel* kernel, CUlibrary handle, const char* name)) {
@@ -121,7 +124,7 @@ OFFER(cuLibraryGetGlobal, 12000, health,
 OFFER(cuKernelGetFunction, 12000, health, (CUfunction* handle, CUkernel kernel)) {
     auto function = function_of_kernel(kernel, current_context());
     out(handle) = function->as<CUfunction>();
-    function->loaded = true;
+    load_function(*function);
 }
 
 OFFER(cuKernelGetLibrary, 12050, health, (CUlibrary* library, CUkernel kernel)) {
@@ -133,6 +136,7 @@ OFFER(cuKernelGetName, 12030, health, (const char** name, CUkernel kernel)) {
 }
 
 OFFER(cuKernelGetParamInfo, 12040, health, (CUkernel kernel, size_t index, size_t* offset, size_t* size)) {
+    current_context();
     locate_parameter(find<Kernel>(kernel)->kernel(), index, offset, size);
 }
 

@@ -149,7 +149,7 @@ OFFER(cuMemFree, 3020, health, (CUdeviceptr pointer)) {
     require(allocation->origin == Origin::pool);
     check_uses_precede(*allocation, {});
     allocation->freed_by = this_thread().call;
-    return_to_pool(*allocation, {});
+    return_to_pool(*allocation, nullptr);
     release(*allocation);
 }
 

@@ -13,6 +13,14 @@ struct Storage {
 
 enum class Origin { device, pool, graph, variable, pinned, registered, managed };
 
+// A stream-ordered free that no synchronise call has seen finish.
+struct OutstandingFree {
+    Point when;
+    uint64_t context_id;
+    uint64_t id;  // a unique_id(), taken when it was queued
+    uint64_t bytes;
+};
+
 struct Pool : Object {
     static constexpr Kind kind = Kind::pool;
     int device = 0;
@@ -21,7 +29,8 @@ struct Pool : Object {
     uint64_t threshold = 0;
     uint64_t used = 0, reserved = 0, used_high = 0, reserved_high = 0;
     std::map<CUmemPool_attribute, int> reuse;
-    std::deque<std::pair<Point, uint64_t>> recent_frees;  // which the host may not have seen finish
+    std::deque<OutstandingFree> frees;
+    uint64_t outstanding = 0;  // their bytes
     bool destroyed = false;
 };
 
@@ -103,8 +112,12 @@ std::map<std::string, uint64_t> live_bytes();
 
 // pool.cpp
 
-void shrink_pools();
-void return_to_pool(Allocation& allocation, const Point& when);
+// For a synchronise call: the frees that it waited for now count, and pools shrink to their thresholds.
+void settle_frees(const std::vector<Mark>& reached);
+void settle_frees_of(uint64_t context_id, uint64_t queued_before);
+
+// `stream` is null for a free that is not stream-ordered.
+void return_to_pool(Allocation& allocation, const Stream* stream);
 
 // graph_memory.cpp
 

@@ -27,7 +27,10 @@ void write_log(const std::string& text, CUjit_option buffer_option, CUjit_option
 
 void load_into_current(CUmodule* handle, Ref<const kernels::Image> image) {
     require(handle != nullptr);
-    *handle = load_module(std::move(image), current_context())->as<CUmodule>();
+    auto context = current_context();
+    drain_for_load(context);
+    flush(*context->printed);
+    *handle = load_module(std::move(image), context)->as<CUmodule>();
 }
 
 Ref<Module> find_module(CUmodule handle) {
@@ -129,6 +132,11 @@ Ref<Module> load_module(Ref<const kernels::Image> image, Ref<Context> context) {
         module->functions.push_back(function);
     }
     return module;
+}
+
+void load_function(Function& function) {
+    if (!function.loaded) drain_for_load(function.module->context);
+    function.loaded = true;
 }
 
 void unload(Module& module) {
@@ -237,6 +245,7 @@ OFFER(cuModuleUnload, 2000, health, (CUmodule handle)) {
     forbid_unsafe_call();
     unload(*module);
     drain(module->context);
+    flush(*module->context->printed);
 }
 
 OFFER(cuModuleGetLoadingMode, 11070, init, (CUmoduleLoadingMode* mode)) {
@@ -245,9 +254,9 @@ OFFER(cuModuleGetLoadingMode, 11070, init, (CUmoduleLoadingMode* mode)) {
 
 OFFER(cuModuleGetFunction, 2000, health, (CUfunction* handle, CUmodule module_handle, const char* name)) {
     auto module = find_module(module_handle);
-    Function& function = *module->functions[kernel_named(*module->image, name)];
-    out(handle) = function.as<CUfunction>();
-    function.loaded = true;
+    auto function = module->functions[kernel_named(*module->image, name)];
+    out(handle) = function->as<CUfunction>();
+    load_function(*function);
 }
 
 OFFER(cuModuleGetFunctionCount, 12040, health, (unsigned* count, CUmodule module)) {
@@ -275,7 +284,7 @@ OFFER(cuFuncGetModule, 11000, health, (CUmodule* module, CUfunction function)) {
     out(module) = find<Function>(function)->module->as<CUmodule>();
 }
 
-OFFER(cuFuncLoad, 12040, health, (CUfunction function)) { find<Function>(function)->loaded = true; }
+OFFER(cuFuncLoad, 12040, health, (CUfunction function)) { load_function(*find<Function>(function)); }
 
 OFFER(cuFuncIsLoaded, 12040, health, (CUfunctionLoadingState* state, CUfunction function)) {
     out(state) = find<Function>(function)->loaded ? CU_FUNCTION_LOADING_STATE_LOADED

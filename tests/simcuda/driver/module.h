@@ -41,6 +41,8 @@ Ref<const kernels::Image> load_image(const void* data, unsigned option_count, CU
 Ref<const kernels::Image> load_image_file(const char* path, unsigned option_count, CUjit_option* options,
                                           void** values);
 Ref<Module> load_module(Ref<const kernels::Image> image, Ref<Context> context);
+// Loading is lazy, so a function's first use may wait for the whole context. Here it does.
+void load_function(Function& function);
 void unload(Module& module);
 void unload_modules_of(uint64_t context_id);
 

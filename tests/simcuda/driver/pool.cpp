@@ -9,7 +9,6 @@ namespace simcuda {
 namespace {
 
 constexpr uint64_t granule = 2 << 20;
-constexpr size_t frees_tracked = 4096;
 
 uint64_t pool_cost_of(size_t size) { return round_up(size, 512); }
 
@@ -23,6 +22,11 @@ void set_reserved(const Ref<Pool>& pool, uint64_t bytes) {
         take_device_bytes(pool->device, bytes - pool->reserved);
     else
         give_device_bytes(pool->device, pool->reserved - bytes);
+    if (bytes == pool->reserved) return;
+    const bool grows = bytes > pool->reserved;
+    ++memory_traffic()[grows ? "maps" : "unmaps"];
+    memory_traffic()[grows ? "mapped_bytes" : "unmapped_bytes"] +=
+        grows ? bytes - pool->reserved : pool->reserved - bytes;
     auto& stocked = stocked_pools();
     if (bytes && !pool->reserved) stocked.push_back(pool);
     if (!bytes && pool->reserved) stocked.erase(std::find(stocked.begin(), stocked.end(), pool));
@@ -30,15 +34,42 @@ void set_reserved(const Ref<Pool>& pool, uint64_t bytes) {
     pool->reserved_high = std::max(pool->reserved_high, bytes);
 }
 
-// Keeps whatever the host has not yet seen freed.
 void trim(const Ref<Pool>& pool, uint64_t keep) {
-    auto& frees = pool->recent_frees;
-    frees.erase(std::remove_if(frees.begin(), frees.end(), [](auto& free) { return free.first.observed(); }),
-                frees.end());
     if (pool->reserved <= keep) return;
-    uint64_t needed = pool->used;
-    for (auto& [when, bytes] : frees) needed += bytes;
+    const uint64_t needed = pool->used + pool->outstanding;
     set_reserved(pool, std::min(pool->reserved, round_up(std::max(needed, keep), granule)));
+}
+
+// An allocation takes its own stream's latest frees first, and others' only if the pool has nothing else.
+void reuse_frees(Pool& pool, uint64_t bytes, const Stream& stream) {
+    const auto take = [&](OutstandingFree& free, uint64_t wanted) {
+        const uint64_t taken = std::min(free.bytes, wanted);
+        free.bytes -= taken;
+        pool.outstanding -= taken;
+        return taken;
+    };
+    auto& frees = pool.frees;
+    while (bytes && !frees.empty() && frees.back().when.progress == stream.queue->progress) {
+        bytes -= take(frees.back(), bytes);
+        if (!frees.back().bytes) frees.pop_back();
+    }
+    while (pool.used + pool.outstanding > pool.reserved) {
+        take(frees.front(), pool.used + pool.outstanding - pool.reserved);
+        if (!frees.front().bytes) frees.pop_front();
+    }
+}
+
+template <class Predicate>
+void settle_where(Predicate finished) {
+    for (auto& pool : std::vector(stocked_pools())) {
+        const auto settle = [&](const OutstandingFree& free) {
+            if (!finished(free)) return false;
+            pool->outstanding -= free.bytes;
+            return true;
+        };
+        pool->frees.erase(std::remove_if(pool->frees.begin(), pool->frees.end(), settle), pool->frees.end());
+        trim(pool, pool->destroyed ? 0 : pool->threshold);
+    }
 }
 
 struct FreeWork : Work {
@@ -61,6 +92,7 @@ void allocate(CUdeviceptr* pointer, size_t size, const Ref<Pool>& pool, Stream& 
     if (used > pool->reserved) set_reserved(pool, round_up(used, granule));
     auto allocation = new_allocation(Origin::pool, size, pool->device);
     pool->used = used;
+    reuse_frees(*pool, pool_cost_of(size), stream);
     pool->used_high = std::max(pool->used_high, used);
     allocation->pool = pool;
 
@@ -104,15 +136,26 @@ Device& device_with_pools(const CUmemLocation* location, CUmemAllocationType typ
 
 }  // namespace
 
-void shrink_pools() {
-    for (auto& pool : std::vector(stocked_pools())) trim(pool, pool->destroyed ? 0 : pool->threshold);
+void settle_frees(const std::vector<Mark>& reached) {
+    settle_where([&](const OutstandingFree& free) {
+        return std::any_of(reached.begin(), reached.end(),
+                           [&](const Mark& mark) { return mark.follows(free.when); });
+    });
 }
 
-void return_to_pool(Allocation& allocation, const Point& when) {
+void settle_frees_of(uint64_t context_id, uint64_t queued_before) {
+    settle_where(
+        [&](const OutstandingFree& free) { return free.context_id == context_id && free.id < queued_before; });
+}
+
+void return_to_pool(Allocation& allocation, const Stream* stream) {
     Pool& pool = *allocation.pool;
-    pool.used -= pool_cost_of(allocation.size);
-    pool.recent_frees.emplace_back(when, pool_cost_of(allocation.size));
-    if (pool.recent_frees.size() > frees_tracked) pool.recent_frees.pop_front();
+    const uint64_t bytes = pool_cost_of(allocation.size);
+    pool.used -= bytes;
+    if (stream) {
+        pool.frees.push_back({stream->queue->tail().point, stream->context_id, unique_id(), bytes});
+        pool.outstanding += bytes;
+    }
     if (pool.destroyed) trim(allocation.pool, 0);
 }
 
@@ -151,7 +194,7 @@ OFFER(cuMemFreeAsync, 11020, health, (CUdeviceptr pointer, CUstream handle)) {
     allocation->freed_at = mark;
     ++memory_epoch();
     if (allocation->pool) {
-        return_to_pool(*allocation, mark.point);
+        return_to_pool(*allocation, stream.get());
     } else {
         refund(*allocation);
         allocation->context_id = 0;  // so that the context's end does not refund it again
@@ -165,6 +208,9 @@ OFFER(cuMemPoolCreate, 11020, health, (CUmemoryPool* handle, const CUmemPoolProp
     for (unsigned char byte : properties->reserved) require(byte == 0);
     device_with_pools(&properties->location, properties->allocType);
     require(properties->handleTypes == CU_MEM_HANDLE_TYPE_NONE, CUDA_ERROR_NOT_SUPPORTED);
+    // Each pool reserves address space, which runs out.
+    require(objects_of(Kind::pool).size() - settings().device_count < settings().most_pools,
+            CUDA_ERROR_OUT_OF_MEMORY);
     auto pool = create<Pool>();
     pool->device = properties->location.id;
     pool->max_size = properties->maxSize;
@@ -225,6 +271,8 @@ OFFER(cuMemPoolSetAccess, 11020, health,
         const int device = device_of(changes[i].location);
         const bool writes = changes[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         require(device != pool->device || writes, CUDA_ERROR_INVALID_DEVICE);
+        require(device == pool->device || !changes[i].flags || settings().peer_access,
+                CUDA_ERROR_INVALID_DEVICE);
         const uint32_t bit = 1u << device;
         pool->readers = changes[i].flags ? pool->readers | bit : pool->readers & ~bit;
         pool->writers = writes ? pool->writers | bit : pool->writers & ~bit;

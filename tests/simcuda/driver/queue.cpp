@@ -8,6 +8,8 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <cstdio>
+#include <set>
 #include <thread>
 
 namespace simcuda {
@@ -20,7 +22,8 @@ constexpr size_t most_idle_workers = 4;
 struct Scheduler {
     std::vector<Ref<Queue>> busy;  // the queues that hold operations
     std::deque<std::pair<CUhostFn, void*>> destructors;
-    std::condition_variable work_ready, work_done, work_queued, destructor_queued;
+    std::condition_variable work_ready, work_done, work_queued, destructor_queued, context_unlocked;
+    std::set<uint64_t> locked_contexts;
     size_t idle_workers = 0;
     size_t running_on_device = 0;
     bool worker_on_its_way = false;
@@ -73,6 +76,10 @@ bool can_run(const Queue& queue, bool& wanted_more) {
         wanted_more |= want(point);
         ready = false;
     }
+    if (next.ahead.progress && next.ahead.progress->started < next.ahead.count) {
+        wanted_more |= want(next.ahead);
+        ready = false;
+    }
     return ready;
 }
 
@@ -95,11 +102,14 @@ void run_next(Queue& queue) {
         progress.device_time = std::max(progress.device_time, point.progress->device_time);
 
     queue.running = true;
+    // The device waits for a host function, so that holds up the hardware queue until it returns.
+    if (!operation.work->is_callback()) ++progress.started;
     if (process().fault)
         operation.work->abandon(operation);
     else
         operation.work->run(operation);
     queue.running = false;
+    progress.started = progress.completed + 1;
 
     queue.slots_used -= operation.takes_slot;
     queue.operations.pop_front();
@@ -245,8 +255,9 @@ void Queue::push(Ref<const Work> work) {
     Scheduler& s = scheduler();
     if (operations.empty()) s.busy.push_back(shared_from_this());
     ++progress->submitted;
+    const Point ahead = hardware_tail ? std::exchange(*hardware_tail, tail().point) : Point();
     operations.push_back(
-        {std::move(work), this, tail(), std::move(next_waits), unique_id(), now_ns(), false});
+        {std::move(work), this, tail(), std::move(next_waits), ahead, unique_id(), now_ns(), false});
     next_waits.clear();
     if (!std::exchange(s.timer_started, true)) start_thread("simcuda-timer", keep_time);
     if (std::exchange(s.timer_parked, false)) s.work_queued.notify_one();
@@ -261,6 +272,7 @@ void Queue::take_slot() {
 
 Running::Running(const Operation& operation, Where where) : operation_(operation), where_(where) {
     if (where == in_callback) {
+        flush(*operation.queue->printed);
         *operation.queue->callback_running = true;
         this_thread().in_callback = true;
     } else {
@@ -300,10 +312,35 @@ void wait(const Point& given) {
     if (process().fault) fail(process().fault);
 }
 
+bool wait_for_context_lock(uint64_t context_id) {
+    Scheduler& s = scheduler();
+    if (!s.locked_contexts.count(context_id)) return false;
+    while (s.locked_contexts.count(context_id)) sleep_on(s.context_unlocked);
+    require(!process().exiting, CUDA_ERROR_DEINITIALIZED);
+    return true;
+}
+
+ContextLock::ContextLock(uint64_t context_id) : context_id_(context_id) {
+    wait_for_context_lock(context_id);
+    scheduler().locked_contexts.insert(context_id);
+}
+
+ContextLock::~ContextLock() {
+    scheduler().locked_contexts.erase(context_id_);
+    scheduler().context_unlocked.notify_all();
+}
+
 void observe(const Mark& mark) {
     observe(mark.point);
     if (mark.after)
         for (const Point& point : *mark.after) observe(point);
+}
+
+void flush(std::string& printed) {
+    if (printed.empty()) return;
+    fwrite(printed.data(), 1, printed.size(), stdout);
+    fflush(stdout);
+    printed.clear();
 }
 
 void destroy_later(CUhostFn destructor, void* data) {

@@ -13,6 +13,7 @@ int64_t now_ns();
 struct Progress {
     uint64_t submitted = 0;
     uint64_t wanted = 0;  // may run now; the rest is held back
+    uint64_t started = 0;  // no longer in the way of others in its hardware queue
     uint64_t completed = 0;
     uint64_t observed = 0;  // known by the host, through the API, to be complete
     uint64_t wake_at = UINT64_MAX;
@@ -84,6 +85,7 @@ struct Operation {
     Queue* queue;
     Mark mark;
     std::vector<Point> waits;
+    Point ahead;  // in its hardware queue: has to start first, which orders nothing
     uint64_t id;  // a unique_id(), taken at submission
     int64_t submitted_at;
     bool takes_slot;
@@ -95,7 +97,9 @@ struct Queue : std::enable_shared_from_this<Queue> {
     Ref<const std::vector<Point>> after;
     std::vector<Point> next_waits;
     std::deque<Operation> operations;
+    Ref<std::string> printed;    // shared by a context's queues: printf output that is yet to be flushed
     Ref<bool> callback_running;  // shared by a context's queues: its host functions run one at a time
+    Ref<Point> hardware_tail;    // the last operation in a hardware queue that it shares, if it does
     size_t slots_used = 0;
     uint64_t submitted_by_last_tick = 0;
     bool running = false;
@@ -132,8 +136,22 @@ bool poll(const Point& point);
 // Drops the lock until the point is reached. Fails if the device faults first.
 void wait(const Point& point);
 
+// Holds a context's lock, so that other threads' calls on it block.
+class ContextLock {
+public:
+    explicit ContextLock(uint64_t context_id);
+    ~ContextLock();
+    ContextLock(const ContextLock&) = delete;
+
+private:
+    uint64_t context_id_;
+};
+
 // Notes that the API has told the host that the mark is reached.
 void observe(const Mark& mark);
+
+// Writes out what finished kernels have printed.
+void flush(std::string& printed);
 
 // Runs user objects' destructors, in order, on a thread of their own.
 void destroy_later(CUhostFn destructor, void* data);

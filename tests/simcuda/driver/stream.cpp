@@ -5,6 +5,8 @@
 namespace simcuda {
 namespace {
 
+constexpr auto stream_detached = CUresult(917);  // which older headers lack
+
 // Forgets the queues of destroyed streams once they are empty.
 void sweep(Context& context) {
     auto& queues = context.queues;
@@ -34,12 +36,11 @@ Ref<Stream> stream_to_wait_for(CUstream handle) {
     return stream;
 }
 
-void create_stream(CUstream* handle, unsigned flags, int priority) {
+void create_in_current(CUstream* handle, unsigned flags, int priority) {
     auto context = current_context();
     require(handle && flags <= CU_STREAM_NON_BLOCKING);
-    auto stream = open_stream(context, flags);
-    stream->priority = std::clamp(priority, limits::greatest_priority, 0);
-    publish(Kind::stream, stream);
+    auto stream = create_stream(context, flags, priority);
+    stream->green = this_thread().contexts.back()->green.lock();
     *handle = stream->as<CUstream>();
 }
 
@@ -86,8 +87,18 @@ Ref<Stream> open_stream(const Ref<Context>& context, unsigned flags) {
     stream->queue = std::make_shared<Queue>();
     stream->queue->blocking = flags != CU_STREAM_NON_BLOCKING;
     stream->queue->callback_running = context->callback_running;
+    stream->queue->printed = context->printed;
+    if (auto& shared = context->hardware_tails; !shared.empty())
+        stream->queue->hardware_tail = shared[context->streams_opened++ % shared.size()];
     sweep(*context);
     context->queues.push_back(stream->queue);
+    return stream;
+}
+
+Ref<Stream> create_stream(const Ref<Context>& context, unsigned flags, int priority) {
+    auto stream = open_stream(context, flags);
+    stream->priority = std::clamp(priority, limits::greatest_priority, 0);
+    publish(Kind::stream, stream);
     return stream;
 }
 
@@ -100,9 +111,14 @@ void close_stream(Stream& stream) {
 Ref<Stream> find_stream(CUstream handle) {
     Thread& thread = this_thread();
     if (!handle) handle = thread.per_thread_call ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
-    if (handle == CU_STREAM_LEGACY) return current_context()->legacy;
-    if (handle != CU_STREAM_PER_THREAD) return find<Stream>(handle);
+    if (handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) {
+        auto stream = find<Stream>(handle);
+        require(!stream->green || !stream->green->destroyed, stream_detached);
+        return stream;
+    }
     auto context = current_context();
+    if (context != thread.contexts.back()) not_simulated("a green context's default stream");
+    if (handle == CU_STREAM_LEGACY) return context->legacy;
     Ref<Stream>& stream = thread.default_streams[context->id];
     if (!stream) stream = open_stream(context, CU_STREAM_DEFAULT);
     return stream;
@@ -131,17 +147,20 @@ void submit(Stream& stream, Ref<const Work> work) {
     stream.queue->take_slot();
 }
 
-void synchronize(Stream& stream) {
+std::vector<Mark> synchronize(Stream& stream) {
     const std::vector<Mark> marks = frontier(stream);
     for (const Mark& mark : marks) poll(mark.point);
     for (const Mark& mark : marks) wait(mark.point);
     for (const Mark& mark : marks) observe(mark);
+    return marks;
 }
 
-OFFER(cuStreamCreate, 2000, health, (CUstream* handle, unsigned flags)) { create_stream(handle, flags, 0); }
+OFFER(cuStreamCreate, 2000, health, (CUstream* handle, unsigned flags)) {
+    create_in_current(handle, flags, 0);
+}
 
 OFFER(cuStreamCreateWithPriority, 5050, health, (CUstream* handle, unsigned flags, int priority)) {
-    create_stream(handle, flags, priority);
+    create_in_current(handle, flags, priority);
 }
 
 OFFER(cuStreamDestroy, 4000, health, (CUstream handle)) {
@@ -166,12 +185,14 @@ OFFER(cuStreamGetDevice, 12080, health, (CUstream handle, CUdevice* device)) {
 }
 
 OFFER(cuStreamGetCtx, 9020, health, (CUstream handle, CUcontext* context)) {
-    out(context) = find_stream(handle)->context->as<CUcontext>();
+    auto stream = find_stream(handle);
+    out(context) = (stream->green ? stream->green->as_context : stream->context)->as<CUcontext>();
 }
 
 OFFER(cuStreamGetCtx, 12050, health, (CUstream handle, CUcontext* context, CUgreenCtx* green)) {
-    set_optional(context, find_stream(handle)->context->as<CUcontext>());
-    set_optional(green, nullptr);
+    auto stream = find_stream(handle);
+    set_optional(context, stream->context->as<CUcontext>());
+    set_optional(green, stream->green ? stream->green->as<CUgreenCtx>() : nullptr);
 }
 
 OFFER(cuStreamQuery, 2000, health, (CUstream handle)) {
@@ -183,8 +204,9 @@ OFFER(cuStreamQuery, 2000, health, (CUstream handle)) {
 }
 
 OFFER(cuStreamSynchronize, 2000, health, (CUstream handle)) {
-    synchronize(*stream_to_wait_for(handle));
-    shrink_pools();
+    auto stream = stream_to_wait_for(handle);
+    const FlushOnReturn flushing{stream->context->printed};
+    settle_frees(synchronize(*stream));
 }
 
 OFFER(cuLaunchHostFunc, 10000, health, (CUstream handle, CUhostFn function, void* data)) {

@@ -123,10 +123,8 @@ void print(Warp& warp, const Instruction& instruction) {
         printed += formatter.format(call.string(call.argument(0)));
         call.set_result(formatter.arguments_used());
     });
-    if (printed.size() < print_buffer_bytes) return;
-    std::fwrite(printed.data(), 1, printed.size(), stdout);
-    std::fflush(stdout);
-    printed.clear();
+    // The buffer is circular, so the oldest output is lost.
+    if (printed.size() > 2 * print_buffer_bytes) printed.erase(0, printed.size() - print_buffer_bytes);
 }
 
 // __assertfail(condition, file, line, function, character size)

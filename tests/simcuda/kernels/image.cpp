@@ -127,7 +127,7 @@ public:
             outcome = {Status::launch_failed, kernel.name + ": the simulator ran out of host memory"};
         }
         if (grid) {
-            emit(grid->printed, stdout);
+            outcome.printed = std::move(grid->printed);
             emit(grid->failed_assertions, stderr);
         }
         std::fesetenv(&environment);

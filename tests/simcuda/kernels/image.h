@@ -31,6 +31,7 @@ enum class Status : int {
 struct Outcome {
     Status status = Status::success;
     std::string message;  // the JIT log of a load, or what went wrong in a launch
+    std::string printed = {};  // by a launch
     bool ok() const { return status == Status::success; }
 };
 
@@ -118,7 +119,7 @@ public:
 
     // Runs kernels()[index] to its end on the calling thread, one block after another. The caller
     // has checked the launch against the device's and the kernel's limits. What the kernel prints
-    // goes to stdout, and failed assertions to stderr, before this returns. Never throws.
+    // is in the outcome. Failed assertions go to stderr before this returns. Never throws.
     virtual Outcome run(size_t index, const Launch& launch) const = 0;
 };
 

@@ -66,6 +66,8 @@ Handler without_axis(std::string_view name) {
 std::optional<Slot> read_special_register(Decoder& d, const std::string& name) {
     if (name == "WARP_SZ") return d.literal(warp_size);
     if (name == "%smid") return d.literal(0);
+    // The address of a cooperative launch's workspace. It is null in any other, so a grid-wide barrier traps.
+    if (name == "%envreg1" || name == "%envreg2") return d.literal(0);
     if (name == "%nwarpid") return d.literal(64);
     const size_t dot = name.find('.');
     const size_t axis = dot == name.npos ? 0 : std::string_view("xyz").find(name.back());
