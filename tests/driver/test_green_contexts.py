@@ -40,3 +40,10 @@ def test_stream_takes_the_primary_contexts_kernels_memory_and_events(gpu):
 
 def test_synchronising_the_primary_context_waits_for_it(gpu):
     assert gpu.gate(gpu.green_stream(gpu.green_context())).holds_up(cu.cuCtxSynchronize)
+
+
+def test_recording_the_whole_context_takes_an_event_of_the_primary_one(gpu):
+    green, event = gpu.green_context(), gpu.event()
+    gate = gpu.gate(gpu.green_stream(green))
+    ok(cu.cuGreenCtxRecordEvent(green, event))
+    assert gate.holds_up(lambda: cu.cuEventSynchronize(event))

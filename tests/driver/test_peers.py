@@ -1,5 +1,6 @@
 """Copies to and from another device's pool."""
 
+import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
@@ -113,3 +114,17 @@ def test_peer_copy_cannot_be_captured(remote):
     if status(ended) == "SUCCESS":
         ok(cu.cuGraphDestroy(ended[1]))
     assert written == "STREAM_CAPTURE_UNSUPPORTED"
+
+
+@pytest.mark.unconfirmed
+def test_copy_node_in_the_owners_context_needs_no_access(remote):
+    host = np.array([9], np.int32)
+    shape = cu.CUDA_MEMCPY3D()
+    shape.srcMemoryType, shape.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, host.ctypes.data
+    shape.dstMemoryType, shape.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, remote.data
+    shape.WidthInBytes = shape.srcPitch = shape.dstPitch = 4
+    shape.Height = shape.Depth = shape.srcHeight = shape.dstHeight = 1
+    graph = remote.gpu.own(cu.cuGraphCreate(0), cu.cuGraphDestroy)
+    ok(cu.cuGraphAddMemcpyNode(graph, None, 0, shape, remote.other.context))
+    ok(cu.cuGraphLaunch(remote.gpu.instantiate(graph), remote.stream))
+    assert remote.value() == 9

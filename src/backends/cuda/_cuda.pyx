@@ -2,6 +2,7 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdio cimport fflush, stdout
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
@@ -12,11 +13,14 @@ from rtcore._backend cimport (
     RT_NOT_FOUND, RT_OK, RT_OUT_OF_MEMORY, rt_backend, rt_host_function, rt_launch, rt_notification,
     rt_pointer_info, rt_stream_options,
 )
+from rtcore._cuda_copies cimport add_copy_slots
 from rtcore._cuda_devices cimport (
-    Courier, Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, named, relax,
+    Courier, Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, load_flag, load_handle, named,
+    pool_of, relax, replace_handle,
 )
-from rtcore._cuda_graphs cimport add_graph_slots, capture_find
+from rtcore._cuda_graphs cimport add_graph_slots
 from rtcore._cuda_modules cimport add_module_slots
+from rtcore._cuda_pool cimport add_pool_slots, trim_unused
 
 cdef extern from * nogil:
     """
@@ -57,27 +61,6 @@ cdef int free_pinned(void* gpu, uint64_t pointer) except? -1 nogil:
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuMemFreeHost(<void*>pointer), "cuMemFreeHost")
 
 
-cdef int allocate_ordered(void* gpu, void* stream, uint64_t nbytes, uint64_t* pointer) except? -1 nogil:
-    cdef Scope scope
-    return enter_relaxed(gpu, &scope) or leave(
-        &scope,
-        cu.cuMemAllocFromPoolAsync(<cu.CUdeviceptr*>pointer, nbytes, (<Gpu*>gpu).pool, <cu.CUstream>stream),
-        "cuMemAllocFromPoolAsync",
-    )
-
-
-cdef int free_ordered(void* gpu, void* stream, uint64_t pointer) except? -1 nogil:
-    cdef Scope scope
-    return enter_relaxed(gpu, &scope) or leave(
-        &scope, cu.cuMemFreeAsync(pointer, <cu.CUstream>stream), "cuMemFreeAsync")
-
-
-cdef int trim_ordered(void* gpu) except? -1 nogil:
-    cdef Scope scope
-    return enter_relaxed(gpu, &scope) or leave(
-        &scope, cu.cuMemPoolTrimTo((<Gpu*>gpu).pool, 0), "cuMemPoolTrimTo")
-
-
 # Streams and events
 
 cdef int stream_create(void* gpu, rt_stream_options* options, void** stream) except? -1 nogil:
@@ -97,8 +80,13 @@ cdef int stream_create(void* gpu, rt_stream_options* options, void** stream) exc
 
 cdef int stream_destroy(void* gpu, void* stream) except? -1 nogil:
     cdef Scope scope
-    return enter_relaxed(gpu, &scope) or leave(
-        &scope, cu.cuStreamDestroy(<cu.CUstream>stream), "cuStreamDestroy")
+    cdef int status = enter_relaxed(gpu, &scope)
+    if status != RT_OK:
+        return status
+    # The pool can trim what was freed on this stream only after a synchronise has seen it.
+    if pool_of(gpu) != NULL and cu.cuStreamQuery(<cu.CUstream>stream) == cu.CUDA_SUCCESS:
+        cu.cuStreamSynchronize(<cu.CUstream>stream)
+    return leave(&scope, cu.cuStreamDestroy(<cu.CUstream>stream), "cuStreamDestroy")
 
 
 cdef int stream_query(void* gpu, void* stream, uint64_t patience_ns) except? -1 nogil:
@@ -128,6 +116,17 @@ cdef int event_destroy(void* gpu, void* event) except? -1 nogil:
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuEventDestroy(<cu.CUevent>event), "cuEventDestroy")
 
 
+cdef int record_in_context(cu.CUstream stream, cu.CUevent event) except? -1 nogil:
+    cdef cu.CUgreenCtx green = NULL
+    cdef int status = named(cu.cuEventRecord(event, stream), "cuEventRecord")
+    if status != cu.CUDA_ERROR_INVALID_HANDLE:
+        return status
+    # Only this call, which covers all its streams, is promised to take our event in a green context.
+    if cu.cuStreamGetGreenCtx(stream, &green) != cu.CUDA_SUCCESS or green == NULL:
+        return status
+    return named(cu.cuGreenCtxRecordEvent(green, event), "cuGreenCtxRecordEvent")
+
+
 cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
     # Only a special stream is looked up in the current context. A driver that wants one anyway says so.
     cdef Scope scope
@@ -137,7 +136,7 @@ cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
     if status != cu.CUDA_ERROR_INVALID_CONTEXT and status != cu.CUDA_ERROR_INVALID_HANDLE:
         return named(status, "cuEventRecord")
     return enter(gpu, &scope) or leave(
-        &scope, cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream), "cuEventRecord")
+        &scope, record_in_context(<cu.CUstream>stream, <cu.CUevent>event), NULL)
 
 
 cdef int event_query(void* gpu, void* event, uint64_t patience_ns) except? -1 nogil:
@@ -223,14 +222,51 @@ cdef int event_notify(
     return leave(&scope, status, NULL)
 
 
+# What only a synchronise call does
+
+cdef int device_synchronize(void* gpu) except? -1 nogil:
+    cdef Scope scope
+    return enter_relaxed(gpu, &scope) or leave(
+        &scope, named(cu.cuCtxSynchronize(), "cuCtxSynchronize") or trim_unused(<Gpu*>gpu), NULL)
+
+
+cdef int event_synchronize(void* gpu, void* event) except? -1 nogil:
+    cdef Scope scope
+    return enter_relaxed(gpu, &scope) or leave(
+        &scope, cu.cuEventSynchronize(<cu.CUevent>event), "cuEventSynchronize")
+
+
+cdef int synchronize_idle_stream(Gpu* gpu) except? -1 nogil:
+    cdef cu.CUstream stream = NULL
+    cdef int status
+    if load_handle(&gpu.idle_stream) == NULL:
+        status = named(cu.cuStreamCreate(&stream, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
+        if status != RT_OK:
+            return status
+        if not replace_handle(<void**>&gpu.idle_stream, NULL, stream):
+            cu.cuStreamDestroy(stream)
+    return named(cu.cuStreamSynchronize(<cu.CUstream>load_handle(&gpu.idle_stream)), "cuStreamSynchronize")
+
+
+cdef int device_flush(void* gpu, int foreign_work) except? -1 nogil:
+    cdef Scope scope
+    if not (foreign_work or load_flag(&(<Gpu*>gpu).may_print)):
+        return RT_OK
+    cdef int status = enter_relaxed(gpu, &scope) or leave(&scope, synchronize_idle_stream(<Gpu*>gpu), NULL)
+    fflush(stdout)  # the driver prints through the C library's buffer
+    return status
+
+
 # Other libraries' objects
 
 cdef int stream_inspect(void* gpu, void* stream, int* priority, uint32_t* flags) except? -1 nogil:
     cdef Scope scope
+    # For a green context's stream, this version of the call gives the primary context.
     cdef cu.CUcontext context = NULL
+    cdef cu.CUgreenCtx green = NULL
     cdef int status = enter_relaxed(gpu, &scope) or leave(
         &scope,
-        named(cu.cuStreamGetCtx(<cu.CUstream>stream, &context), "cuStreamGetCtx")
+        named(cu.cuStreamGetCtx_v2(<cu.CUstream>stream, &context, &green), "cuStreamGetCtx")
         or named(cu.cuStreamGetPriority(<cu.CUstream>stream, priority), "cuStreamGetPriority")
         or named(cu.cuStreamGetFlags(<cu.CUstream>stream, flags), "cuStreamGetFlags"),
         NULL,
@@ -252,51 +288,24 @@ cdef int pointer_inspect(void* gpu, uint64_t pointer, rt_pointer_info* info) exc
 
 # Work
 
-cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
-    cdef Scope scope
-    return enter(gpu, &scope) or leave(
-        &scope, cu.cuMemcpyAsync(target, source, nbytes, <cu.CUstream>stream), "cuMemcpyAsync")
-
-
-cdef int copy_peer(
-    void* gpu, void* stream, void* target_gpu, uint64_t target, void* source_gpu, uint64_t source,
-    uint64_t nbytes,
-) except? -1 nogil:
-    # The peer form reaches pool memory without peer access, but only the plain form can be captured.
-    cdef Scope scope
-    cdef int capturing = 0
-    cdef uint64_t capture_id
-    cdef int status = capture_find(gpu, stream, &capturing, &capture_id)
-    if status != RT_OK or capturing:
-        return status or copy(gpu, stream, target, source, nbytes)
-    return enter(gpu, &scope) or leave(
-        &scope,
-        cu.cuMemcpyPeerAsync(
-            target, (<Gpu*>target_gpu).context, source, (<Gpu*>source_gpu).context, nbytes,
-            <cu.CUstream>stream,
-        ),
-        "cuMemcpyPeerAsync",
-    )
-
-
-cdef int fill_lanes(
+cdef int fill_columns(
     cu.CUstream stream, uint64_t target, const uint8_t* pattern, uint32_t size, uint64_t count,
 ) except? -1 nogil:
     """The driver's widest pattern has four bytes, so a wider one is set a column at a time."""
-    cdef uint32_t word, lane = 0
+    cdef uint32_t word, column = 0
     cdef int status = RT_OK
     cdef bint by_words = (size | target) % 4 == 0
-    while lane < size and status == RT_OK:
+    while column < size and status == RT_OK:
         if by_words:
-            memcpy(&word, pattern + lane, 4)
+            memcpy(&word, pattern + column, 4)
             status = named(
-                cu.cuMemsetD2D32Async(target + lane, size, word, 1, count, stream), "cuMemsetD2D32Async")
+                cu.cuMemsetD2D32Async(target + column, size, word, 1, count, stream), "cuMemsetD2D32Async")
         else:
             status = named(
-                cu.cuMemsetD2D8Async(target + lane, size, pattern[lane], 1, count, stream),
+                cu.cuMemsetD2D8Async(target + column, size, pattern[column], 1, count, stream),
                 "cuMemsetD2D8Async",
             )
-        lane += 4 if by_words else 1
+        column += 4 if by_words else 1
     return status
 
 
@@ -319,7 +328,7 @@ cdef int fill(
     if size == 4 and target % 4 == 0:
         memcpy(&word, pattern, 4)
         return leave(&scope, cu.cuMemsetD32Async(target, word, count, queue), "cuMemsetD32Async")
-    status = fill_lanes(queue, target, <const uint8_t*>pattern, size, count)
+    status = fill_columns(queue, target, <const uint8_t*>pattern, size, count)
     return leave(&scope, status, NULL)
 
 
@@ -346,9 +355,6 @@ cdef void add_own_slots(rt_backend* table) noexcept:
     table.free = free_device
     table.allocate_pinned = allocate_pinned
     table.free_pinned = free_pinned
-    table.allocate_ordered = allocate_ordered
-    table.free_ordered = free_ordered
-    table.trim_ordered = trim_ordered
     table.stream_create = stream_create
     table.stream_destroy = stream_destroy
     table.stream_query = stream_query
@@ -358,12 +364,13 @@ cdef void add_own_slots(rt_backend* table) noexcept:
     table.event_record = event_record
     table.event_query = event_query
     table.event_elapsed = event_elapsed
-    table.copy = copy
-    table.copy_peer = copy_peer
     table.fill = fill
     table.call = call
     table.launch = launch
     table.event_notify = event_notify
+    table.device_synchronize = device_synchronize
+    table.event_synchronize = event_synchronize
+    table.device_flush = device_flush
     table.stream_inspect = stream_inspect
     table.pointer_inspect = pointer_inspect
 
@@ -372,6 +379,8 @@ cdef rt_backend table
 table.size, table.abi, table.traits = sizeof(rt_backend), RT_BACKEND_ABI, RT_FAULT_ENDS_DEVICE
 add_own_slots(&table)
 add_device_slots(&table)
+add_pool_slots(&table)
+add_copy_slots(&table)
 add_module_slots(&table)
 add_graph_slots(&table)
 

@@ -2,7 +2,24 @@ from libc.stdint cimport uint64_t
 
 cimport cuda.bindings.cydriver as cu
 
-from rtcore._backend cimport RT_OK, rt_backend
+from rtcore._backend cimport RT_DEINITIALIZED, RT_OK, rt_backend, rt_status_is_fatal
+
+# Callers may hold the GIL, so shared state is kept with atomics, and no lock is held across a driver call.
+cdef extern from * nogil:
+    """
+    #define rt_load(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
+    #define rt_store(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    #define rt_set_bits(place, bits) __atomic_fetch_or(place, bits, __ATOMIC_ACQ_REL)
+    #define rt_replace(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
+    """
+    bint load_flag "rt_load"(bint* place)
+    uint64_t load_number "rt_load"(uint64_t* place)
+    void* load_handle "rt_load"(void* place)
+    void store_flag "rt_store"(bint* place, bint value)
+    void store_number "rt_store"(uint64_t* place, uint64_t value)
+    void set_bits "rt_set_bits"(uint64_t* place, uint64_t bits)
+    bint replace_number "rt_replace"(uint64_t* place, uint64_t expected, uint64_t value)
+    bint replace_handle "rt_replace"(void** place, void* expected, void* value)
 
 
 # A stream that only waits for events and reports them, so that a callback never stalls users' work.
@@ -16,7 +33,14 @@ cdef struct Courier:
 cdef struct Gpu:
     cu.CUdevice device
     cu.CUcontext context
-    cu.CUmemoryPool pool
+    cu.CUmemoryPool pool  # NULL until its first use
+    bint pool_is_shared  # another GPU may have been given access to it
+    uint64_t next_trim_ns, trim_period_ns
+    uint64_t trimmed_to  # what the last periodic trim left; 0 if it gave nothing back
+    uint64_t peers_tried  # a bit for each GPU to which access has been asked for
+    bint may_print
+    cu.CUstream idle_stream  # never gets work; NULL until its first use
+    Gpu* next
     Courier* couriers
 
 
@@ -28,6 +52,16 @@ cdef struct Scope:
 
 cdef void add_device_slots(rt_backend* table) noexcept
 cdef void note_failure(const char* call) noexcept nogil
+cdef Gpu* open_gpus() noexcept nogil
+
+
+cdef inline cu.CUmemoryPool pool_of(void* gpu) noexcept nogil:
+    return <cu.CUmemoryPool>load_handle(&(<Gpu*>gpu).pool)
+
+
+cdef inline int if_lasting(int status) noexcept nogil:
+    """For a call that rtcore can do without: its status if no later call could succeed, or else RT_OK."""
+    return status if status == RT_DEINITIALIZED or rt_status_is_fatal(status) else RT_OK
 
 
 cdef inline int named(int status, const char* call) noexcept nogil:

@@ -15,9 +15,12 @@ cdef extern from *:
     """
     const char* failed_call
 
-# Freed stream-ordered memory that the pool keeps across a synchronise. The driver's default of zero
-# would map it anew for every request.
-cdef uint64_t POOL_RETAINED_BYTES = 256 << 20
+cdef void* last_opened = NULL
+
+
+cdef Gpu* open_gpus() noexcept nogil:
+    """The head of their list."""
+    return <Gpu*>load_handle(&last_opened)
 
 
 cdef void note_failure(const char* call) noexcept nogil:
@@ -75,27 +78,6 @@ cdef int describe(cu.CUdevice device, rt_device_info* info) except? -1 nogil:
     return status
 
 
-cdef int create_pool(Gpu* gpu) except? -1 nogil:
-    # The default pool's settings belong to every library in the process, so rtcore has its own.
-    cdef Scope scope
-    cdef cu.CUmemPoolProps properties
-    cdef uint64_t threshold = POOL_RETAINED_BYTES
-    memset(&properties, 0, sizeof(properties))
-    properties.allocType = cu.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = gpu.device
-    cdef int status = enter_relaxed(gpu, &scope)
-    if status != RT_OK:
-        return status
-    status = cu.cuMemPoolCreate(&gpu.pool, &properties)
-    if status != RT_OK:
-        return leave(&scope, status, "cuMemPoolCreate")
-    status = cu.cuMemPoolSetAttribute(gpu.pool, cu.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold)
-    if status != RT_OK:
-        cu.cuMemPoolDestroy(gpu.pool)
-    return leave(&scope, status, "cuMemPoolSetAttribute")
-
-
 cdef int device_open(int index, void** device, rt_device_info* info) except? -1 nogil:
     cdef Gpu gpu
     memset(&gpu, 0, sizeof(gpu))
@@ -105,14 +87,15 @@ cdef int device_open(int index, void** device, rt_device_info* info) except? -1 
         or named(cu.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "cuDevicePrimaryCtxRetain")
     )
     # The context is not released on failure: this thread may have it current already.
-    if status == RT_OK and info.has_ordered_allocation:
-        status = create_pool(&gpu)
     if status != RT_OK:
         return status
     device[0] = calloc(1, sizeof(Gpu))
     if device[0] == NULL:
         return named(RT_OUT_OF_MEMORY, "calloc")
     (<Gpu*>device[0])[0] = gpu
+    cdef Gpu* opened = <Gpu*>device[0]
+    while not replace_handle(&last_opened, opened.next, opened):
+        opened.next = open_gpus()
     info.context = <uint64_t>gpu.context
     return RT_OK
 
@@ -144,11 +127,6 @@ cdef int device_pop(void* gpu) except? -1 nogil:
     return named(cu.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
 
 
-cdef int device_synchronize(void* gpu) except? -1 nogil:
-    cdef Scope scope
-    return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuCtxSynchronize(), "cuCtxSynchronize")
-
-
 cdef int device_adopt_thread(void* gpu) except? -1 nogil:
     cdef cu.CUstreamCaptureMode mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED
     return named(cu.cuThreadExchangeStreamCaptureMode(&mode), "cuThreadExchangeStreamCaptureMode")
@@ -163,5 +141,4 @@ cdef void add_device_slots(rt_backend* table) noexcept:
     table.device_set_flags = device_set_flags
     table.device_push = device_push
     table.device_pop = device_pop
-    table.device_synchronize = device_synchronize
     table.device_adopt_thread = device_adopt_thread

@@ -9,7 +9,7 @@ cimport cuda.bindings.cydriver as cu
 from rtcore._backend cimport (
     RT_NODE_KERNEL, RT_OK, rt_backend, rt_graph_refusal, rt_graph_visitor, rt_host_function,
 )
-from rtcore._cuda_devices cimport Scope, enter, enter_relaxed, leave, named
+from rtcore._cuda_devices cimport Gpu, Scope, enter, enter_relaxed, leave, named, store_flag
 
 
 cdef int capture_begin(void* gpu, void* stream, int mode) except? -1 nogil:
@@ -199,6 +199,7 @@ cdef int executable_launch(void* gpu, void* stream, void* executable) except? -1
 
 cdef int graph_clone(void* gpu, void* graph, void** clone) except? -1 nogil:
     cdef Scope scope
+    store_flag(&(<Gpu*>gpu).may_print, True)  # its kernels are another library's
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuGraphClone(<cu.CUgraph*>clone, <cu.CUgraph>graph), "cuGraphClone")
 

@@ -1,6 +1,7 @@
 """The CUDA backend's modules and kernels."""
 
 from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memchr, memcmp
 from libcpp.vector cimport vector
 
 cimport cuda.bindings.cydriver as cu
@@ -8,7 +9,20 @@ cimport cuda.bindings.cydriver as cu
 from rtcore._backend cimport (
     RT_INVALID_VALUE, RT_NOT_FOUND, RT_OK, RT_TEXT_SIZE, rt_backend, rt_function_info,
 )
-from rtcore._cuda_devices cimport Scope, enter_relaxed, leave, named
+from rtcore._cuda_devices cimport Gpu, Scope, enter_relaxed, leave, named, store_flag
+
+cdef extern from "<string.h>" nogil:
+    const void* memmem(const void* text, size_t size, const char* wanted, size_t wanted_size)
+
+
+cdef bint may_print(const void* image, uint64_t nbytes) noexcept nogil:
+    """A cubin or PTX that prints names vprintf. Anything else, such as a fatbin, may be compressed."""
+    cdef const char* start = <const char*>image
+    cdef bint readable = nbytes >= 4 and (
+        memcmp(start, <const char*>b"\x7fELF", 4) == 0
+        or (memchr(start, 0, nbytes - 1) == NULL and memmem(start, nbytes, ".version", 8) != NULL)
+    )
+    return not readable or memmem(start, nbytes, "vprintf", 7) != NULL
 
 
 cdef int module_load(
@@ -17,6 +31,8 @@ cdef int module_load(
     cdef Scope scope
     cdef cu.CUjit_option[2] options = [cu.CU_JIT_ERROR_LOG_BUFFER, cu.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     cdef (void*)[2] values = [<void*>log, <void*><size_t>RT_TEXT_SIZE]
+    if may_print(image, nbytes):
+        store_flag(&(<Gpu*>gpu).may_print, True)
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuModuleLoadDataEx(<cu.CUmodule*>module, image, 2, options, values), "cuModuleLoadDataEx")
 

@@ -206,7 +206,7 @@ OFFER(cuCtxGetStreamPriorityRange, 5050, health, (int* least, int* greatest)) {
 OFFER(cuCtxEnablePeerAccess, 4000, health, (CUcontext peer, unsigned flags)) {
     const int here = current_context()->device, there = usable_context(peer)->device;
     require(flags == 0);
-    require(here != there && settings().peer_access, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(can_be_peers(here, there), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     uint32_t& peers = device_at(here).peers;
     require(!(peers >> there & 1), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
     peers |= 1u << there;

@@ -69,6 +69,8 @@ struct Device {
 void create_devices();
 Device& device_at(CUdevice ordinal);
 
+inline bool can_be_peers(int a, int b) { return a != b && std::max(a, b) < settings().peers; }
+
 void retain_primary(Device& device);
 void release_primary(Device& device);
 

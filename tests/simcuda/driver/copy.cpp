@@ -1,5 +1,6 @@
 // Copies, and how long each kind blocks its caller.
 #include "capture.h"
+#include "graph.h"
 #include "transfer.h"
 
 namespace simcuda {
@@ -58,10 +59,9 @@ void stage(CopyWork& work) {
 }
 
 // Only the peer forms of a copy reach another device's pool without being given access.
-Ref<CopyWork> check_pool_access(Ref<CopyWork> work, const Stream& stream) {
+Ref<CopyWork> check_pool_access(Ref<CopyWork> work, const Context& context) {
     const auto allowed = [&](const Region& end, bool write) {
-        return end.pageable() || !end.allocation->pool ||
-               end.allocation->reachable_from(stream.context->device, write);
+        return end.pageable() || !end.allocation->pool || end.allocation->reachable_from(context.device, write);
     };
     require(!work || (allowed(work->to, true) && allowed(work->from, false)));
     return work;
@@ -104,7 +104,7 @@ void issue(Stream& stream, Ref<CopyWork> work, Mode mode) {
 void copy(const End& to, const End& from, size_t size, Mode mode, CUstream handle = nullptr) {
     current_context();
     auto stream = working_stream(handle);
-    issue(*stream, check_pool_access(plan(to, from, size), *stream), mode);
+    issue(*stream, check_pool_access(plan(to, from, size), *stream->context), mode);
 }
 
 void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
@@ -153,7 +153,7 @@ void copy_box(const Box& to, const Box& from, size_t width, size_t height, size_
     current_context();
     auto stream = working_stream(handle);
     const End target = corner(to, width, height, depth), source = corner(from, width, height, depth);
-    issue(*stream, check_pool_access(plan(target, source, width, height, depth), *stream), mode);
+    issue(*stream, check_pool_access(plan(target, source, width, height, depth), *stream->context), mode);
 }
 
 void copy_2d(const CUDA_MEMCPY2D* shape, Mode mode, CUstream handle = nullptr) {
@@ -163,11 +163,17 @@ void copy_2d(const CUDA_MEMCPY2D* shape, Mode mode, CUstream handle = nullptr) {
              s.WidthInBytes, s.Height, 1, mode, handle);
 }
 
+Box target_of(const CUDA_MEMCPY3D& s) {
+    return {s.dstXInBytes, s.dstY, s.dstZ, s.dstMemoryType, s.dstHost, s.dstDevice, s.dstPitch, s.dstHeight};
+}
+
+Box source_of(const CUDA_MEMCPY3D& s) {
+    return {s.srcXInBytes, s.srcY, s.srcZ, s.srcMemoryType, s.srcHost, s.srcDevice, s.srcPitch, s.srcHeight};
+}
+
 void copy_3d(const CUDA_MEMCPY3D& s, Mode mode, CUstream handle = nullptr) {
     require(s.srcLOD == 0 && s.dstLOD == 0);
-    copy_box({s.dstXInBytes, s.dstY, s.dstZ, s.dstMemoryType, s.dstHost, s.dstDevice, s.dstPitch, s.dstHeight},
-             {s.srcXInBytes, s.srcY, s.srcZ, s.srcMemoryType, s.srcHost, s.srcDevice, s.srcPitch, s.srcHeight},
-             s.WidthInBytes, s.Height, s.Depth, mode, handle);
+    copy_box(target_of(s), source_of(s), s.WidthInBytes, s.Height, s.Depth, mode, handle);
 }
 
 // No copy in a batch may read or write what another writes.
@@ -288,6 +294,19 @@ OFFER(cuMemcpy3DAsync, 3020, health, (const CUDA_MEMCPY3D* shape, CUstream strea
     copy_3d(out(shape), Mode::async, stream);
 }
 
+OFFER(cuGraphAddMemcpyNode, 10000, health,
+      (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
+       const CUDA_MEMCPY3D* shape, CUcontext context)) {
+    const CUDA_MEMCPY3D& s = out(shape);
+    const size_t width = s.WidthInBytes, height = s.Height, depth = s.Depth;
+    auto work = plan(corner(target_of(s), width, height, depth), corner(source_of(s), width, height, depth),
+                     width, height, depth);
+    require(node && work && s.srcLOD == 0 && s.dstLOD == 0);
+    check_pool_access(work, *usable_context(context));
+    count_route(*work);
+    *node = add_node(*find_graph(graph), work, dependencies, count);
+}
+
 OFFER(cuMemcpyBatchAsync, 13000, health,
       (CUdeviceptr* targets, CUdeviceptr* sources, size_t* sizes, size_t count,
        CUmemcpyAttributes* attributes, size_t* first_copies, size_t attribute_count, CUstream handle)) {
@@ -305,7 +324,7 @@ OFFER(cuMemcpyBatchAsync, 13000, health,
         require(first_copies[k] < end && end <= count);
         require(order >= CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && order <= CU_MEMCPY_SRC_ACCESS_ORDER_ANY);
         for (size_t i = first_copies[k]; i < end; ++i) {
-            auto work = check_pool_access(plan(any(targets[i]), any(sources[i]), sizes[i]), *stream);
+            auto work = check_pool_access(plan(any(targets[i]), any(sources[i]), sizes[i]), *stream->context);
             if (!work) continue;
             batch.push_back(work);
             if (order != CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL) continue;

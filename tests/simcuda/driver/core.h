@@ -50,7 +50,7 @@ struct Settings {
     bool trace;
     uint64_t most_pools;
     uint64_t hardware_queues;  // 0: each stream has its own
-    bool peer_access;
+    int peers;
     bool loses_peer_writes;
 };
 const Settings& settings();

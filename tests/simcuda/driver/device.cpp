@@ -117,7 +117,9 @@ OFFER(cuDeviceGetAttribute, 2000, init, (int* value, CUdevice_attribute attribut
 }
 
 OFFER(cuDeviceCanAccessPeer, 4000, init, (int* can, CUdevice device, CUdevice peer)) {
-    out(can) = &device_at(device) != &device_at(peer) && settings().peer_access;
+    device_at(device);
+    device_at(peer);
+    out(can) = can_be_peers(device, peer);
 }
 
 }  // namespace simcuda

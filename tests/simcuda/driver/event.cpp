@@ -99,6 +99,22 @@ OFFER(cuEventRecordWithFlags, 11010, health, (CUevent event, CUstream stream, un
     record(event, stream, flags);
 }
 
+OFFER(cuGreenCtxRecordEvent, 12040, health, (CUgreenCtx green_handle, CUevent handle)) {
+    auto green = find<GreenContext>(green_handle, CUDA_ERROR_INVALID_CONTEXT);
+    auto event = find<Event>(handle);
+    auto primary = device_at(green->as_context->device).primary;
+    require(event->context_id == primary->id, CUDA_ERROR_INVALID_HANDLE);
+    auto join = open_stream(primary, CU_STREAM_NON_BLOCKING);
+    close_stream(*join);
+    for (auto& object : objects_of(Kind::stream)) {
+        auto& stream = static_cast<Stream&>(*object);
+        if (stream.green != green) continue;
+        if (stream.capture) invalidate(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        join->queue->order_after(stream.queue->tail());
+    }
+    submit(*join, std::make_shared<RecordWork>(event));
+}
+
 OFFER(cuEventQuery, 2000, health, (CUevent handle)) {
     auto record = record_of(*find<Event>(handle));
     forbid_unsafe_call();

@@ -271,7 +271,7 @@ OFFER(cuMemPoolSetAccess, 11020, health,
         const int device = device_of(changes[i].location);
         const bool writes = changes[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         require(device != pool->device || writes, CUDA_ERROR_INVALID_DEVICE);
-        require(device == pool->device || !changes[i].flags || settings().peer_access,
+        require(device == pool->device || !changes[i].flags || can_be_peers(device, pool->device),
                 CUDA_ERROR_INVALID_DEVICE);
         const uint32_t bit = 1u << device;
         pool->readers = changes[i].flags ? pool->readers | bit : pool->readers & ~bit;

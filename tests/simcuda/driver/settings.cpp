@@ -48,7 +48,7 @@ const Settings& settings() {
         number("SIMCUDA_TRACE", 0, 1) != 0,
         number("SIMCUDA_POOLS", 256, 1 << 20),
         number("CUDA_DEVICE_MAX_CONNECTIONS", 0, 32),
-        number("SIMCUDA_PEER_ACCESS", 1, 1) != 0,
+        int(number("SIMCUDA_PEERS", 16, 16)),
         number("SIMCUDA_LOST_PEER_WRITES", 0, 1) != 0,
     };
     return values;
