@@ -7,6 +7,8 @@ An observer is called as `observer(name, target, arguments, options, proceed)`, 
         return intercept("Class.method", self, arguments, options)
 """
 
+cimport cython
+
 from rtcore._process cimport process
 
 from functools import partial
@@ -34,6 +36,30 @@ def remove_observer(observer) -> None:
     process.observed = len(observers) > 0
 
 
+@cython.final
+cdef class SharedObserver:
+    """Keeps one observer from `make()` in place for as long as any `with` block is open, on any thread."""
+
+    cdef object make, observer
+    cdef Py_ssize_t users
+
+    def __init__(self, make):
+        self.make = make
+
+    def __enter__(self) -> None:
+        fresh = None if self.users else self.make()  # other threads may enter meanwhile
+        self.users += 1
+        if self.users == 1:
+            self.observer = fresh
+            add_observer(fresh)
+
+    def __exit__(self, *exception) -> None:
+        self.users -= 1
+        if not self.users:
+            observer, self.observer = self.observer, None
+            remove_observer(observer)
+
+
 def is_observed() -> bool:
     return process.observed
 
@@ -44,12 +70,13 @@ def observe(str name, target, tuple arguments, dict options, proceed):
     return proceed()
 
 
-def _pass_through(str name, target, tuple arguments, dict options):
+def _pass_through(str name, target, tuple arguments, dict options, list results):
     global passing_through
     method = getattr(target, name.partition(".")[2])
     passing_through = <void*>target
     try:
-        return method(*arguments, **options)
+        results.append(method(*arguments, **options))
+        return results[-1]
     finally:
         passing_through = NULL
 
@@ -63,5 +90,15 @@ cdef bint intercepting(object target) noexcept:
 
 
 cdef object intercept(str name, object target, tuple arguments, dict options):
+    cdef list results = []
     options = options or {}
-    return observe(name, target, arguments, options, partial(_pass_through, name, target, arguments, options))
+    proceed = partial(_pass_through, name, target, arguments, options, results)
+    try:
+        return observe(name, target, arguments, options, proceed)
+    except BaseException:
+        # A signal handler can raise anywhere in an observer, and that must leave no capture open.
+        if name == "Recording.abandon":
+            proceed()
+        elif name == "Stream._begin_capture" and results:
+            _pass_through("Recording.abandon", results[0], (), {}, [])
+        raise

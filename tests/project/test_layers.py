@@ -15,7 +15,18 @@ PACKAGE, SOURCES = CHECKOUT / "python/rtcore", CHECKOUT / "src"
 LAYERS = {
     "table": ["_backend"],
     "backends": ["_cpu", "_cuda*"],
-    "ground": ["_errors", "_process", "_device", "_waiting", "_janitor", "_signal", "_handoff", "_observing"],
+    "ground": [
+        "_errors",
+        "_process",
+        "_device",
+        "_waiting",
+        "_janitor",
+        "_signal",
+        "_handoff",
+        "_observing",
+        "_interrupts",
+        "_current",
+    ],
     "lifetimes": ["_lifetime", "_timeline"],
     "memory": [
         "_memory",

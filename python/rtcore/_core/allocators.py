@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, Self
 
 from rtcore import _allocator, _pool, _temporaries, _tracking
 from rtcore._errors import ClosedError
+from rtcore._interrupts import Closing, Guard, contextmanager
 from rtcore._tracking import ANY
 
 Key = str | int
@@ -72,11 +73,8 @@ class TrackingAllocator(_tracking.TrackingAllocator):
     @contextmanager
     def scope(self, key: Key | None, subkey: Key | None = None) -> Iterator[None]:
         """Counts what this thread or task allocates inside a `with` block under a key."""
-        token = self._enter(key, subkey)
-        try:
+        with Guard(partial(self._enter, key, subkey), self._current.reset):
             yield
-        finally:
-            self._current.reset(token)
 
     def set_key(self, key: Key | None, subkey: Key | None = None) -> None:
         """Counts what this thread or task allocates from now on under a key; with None, under none."""
@@ -149,7 +147,7 @@ def _snapshot(tally: _tracking.Tally) -> Usage:
     return Usage(tally.current_bytes, tally.peak_bytes, tally.allocations, tally.total_allocations)
 
 
-class Temporaries(_temporaries.Temporaries):
+class Temporaries(_temporaries.Temporaries, Closing):
     """Memory that several captures share for `s.empty` and `s.scratch`: pass it to `s.capture`.
 
     Capture the largest graph first. Their executables must not run at the same time.
@@ -162,9 +160,6 @@ class Temporaries(_temporaries.Temporaries):
         if self.closed:
             raise ClosedError("The temporaries are closed.")
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<rtcore.Temporaries, {'closed' if self.closed else _size(self.reserved_bytes)}>"

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from rtcore import _buffer, _milestone, _observing, _transfer
-from rtcore._core import awaiting, current
+from rtcore import _buffer, _current, _milestone, _observing, _transfer
+from rtcore._core import awaiting
 from rtcore._errors import ClosedError
+from rtcore._interrupts import Closing, Guard, contextmanager
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -28,7 +28,7 @@ def _observed(
     return share(*arguments)
 
 
-class Buffer(_buffer.Buffer):
+class Buffer(_buffer.Buffer, Closing):
     """Contiguous memory with a shape and a dtype. Indexing and `view` give views of the same memory."""
 
     __module__ = "rtcore"
@@ -44,13 +44,9 @@ class Buffer(_buffer.Buffer):
     @contextmanager
     def locked(self) -> Iterator[Self]:
         """Keeps a movable buffer where it is inside a `with` block, so that `ptr` can be used."""
-        view = self.view()  # the lock is undone even if the block closes this buffer
-        view.lock()
-        try:
+        # Through a view, so that the lock is undone even if the block closes this buffer.
+        with Guard(self.view, Buffer.close) as view, Guard(view.lock, view.unlock):
             yield self
-        finally:
-            view.unlock()
-            view.close()
 
     def __await__(self) -> Generator[Any, None, None]:
         return awaiting.wait_for("Buffer.__await__", self, _milestone.of_buffer)
@@ -93,9 +89,6 @@ class Buffer(_buffer.Buffer):
             raise ClosedError("The buffer is closed.")
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ", pinned" if self._pinned else ""
         return f"<rtcore.Buffer {self.dtype}{list(self.shape)} on {self.device}{state}>"
@@ -125,7 +118,7 @@ def copy(dst: object, src: object) -> None:
     if device is None:
         from rtcore._core import registry
 
-        device = current.device() or registry.device("cpu")
-    stream = current.blocking_stream(device)
+        device = _current.device() or registry.device("cpu")
+    stream = _current.blocking_stream(device)
     stream.copy(dst, src)
     stream.synchronize()

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from rtcore import _rt, _transfer
-from rtcore._core import current, dispatchers
+from rtcore import _current, _rt, _transfer
+from rtcore._core import dispatchers
 from rtcore._core.allocators import PoolAllocator
 from rtcore._core.buffer import Buffer, as_operand, copy
 from rtcore._core.module import Module, load
 from rtcore._core.stream import DefaultStream, Stream
-from rtcore._device import Backend
 from rtcore._errors import UnsupportedError
+from rtcore._interrupts import reraise_interrupt
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -45,7 +45,7 @@ class DeviceAttributes(NamedTuple):
     total_memory: int
 
 
-class Device(_rt.Device):
+class Device(_rt.Device, _current.DeviceContext):
     """A GPU or the CPU. Get one from `rt.device()`."""
 
     __module__ = "rtcore"
@@ -60,25 +60,24 @@ class Device(_rt.Device):
     def __new__(cls, *arguments: object, **options: object) -> Self:
         raise TypeError("devices come from rt.device()")
 
-    @classmethod
-    def _create(cls, backend: Backend, index: int) -> Self:
-        device = super().__new__(cls)
-        device._open(backend, index)
-        info = device._describe()
+    def _set_up(self) -> None:
+        """Follows `_open`. It can be repeated after a signal handler has cut it short."""
+        info = self._describe()
         info["name"] = info["name"].decode(errors="replace")
         info["compute_version"] = (info["compute_major"], info["compute_minor"])
-        device._attributes = DeviceAttributes(*(info[field] for field in DeviceAttributes._fields))
-        device._arch = info["arch"].decode(errors="replace")
-        device._compiler = device._dispatcher = None
-        inline = dispatchers.InlineDispatcher() if device._is_host else None
-        device._default_stream = device._stream(DefaultStream, 0, inline, None, device._is_host, True)
-        device.pinned_allocator = PoolAllocator(
-            device.pinned_allocator,
-            limit=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
-            block_size=_PINNED_BLOCK_SIZE,
-            max_idle=_PINNED_MAX_IDLE,
-        )
-        return device
+        self._attributes = DeviceAttributes(*(info[field] for field in DeviceAttributes._fields))
+        self._arch = info["arch"].decode(errors="replace")
+        self._compiler = self._dispatcher = None
+        if not hasattr(self, "_default_stream"):
+            inline = dispatchers.InlineDispatcher() if self._is_host else None
+            self._default_stream = self._stream(DefaultStream, 0, inline, None, self._is_host, True)
+        if not isinstance(self.pinned_allocator, PoolAllocator):
+            self.pinned_allocator = PoolAllocator(
+                self.pinned_allocator,
+                limit=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
+                block_size=_PINNED_BLOCK_SIZE,
+                max_idle=_PINNED_MAX_IDLE,
+            )
 
     @property
     def attributes(self) -> DeviceAttributes:
@@ -102,23 +101,6 @@ class Device(_rt.Device):
         if schedule not in _SCHEDULES:
             raise ValueError(f"schedule must be one of {', '.join(_SCHEDULES)}, not {schedule!r}")
         self._schedule = _SCHEDULES[schedule]
-
-    def activate(self) -> None:
-        """Makes this the current device, also for CUDA runtime users on this thread. Calls nest."""
-        self._push()
-        current.push(self, None)
-
-    def deactivate(self) -> None:
-        """Undoes the latest `activate`."""
-        current.pop(self, None)
-        self._pop()
-
-    def __enter__(self) -> Self:
-        self.activate()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.deactivate()
 
     def stream(self, *, priority: int = 0, dispatcher: dispatchers.Dispatcher | None = None) -> Stream:
         """A new stream. A lower priority number goes first, clamped to what the device has."""
@@ -171,7 +153,7 @@ class Device(_rt.Device):
 
     def zeros(self, shape: int | Iterable[int], dtype: DTypeLike = "uint8", **options: Any) -> Buffer:
         """Like `empty`, with every byte zero. It waits on the current stream."""
-        stream = current.blocking_stream(self)
+        stream = _current.blocking_stream(self)
         buffer = self.empty(shape, dtype, **options)
         stream.fill(buffer.view(np.uint8), 0)
         stream.synchronize()
@@ -181,7 +163,7 @@ class Device(_rt.Device):
         """A new buffer with an array's shape, dtype and values. It takes `empty`'s options, and waits."""
         array = as_operand(array)
         source = array.view() if isinstance(array, Buffer) else _transfer.as_array(array)
-        current.blocking_stream(self)
+        _current.blocking_stream(self)
         dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
         buffer = self.empty(source.shape, dtype, **options)
         copy(buffer, source)
@@ -195,7 +177,8 @@ class Device(_rt.Device):
 
             try:
                 self._compiler = Compiler(self._arch)
-            except ValueError:
+            except ValueError as error:
+                reraise_interrupt(error)
                 raise UnsupportedError(f"rtcore has no compiler for {self} ({self._arch!r}).") from None
         return self._compiler
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import _thread
 import operator
 import os
-import threading
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rtcore._errors import ClosedError
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from queue import SimpleQueue
+
+    _Outcome = SimpleQueue[BaseException | None]
 
 MAX_THREADS = 4096
 
@@ -64,6 +67,42 @@ class InlineDispatcher(Dispatcher):
         task()
 
 
+class _Workers:
+    """Python threads, which end when this is dropped.
+
+    A signal handler can leave a ThreadPoolExecutor with a lock held or a thread half started, and deadlocks
+    if it calls one. This has no lock.
+    """
+
+    def __init__(self) -> None:
+        from queue import SimpleQueue
+
+        self._new_queue = SimpleQueue
+        self._tasks: SimpleQueue[Any] = SimpleQueue()
+        self._end = weakref.ref(self, self._tasks.put)
+        self._started = 0
+
+    def submit(self, task: Callable[[], object], threads: int) -> _Outcome:
+        if self._started < threads:
+            _thread.start_new_thread(_work, (self._tasks, self._end))
+            self._started += 1
+        outcome: _Outcome = self._new_queue()
+        self._tasks.put((task, outcome))
+        return outcome
+
+
+def _work(tasks: SimpleQueue[Any], end: object) -> None:
+    while (entry := tasks.get()) is not end:
+        try:
+            entry[0]()
+        except BaseException as error:
+            entry[1].put(error)
+        else:
+            entry[1].put(None)
+        del entry
+    tasks.put(end)
+
+
 class ThreadDispatcher(Dispatcher):
     """Runs work on native threads, by default one for each core that this process may use.
 
@@ -75,13 +114,12 @@ class ThreadDispatcher(Dispatcher):
 
     _pool: object | None
     # These serve the methods below, which are for subclasses and direct calls.
-    _lock: threading.Lock
-    _workers: ThreadPoolExecutor | None
-    _unsynced: list[Future[object]]
+    _workers: _Workers | None
+    _unsynced: list[_Outcome]
 
     def __new__(cls, *arguments: object, **options: object) -> Self:
         dispatcher = super().__new__(cls)
-        dispatcher._lock, dispatcher._unsynced = threading.Lock(), []
+        dispatcher._unsynced = []
         dispatcher._workers = dispatcher._pool = None
         return dispatcher
 
@@ -89,7 +127,7 @@ class ThreadDispatcher(Dispatcher):
         from rtcore import _cpu
 
         self.threads = len(os.sched_getaffinity(0)) if threads is None else _checked_threads(threads)
-        self._pool = _cpu.thread_pool(self.threads)
+        self._pool, self._workers = _cpu.thread_pool(self.threads), _Workers()
 
     @property
     def closed(self) -> bool:
@@ -98,20 +136,15 @@ class ThreadDispatcher(Dispatcher):
 
     def close(self) -> None:
         """Lets go of the threads, which end once no stream uses them."""
-        with self._lock:
-            workers, self._pool, self._workers = self._workers, None, None
-        if workers is not None:
-            workers.shutdown(wait=False)
+        self._pool = self._workers = None
 
     def dispatch(self, task: Callable[[], object]) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with self._lock:
-            if not self.closed:
-                self._workers = self._workers or ThreadPoolExecutor(self.threads, "rtcore-dispatcher")
-                self._unsynced.append(self._workers.submit(task))
-                return
-        task()  # streams outlive their dispatcher's threads
+        workers = self._workers
+        if workers is None:
+            task()  # streams outlive their dispatcher's threads
+            return
+        outcome = workers.submit(task, self.threads)
+        self._unsynced.append(outcome)
 
     def dispatch_parallel(self, task: Callable[[int, int], object], parallelism: int) -> None:
         indices = iter(range(parallelism))
@@ -127,9 +160,8 @@ class ThreadDispatcher(Dispatcher):
             ThreadDispatcher.dispatch(self, take_share(thread_id))
 
     def sync(self) -> None:
-        with self._lock:
-            unsynced, self._unsynced = self._unsynced, []
-        for error in [future.exception() for future in unsynced]:
+        unsynced, self._unsynced = self._unsynced, []
+        for error in [outcome.get() for outcome in unsynced]:
             if error is not None:
                 raise error
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rtcore import _dlpack, _foreign
-from rtcore._core import current, registry
+from rtcore import _current, _dlpack, _foreign
+from rtcore._core import registry
 from rtcore._core.buffer import Buffer, copy
+from rtcore._interrupts import Guard, reraise_interrupt
 
 if TYPE_CHECKING:
     from rtcore._core.device import Device
@@ -32,7 +33,8 @@ def dlpack_device(buffer: Buffer) -> tuple[int, int]:
 def _to_pair(value: Any, name: str) -> tuple[int, int]:
     try:
         first, second = map(int, value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise TypeError(f"{name} must be a pair of integers, not {value!r:.80}") from None
     return first, second
 
@@ -44,7 +46,7 @@ def _copy_for(original: Buffer, device_type: int, stream: int) -> Buffer:
     if device_type != _CUDA or stream == _NO_ORDERING:
         copy(buffer, original)
     elif stream == _PER_THREAD_STREAM:  # it cannot be wrapped
-        _foreign.follow_producer(current.blocking_stream(device), stream, None)
+        _foreign.follow_producer(_current.blocking_stream(device), stream, None)
         copy(buffer, original)
     else:
         _foreign.order_consumer(original, stream)
@@ -103,7 +105,7 @@ def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
 
 
 def _some_gpu(user: Stream | None, otherwise: str = "cuda") -> Device:
-    device = current.device() if user is None else user.device
+    device = _current.device() if user is None else user.device
     return device if device is not None and device.kind == "cuda" else registry.device(otherwise)
 
 
@@ -119,7 +121,7 @@ def _place_of(device_type: int, device_id: int, user: Stream | None = None) -> t
 
 
 def _ordering_stream(device: Device, user: Stream | None) -> Stream:
-    return user if user is not None and user.device is device else current.stream_on(device)
+    return user if user is not None and user.device is device else _current.stream_on(device)
 
 
 def _from_dlpack(source: Any, user: Stream | None, for_copy: bool) -> Any:
@@ -135,13 +137,12 @@ def _from_dlpack(source: Any, user: Stream | None, for_copy: bool) -> Any:
         elif not is_jax:  # which, given no stream, waits on the host
             options["stream"] = _NO_ORDERING  # a wait for work outside would invalidate the capture
     # A producer orders the stream in the thread's context, and PyTorch's refuses any other device's arrays.
-    device._push()
-    try:
-        capsule = source.__dlpack__(**options, max_version=_VERSION)
-    except TypeError:  # a producer from before DLPack 1.0
-        capsule = source.__dlpack__(**options)
-    finally:
-        device._pop()
+    with Guard(device._push, device._pop):
+        try:
+            capsule = source.__dlpack__(**options, max_version=_VERSION)
+        except TypeError as error:  # a producer from before DLPack 1.0
+            reraise_interrupt(error)
+            capsule = source.__dlpack__(**options)
 
     def place_of(device_type: int, device_id: int) -> tuple[Device, bool]:
         if pinned and device_type == _CPU:  # PyTorch's capsules call pinned memory the CPU's
@@ -166,6 +167,7 @@ def _from_cuda_array_interface(source: Any, interface: Any, user: Stream | None)
             dtype = np.lib.format.descr_to_dtype(interface["descr"])
         strides = None if interface.get("strides") is None else tuple(interface["strides"])
     except (KeyError, IndexError, TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise TypeError(f"{type(source).__name__}.__cuda_array_interface__ is malformed: {error!r}") from None
     if interface.get("mask") is not None:
         raise ValueError("a masked array cannot be used as a buffer")
@@ -190,7 +192,7 @@ def from_dlpack(obj: object) -> Buffer:
         if obj._on_host:
             obj._settled_array()
         elif obj.device.kind == "cuda":
-            _foreign.follow_uses(current.stream_on(obj.device), obj)
+            _foreign.follow_uses(_current.stream_on(obj.device), obj)
         else:
             obj.synchronize()
         return obj.view()

@@ -4,18 +4,23 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, overload
 
-from rtcore._core import backends, current
+from rtcore import _current, _rt
+from rtcore._core import backends
 from rtcore._core.device import Device
 from rtcore._core.stream import Stream
 from rtcore._errors import DeviceUnavailableError, Error
+from rtcore._interrupts import Guard
 from rtcore._process import check_usable, is_forked
 
 _SPEC = re.compile(rf"({backends.KIND.pattern})(?::([0-9]{{1,9}}))?")
 _opened: dict[tuple[str, int], Device] = {}
+# These have their threads already, so one whose set-up was interrupted is taken up again.
+_begun: dict[tuple[str, int], Device] = {}
 _warned_of_fallback = False
-# Higher layers add what must happen before any work can be queued.
+# Higher layers add what must happen before any work can be queued. After an interrupt it runs again.
 before_first_device: list[Callable[[], None]] = []
 
 
@@ -79,15 +84,24 @@ def _open(kind: str, index: int) -> Device:
     if backend is None or index >= count:
         cause = absence or f"this machine has {count} {kind} device(s), numbered from 0"
         raise DeviceUnavailableError(f"There is no {kind}:{index}: {cause}. rt.devices() lists the devices.")
+    key = kind, index
     with backends.lock:
-        if (kind, index) not in _opened:
-            while before_first_device:
-                before_first_device.pop()()
+        if key not in _opened:
+            for prepare in tuple(before_first_device):
+                prepare()
+            before_first_device.clear()
             try:
-                _opened[kind, index] = Device._create(backend, index)
+                found = _rt.Device.__new__(Device)
+                if key not in _begun:
+                    with Guard(partial(found._open, backend, index), partial(_begun.setdefault, key, found)):
+                        pass
+                found = _begun[key]
+                found._set_up()
             except Error as error:
+                _begun.pop(key, None)
                 raise backends.unavailable(f"{kind}:{index} is present, but cannot be used", error) from error
-        return _opened[kind, index]
+            _opened[key] = found
+        return _opened[key]
 
 
 def init() -> None:
@@ -122,9 +136,9 @@ def devices(kind: str | None = None) -> list[Device]:
 
 def current_device() -> Device:
     """The device of this thread's or task's innermost `with device:` or `with stream:`, else `device()`."""
-    return current.device() or device()
+    return _current.device() or device()
 
 
 def current_stream() -> Stream:
     """The stream that blocking calls use on the current device: at first, its default stream."""
-    return current.stream_on(current_device())
+    return _current.stream_on(current_device())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from rtcore import _event, _milestone, _rt
-from rtcore._core import awaiting, current
+from rtcore import _current, _event, _graph, _milestone, _rt
+from rtcore._core import awaiting
 from rtcore._core.graph import owners_in
-from rtcore._errors import CaptureError, ClosedError, Error
+from rtcore._errors import CaptureError, Error
+from rtcore._interrupts import Guard, contextmanager
 
 if TYPE_CHECKING:
     from rtcore._core.allocators import Temporaries
@@ -26,7 +27,7 @@ def _capture_options(mode: str, keep: Iterable[object]) -> tuple[int, tuple[obje
     return _CAPTURE_MODES[mode], owners_in(keep)
 
 
-class Stream(_rt.Stream):
+class Stream(_rt.Stream, _current.StreamContext):
     """A queue of work that runs in order. Streams are not ordered against each other but by `wait`."""
 
     __module__ = "rtcore"
@@ -35,15 +36,6 @@ class Stream(_rt.Stream):
     def close(self) -> None:
         """Lets go of the stream. Its queued work still runs."""
         self._close()
-
-    def __enter__(self) -> Self:
-        if self.closed:
-            raise ClosedError("The stream is closed.")
-        current.push(self.device, self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        current.pop(self.device, self)
 
     def __await__(self) -> Generator[Any, None, None]:
         return awaiting.wait_for("Stream.__await__", self, _milestone.of_stream)
@@ -77,12 +69,10 @@ class Stream(_rt.Stream):
         temporaries: Temporaries | None = None,
     ) -> Iterator[Graph]:
         """Records the work queued inside a `with` block. The graph is ready after it, and holds `keep`."""
-        recording = self._begin_capture(*_capture_options(mode, keep), False, temporaries)
-        try:
+        begin = partial(self._begin_capture, *_capture_options(mode, keep), False, temporaries)
+        with Guard(begin, _graph.Recording.abandon) as recording:
             yield recording.graph
             recording.finish()
-        finally:
-            recording.abandon()
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""

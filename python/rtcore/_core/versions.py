@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rtcore._core import backends
 from rtcore._core.status import check
+from rtcore._interrupts import reraise_interrupt
 
 
 def versions() -> dict[str, str | None]:
@@ -24,7 +25,8 @@ def versions() -> dict[str, str | None]:
 def _if_present(read: Callable[[], int]) -> str | None:
     try:
         number = read()
-    except Exception:  # each library has its own way to say that it is missing
+    except Exception as error:  # each library has its own way to say that it is missing
+        reraise_interrupt(error)
         return None
     return f"{number // 1000}.{number % 1000 // 10}" if number else None
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import rtcore as rt
-from rtcore import _insight, _observing
-from rtcore._core import current
+from rtcore import _current, _insight, _observing
+from rtcore._interrupts import WeakKeyDictionary, contextmanager, is_interrupt
 from rtcore._observe import accesses
 from rtcore._observe.accesses import Access
 from rtcore._observe.explaining import race_error
@@ -22,7 +20,8 @@ Proceed = Callable[[], Any]
 _NON_BLOCKING = 1
 # A wait that raises anything else is passing on an error of work that has ended.
 _CUT_SHORT = (TimeoutError, rt.CaptureError, rt.ClosedError)
-_warned_of: WeakSet[rt.Executable] = WeakSet()
+_warned_of: WeakKeyDictionary[rt.Executable, None] = WeakKeyDictionary()
+_on_for_good = False
 
 
 class _Capture(Ordering):
@@ -176,7 +175,7 @@ class _Checker:
         try:
             yield moments
         except BaseException as error:
-            if isinstance(error, _CUT_SHORT) or not isinstance(error, Exception):
+            if isinstance(error, _CUT_SHORT) or not isinstance(error, Exception) or is_interrupt(error):
                 # A callback can raise these too, and then its stream is idle.
                 moments = [moment for moment in moments if _is_idle(moment.lane)]
             raise
@@ -215,7 +214,7 @@ class _Checker:
             return buffer
         with self._lock:
             accesses.note_source(buffer, source)
-            place = self._place(stream or current.stream_on(buffer.device))
+            place = self._place(stream or _current.stream_on(buffer.device))
             if place is not None and place[0] is self._process:
                 for moment in (*moments, self._outside.now()):
                     place[1].follow(moment)
@@ -284,8 +283,8 @@ def _waits_on_host(lane: Lane, awaited: Lane) -> bool:
 
 
 def _accesses_of(executable: rt.Executable) -> list[Access]:
-    if executable._journal is None and not _switch.for_good and executable not in _warned_of:
-        _warned_of.add(executable)
+    if executable._journal is None and not _on_for_good and executable not in _warned_of:
+        _warned_of[executable] = None
         (place,) = call_site(1) or (Place(__file__, 0, ""),)
         warnings.warn_explicit(
             "Another library captured this graph, so most races with it cannot be seen.",
@@ -313,31 +312,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Switch:
-    """One checker serves all blocks that are open, on whichever threads."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users = 0
-        self._checker: _Checker | None = None
-        self.for_good = False
-
-    def on(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._checker is None:
-                self._checker = _Checker()
-                _observing.add_observer(self._checker)
-
-    def off(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not (self._users or self.for_good) and self._checker is not None:
-                _observing.remove_observer(self._checker)
-                self._checker = None
-
-
-_switch = _Switch()
+_checking = _observing.SharedObserver(_Checker)
 
 
 @contextmanager
@@ -347,14 +322,12 @@ def check_races() -> Iterator[None]:
     A race is two accesses to overlapping memory, one of them a write, on streams that nothing orders. Work
     queued before the block is not seen, but graphs may be captured at any time.
     """
-    _switch.on()
-    try:
+    with _checking:
         yield
-    finally:
-        _switch.off()
 
 
 def check_races_from_now_on() -> None:
     """Switches the checker on for the rest of the process, as RTCORE_CHECK_RACES=1 asks."""
-    _switch.for_good = True
-    _switch.on()
+    global _on_for_good
+    _on_for_good = True
+    _checking.__enter__()

@@ -12,14 +12,14 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import rtcore as rt
 from rtcore import _insight, _observing
+from rtcore._interrupts import Guard, WeakKeyDictionary, contextmanager, suppress
 from rtcore._observe import chrome
 from rtcore._observe.naming import as_text, call_site, stream_name, work_name
 from rtcore._observe.spans import Clock, Span, Track
@@ -182,8 +182,8 @@ class _Tracer:
         if track is None:
             name = as_text(threading.current_thread().name) + (" awaits" if overlaps else "")
             track = Track(name, overlaps=overlaps)
-            setattr(self._threads, key, track)
             self._tracks.append(track)
+            setattr(self._threads, key, track)
         return track
 
     def _trace(
@@ -323,14 +323,13 @@ def trace(path: str | os.PathLike[str], *, max_calls: int = 200_000, timeout: fl
     # Opened now, so that a bad path fails before the work. An earlier trace stays until there is a new one.
     with open(os.fspath(path), "a", encoding="utf-8") as file:
         tracer, process = _Tracer(max_calls), os.getpid()
-        _observing.add_observer(tracer)
         try:
-            yield
+            with Guard(partial(_observing.add_observer, tracer), partial(_observing.remove_observer, tracer)):
+                yield
         except KeyboardInterrupt:
             timeout = 0
             raise
         finally:
-            _observing.remove_observer(tracer)
             if os.getpid() == process:
                 tracer.stop()
                 try:
@@ -346,5 +345,5 @@ def trace(path: str | os.PathLike[str], *, max_calls: int = 200_000, timeout: fl
             f"The trace holds only the first {max_calls:,} calls, and leaves out {tracer.dropped_calls:,}. "
             "Trace a shorter stretch, or raise max_calls.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=2,
         )

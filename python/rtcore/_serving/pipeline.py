@@ -11,6 +11,7 @@ import numpy as np
 
 import rtcore as rt
 from rtcore._core.awaiting import expect
+from rtcore._interrupts import Closing
 from rtcore._request import Field
 from rtcore._scheduler import Front
 from rtcore._serving.row import Row, to_count, to_counts
@@ -71,7 +72,7 @@ def _fields(rows: Mapping[str, Row]) -> tuple[Field, ...]:
     return tuple(Field(name, row.dtype, row.shape, row._pad_bytes()) for name, row in rows.items())
 
 
-class Pipeline(Front):
+class Pipeline(Front, Closing):
     """Serves a model: stages requests, pads them to a bucket, replays a graph and hands back the results.
 
     `forward(stream, n, *inputs, *outputs)` queues the model's work on device buffers of `n` rows. It runs
@@ -106,9 +107,13 @@ class Pipeline(Front):
         max_queue = to_count(max_queue, "max_queue", 0, sys.maxsize)
         forward = adapt(forward, [*inputs, *outputs])
         slots = [build_slot(device, forward, inputs, outputs, sizes) for _ in range(depth)]
-        self._set_up(device, _fields(inputs), _fields(outputs), sizes, max_queue, slots)
+        try:
+            self._set_up(device, _fields(inputs), _fields(outputs), sizes, max_queue, slots)
+            self._inputs, self._outputs = MappingProxyType(inputs), MappingProxyType(outputs)
+        except BaseException:
+            self._drain(None)  # the traceback would keep the threads
+            raise
         self._device, self._buckets, self._depth, self._max_queue = device, sizes, depth, max_queue
-        self._inputs, self._outputs = MappingProxyType(inputs), MappingProxyType(outputs)
 
     def _if_set_up(self) -> Self:
         if not hasattr(self, "_device"):
@@ -203,9 +208,6 @@ class Pipeline(Front):
         if self.closed:
             raise rt.ClosedError("The pipeline is closed.")
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 import rtcore as rt
+from rtcore._interrupts import CollectorPause, reraise_interrupt, suppress
 from rtcore._request import uses_elsewhere
 
 if TYPE_CHECKING:
@@ -26,53 +24,28 @@ class SlotParts(NamedTuple):
     executables: tuple[rt.Executable, ...]  # by ascending bucket
 
 
-class _CollectorPause:
-    """Keeps the cycle collector off during captures, which another library's finalizer could break."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._holders = 0
-        self._was_enabled = False
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._holders:
-                self._was_enabled = gc.isenabled()
-            self._holders += 1
-        try:
-            gc.disable()
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if self._was_enabled and not self._holders:
-                    gc.enable()
-
-
-_collector_paused = _CollectorPause()
-
-
 def adapt(forward: Forward, names: Sequence[str]) -> Forward:
     """`forward` as a function of the stream, the row count and the buffers in the order of `names`."""
     if not callable(forward):
         raise TypeError(f"forward must be a function, not {type(forward).__name__}")
     try:
         signature = inspect.signature(forward)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         return forward
     parameters = list(signature.parameters.values())
     if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         try:
             signature.bind(None, 0, **dict.fromkeys(names))
-        except TypeError:
-            pass
+        except TypeError as error:
+            reraise_interrupt(error)
         else:
             return lambda stream, n, *buffers: forward(stream, n, **dict(zip(names, buffers, strict=True)))
     expected = f"forward must take (stream, n, {', '.join(names)})"
     try:
         signature.bind(None, 0, *names)
     except TypeError as error:
+        reraise_interrupt(error)
         raise TypeError(f"{expected}: {error}") from None
     for parameter, name in zip(parameters[2:], names, strict=False):
         if parameter.kind is parameter.VAR_POSITIONAL:
@@ -150,7 +123,8 @@ def build_slot(
         queue_batch(n, "warm-up")
         stream.synchronize()
         before = stray_work()
-        with _collector_paused(), stream.capture(temporaries=temporaries) as graph:
+        # Another library's finalizer could break the capture.
+        with CollectorPause(), stream.capture(temporaries=temporaries) as graph:
             queue_batch(n, "capture")
         if stray_work() - before:
             raise rt.CaptureError(

@@ -1,12 +1,12 @@
 """Emptying a device's cache of a benchmark's data."""
 
-import contextlib
 import os
 from pathlib import Path
 
 import numpy as np
 
 import rtcore as rt
+from rtcore._interrupts import suppress
 
 CPU_FOLDER = Path("/sys/devices/system/cpu")
 
@@ -22,7 +22,7 @@ def cpu_cache_bytes() -> int:
     caches = {}
     for core in os.sched_getaffinity(0):
         for cache in CPU_FOLDER.glob(f"cpu{core}/cache/index*"):
-            with contextlib.suppress(OSError, ValueError):
+            with suppress(OSError, ValueError):
                 kibibytes = int((cache / "size").read_text().strip().removesuffix("K"))
                 caches[cache.name, (cache / "shared_cpu_list").read_text()] = kibibytes << 10
     return sum(caches.values())

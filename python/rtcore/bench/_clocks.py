@@ -6,6 +6,7 @@ NVML comes with the driver. It is called through ctypes because cuda.bindings 13
 import ctypes
 
 import rtcore as rt
+from rtcore._interrupts import reraise_interrupt
 
 LIBRARY = "libnvidia-ml.so.1"
 
@@ -27,6 +28,7 @@ class Clock:
         try:
             self._library = ctypes.CDLL(LIBRARY)
         except OSError as error:
+            reraise_interrupt(error)
             raise ClockUnavailableError(
                 f"NVML could not be loaded ({error}). It comes with the NVIDIA driver; a container needs "
                 "'utility' in NVIDIA_DRIVER_CAPABILITIES"

@@ -4,6 +4,7 @@ import os
 import stat
 
 from rtcore._compiler.container import write_whole
+from rtcore._interrupts import reraise_interrupt
 from rtcore.bench._errors import FormatError
 from rtcore.bench._text import visible
 
@@ -34,4 +35,5 @@ def write(path: str | os.PathLike[str], data: bytes) -> None:
             with open(name, "wb") as pipe:
                 pipe.write(data)
     except OSError as error:
+        reraise_interrupt(error)
         raise OSError(error.errno, error.strerror, name) from None

@@ -1,16 +1,19 @@
 """Holding a stream while a sample is queued, and explaining a function that blocks meanwhile."""
 
-import contextlib
+import _thread
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from functools import partial
 from itertools import takewhile
+from operator import methodcaller
 from types import FrameType
 
 import rtcore as rt
 from rtcore._gate import Gate, count_held_bytes, count_operations
+from rtcore._interrupts import Guard, contextmanager, reraise_interrupt
 from rtcore.bench._errors import BlockedError, users_frame
 
 # A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.
@@ -37,31 +40,29 @@ class Gatekeeper:
         self._operations = 0
         self._place = ""
 
-    @contextlib.contextmanager
+    @contextmanager
     def holding(self) -> Iterator[None]:
         """The block begins when earlier work is done, and what it queues starts when it ends."""
         timeout = self.timeout + self.escapes * _WATCHER_GRACE_SECONDS
-        self._gate = gate = Gate(self._stream, timeout)
-        watcher = None
-        try:
+        inside = threading.Lock()
+        with Guard(partial(Gate, self._stream, timeout), methodcaller("open")) as gate, inside:
+            self._gate = gate
             # A stream that has faulted never gets to the gate, and the query raises.
             while not (self._stream.query() or gate.reached()):
                 pass
             if self.escapes:
-                watcher = threading.Timer(self.timeout, self._force, [gate, threading.get_ident()])
-                watcher.start()
+                # A signal handler can leave a threading.Thread half started.
+                _thread.start_new_thread(self._watch, (inside, gate, threading.get_ident()))
             before = count_operations(self._stream)
-            yield
+            try:
+                yield
+            except TimeoutError as error:
+                reraise_interrupt(error)
+                error.add_note("The benchmark's stream was held at a gate. To time a wait, pass gate=False.")
+                raise
             if gate is not self._forced:
                 self.held_bytes = count_held_bytes(self._stream)
             self._operations = count_operations(self._stream) - before
-        except TimeoutError as error:
-            error.add_note("The benchmark's stream was held at a gate. To time a wait, pass gate=False.")
-            raise
-        finally:
-            if watcher is not None:
-                watcher.cancel()
-            gate.open()
 
     def spoiled(self) -> bool:
         """Whether the latest sample, now finished, must be dropped."""
@@ -72,7 +73,9 @@ class Gatekeeper:
             raise BlockedError(self._explanation())
         return True
 
-    def _force(self, gate: Gate, thread: int) -> None:
+    def _watch(self, inside: _thread.LockType, gate: Gate, thread: int) -> None:
+        if inside.acquire(timeout=min(self.timeout, threading.TIMEOUT_MAX)):
+            return
         if not gate.escaped:  # otherwise it blocked with the GIL held, and has moved on since
             self._note_place(sys._current_frames().get(thread))
         self._forced, self.held_bytes = gate, count_held_bytes(self._stream)

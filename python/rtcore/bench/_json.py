@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rtcore._interrupts import reraise_interrupt
 from rtcore.bench._errors import FormatError
 from rtcore.bench._result import Omission, Result
 from rtcore.bench._text import visible
@@ -70,6 +71,7 @@ def decode(data: bytes, origin: str, build: Callable[..., "Results"]) -> "Result
             },
         )
     except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise FormatError(f"{origin} is damaged: {visible(error)}.") from None
 
 
@@ -91,7 +93,8 @@ def _parse(data: bytes, origin: str) -> object:
         cause = f"byte {error.start} is not Unicode text"
     except RecursionError:
         cause = "it is nested too deeply"
-    except ValueError:
+    except ValueError as error:
+        reraise_interrupt(error)
         cause = "a number has too many digits"
     raise FormatError(f"{origin} is damaged, or is not JSON: {cause}.")
 
@@ -112,5 +115,6 @@ def _entries(entries: object, where: str, kind: type[Entry], content: str) -> li
             fields |= {name: _as_whole(fields[name]) for name in ("calls", "throttled") if name in fields}
             built.append(kind(**fields))
         except (TypeError, ValueError) as error:
+            reraise_interrupt(error)
             raise ValueError(f"in {where}[{index}], {error}") from None
     return built

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 import rtcore as rt
+from rtcore._interrupts import reraise_interrupt
 from rtcore.bench import _csv, _files, _json, _text
 from rtcore.bench._result import Named, Omission, Result, describe, refuse_duplicates
 
@@ -52,7 +53,8 @@ class Results:
                 raise TypeError(f"{field} must be a mapping")
             try:
                 object.__setattr__(self, field, Named(params=facts).params)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError) as error:
+                reraise_interrupt(error)
                 raise TypeError(f"{field} must map names to strings or finite numbers") from None
         refuse_duplicates([*self.results, *self.failures, *self.skipped])
 

@@ -1,11 +1,10 @@
 """One benchmark, taken a sample at a time so that a suite can interleave many."""
 
 import contextlib
-import gc
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from time import perf_counter
 
@@ -13,6 +12,7 @@ import numpy as np
 
 import rtcore as rt
 from rtcore._gate import count_operations, is_shared
+from rtcore._interrupts import CollectorPause, reraise_interrupt
 from rtcore.bench._errors import CheckError, ThrottledError
 from rtcore.bench._gating import MOST_HELD_BYTES, Gatekeeper
 from rtcore.bench._lead_in import LeadIn, most_calls
@@ -167,7 +167,7 @@ class Sampler:
         """The seconds to queue, the seconds to finish, and the number of operations."""
         self._start_afresh()
         self.stream.synchronize()
-        with watch or contextlib.nullcontext():
+        with watch.following() if watch else contextlib.nullcontext():
             before, began = count_operations(self.stream), perf_counter()
             body(self.stream)
             queued, operations = perf_counter(), count_operations(self.stream) - before
@@ -207,7 +207,7 @@ class Sampler:
 
     def _calls_that_fit_in_memory(self) -> int:
         """What a call holds shows only behind the gate, where none of it can be let go."""
-        with _collector_paused(), self._gatekeeper.holding():
+        with CollectorPause(), self._gatekeeper.holding():
             self._fn(self.stream)
         self.stream.synchronize()
         if self._gatekeeper.spoiled():
@@ -229,7 +229,7 @@ class Sampler:
         stream, gated = self.stream, self._options.gate
         if not gated:
             stream.synchronize()
-        with _collector_paused(), self._gatekeeper.holding() if gated else contextlib.nullcontext():
+        with CollectorPause(), self._gatekeeper.holding() if gated else contextlib.nullcontext():
             if self._options.mode == "host":
                 seconds = self._queue()
             else:
@@ -272,17 +272,7 @@ def _given_stream(hook: Callable[..., object] | None) -> Function:
         return lambda _stream: None
     try:
         inspect.signature(hook).bind()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         return hook
     return lambda _stream: hook()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,18 +1,20 @@
 """Finding work that a function queues on another stream, where the pair of events does not see it."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import rtcore as rt
 from rtcore import _insight, _observing
+from rtcore._interrupts import Guard, contextmanager
 from rtcore._observe.ordering import Lane, Moment
 
 _WORK = ("Stream.launch", "Stream.copy", "Stream.fill", "Stream.call", "Stream.parallel", "Executable.launch")
 
 
 class StrayWatch:
-    """Follows this thread's calls inside the block. Work is timed if it forks from `stream` and joins it."""
+    """Follows this thread's calls while `following`. Work is timed if it forks from `stream` and joins it."""
 
     def __init__(self, stream: rt.Stream) -> None:
         self._thread = threading.get_ident()
@@ -22,13 +24,13 @@ class StrayWatch:
         self._home = self._lane(stream)
         self._home.tick = 1  # the sample's start
 
-    def __enter__(self) -> Self:
-        _observing.add_observer(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _observing.remove_observer(self)
-        self._records.clear()
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        try:
+            with Guard(partial(_observing.add_observer, self), partial(_observing.remove_observer, self)):
+                yield
+        finally:
+            self._records.clear()
 
     @property
     def found(self) -> bool:

@@ -1,6 +1,5 @@
 """Many benchmarks over parameter axes, interleaved."""
 
-import contextlib
 import dataclasses
 import enum
 import itertools
@@ -13,6 +12,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 import rtcore as rt
+from rtcore._interrupts import contextmanager, reraise_interrupt
 from rtcore.bench import _options, _text
 from rtcore.bench._errors import explain
 from rtcore.bench._measure import chosen_device
@@ -182,13 +182,14 @@ class _Run:
             if sampler.stopped_by:
                 self.result, self.sampler = sampler.finish(self.identity.name, self.identity.params), None
 
-    @contextlib.contextmanager
+    @contextmanager
     def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except Skip as skip:
             self.skip, self.sampler = Omission(**vars(self.identity), reason=str(skip)), None
         except Exception as error:
+            reraise_interrupt(error)
             self.failure, self.sampler = Omission(**vars(self.identity), reason=explain(error)), None
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rtcore import _pjrt_array, _pjrt_dlpack, _pjrt_transfer
 from rtcore._core.buffer import Buffer
 from rtcore._errors import ClosedError
+from rtcore._interrupts import Closing
 from rtcore.pjrt import _elements
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ async def _until_ended(completion: Completion | None) -> None:
         completion.ended()
 
 
-class Array(_pjrt_array.Array):
+class Array(_pjrt_array.Array, Closing):
     """An immutable array on a plugin's device. Its contents may still be on their way."""
 
     __module__ = "rtcore.pjrt"
@@ -107,9 +108,6 @@ class Array(_pjrt_array.Array):
         if self.closed:
             raise ClosedError("The array is closed.")
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         home = self._home

@@ -8,6 +8,7 @@ from typing import NoReturn, Self
 
 from rtcore import _pjrt_custom_calls, _process
 from rtcore._errors import ClosedError
+from rtcore._interrupts import Closing
 from rtcore.pjrt import _array, _executable, _options, _programs, _screening, _sharing
 from rtcore.pjrt._array import Array
 from rtcore.pjrt._device import Device
@@ -16,7 +17,7 @@ from rtcore.pjrt._executable import Executable
 from rtcore.pjrt._plugin import Plugin
 
 
-class Client:
+class Client(Closing):
     """The devices of a plugin: "cpu", "cuda", the name of another installed one, a path or a `Plugin`.
 
     `options` go to the plugin, such as `cpu_device_count=4`. Each is a bool, int, float, string or list
@@ -106,9 +107,6 @@ class Client:
     def __enter__(self) -> Self:
         self._open()
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Client cannot be copied or pickled; make one in each process")

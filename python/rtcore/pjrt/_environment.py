@@ -3,24 +3,21 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+
+from rtcore._interrupts import Guard, reraise_interrupt
 
 _LOG_LEVEL, _FLAGS = "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS"
 _ABORT_FLAG = "xla_cpu_collective_call_terminate_timeout_seconds"
 ABORT_AFTER_SECONDS = 2**31 - 1
 
 
-@contextlib.contextmanager
-def _setting(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = before
+def _setting(name: str, value: str) -> contextlib.AbstractContextManager[None]:
+    """It goes round `os.environ`, whose methods a signal handler can interrupt."""
+    before = os.environ.get(name)
+    restore = partial(os.unsetenv, name) if before is None else partial(os.putenv, name, before)
+    return Guard(partial(os.putenv, name, value), restore)
 
 
 def for_loading() -> contextlib.AbstractContextManager[None]:
@@ -33,7 +30,8 @@ def _knows_flag(library: Path, flag: str) -> bool:
     try:
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
             return contents.find(flag.encode()) >= 0
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return False
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rtcore import _pjrt_compiler, _pjrt_executable
 from rtcore._errors import ClosedError
+from rtcore._interrupts import Closing
 from rtcore.pjrt import _elements, _programs, _signature, _stored
 from rtcore.pjrt._errors import (
     Code,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from rtcore.pjrt._plugin import Plugin
 
 
-class Executable(_pjrt_executable.Executable):
+class Executable(_pjrt_executable.Executable, Closing):
     """A compiled program. Call it with arrays, or use `replicated`."""
 
     __module__ = "rtcore.pjrt"
@@ -68,9 +69,6 @@ class Executable(_pjrt_executable.Executable):
         if self.closed:
             raise ClosedError("The executable is closed.")
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         takes, gives = (", ".join(map(str, forms)) for forms in (self._parameters, self._results))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from rtcore import _pjrt_client, _pjrt_custom_calls, _pjrt_plugin, _process
+from rtcore._interrupts import reraise_interrupt
 from rtcore.pjrt import _discovery, _environment, _libraries, _options
 from rtcore.pjrt._device import Device
 from rtcore.pjrt._errors import (
@@ -57,6 +58,7 @@ class Plugin:
                 entry = _libraries.function_address(path, "GetPjrtApi")
                 table = _pjrt_plugin.Table(entry, translate)
             except (OSError, ValueError) as cause:
+                reraise_interrupt(cause)
                 code = Code.INVALID_ARGUMENT if os.path.exists(path) else Code.NOT_FOUND
                 raise refusal(PjrtUnavailableError, code, f"{path} is not a PJRT plugin: {cause}.") from None
             if entry not in _loaded:
@@ -129,6 +131,7 @@ class Plugin:
         try:
             function = _libraries.function_address(path, symbol)
         except OSError as cause:
+            reraise_interrupt(cause)
             message = f"Cannot register the custom call {name!r} from {path}: {cause}."
             raise refusal(PjrtError, Code.NOT_FOUND, message) from None
         with _lock:

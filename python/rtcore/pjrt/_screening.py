@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rtcore import _pjrt_trial
+from rtcore._interrupts import reraise_interrupt
 from rtcore.pjrt import _elements, _programs
 from rtcore.pjrt._errors import Code, PjrtCompileError, PjrtUnsupportedError, refusal
 
@@ -118,7 +119,8 @@ def check_readable(plugin: os.PathLike[str], code: bytes) -> None:
             capture_output=True,
             env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "2"},
         )
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return
     if trial.stdout.startswith(b"reading\n") and trial.returncode not in _BLAMELESS:
         log = trial.stderr.decode("utf-8", "replace").strip()

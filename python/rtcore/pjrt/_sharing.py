@@ -8,6 +8,7 @@ import numpy as np
 
 import rtcore
 from rtcore import _pjrt_dlpack, _pjrt_transfer
+from rtcore._interrupts import reraise_interrupt
 from rtcore.pjrt import _array, _elements
 from rtcore.pjrt._array import HOST, Array
 from rtcore.pjrt._errors import PjrtError
@@ -52,11 +53,13 @@ def _describe(source: Any) -> _Memory:
     try:
         buffer = rtcore.from_dlpack(source)
     except ValueError as strided:
+        reraise_interrupt(strided)
         if not hasattr(source, "__dlpack_device__") or source.__dlpack_device__() != HOST:
             raise
         try:
             return _of_numpy(np.from_dlpack(source))
-        except (RuntimeError, BufferError):
+        except (RuntimeError, BufferError) as error:
+            reraise_interrupt(error)
             raise strided from None  # NumPy imports neither bfloat16 nor float8
     buffer.synchronize()
     place = buffer.__dlpack_device__()
