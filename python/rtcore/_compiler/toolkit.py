@@ -3,12 +3,16 @@
 import ctypes
 import functools
 import os
+import re
 import site
 import sys
 
 _LIBRARY = "libnvrtc.so.13"
 _WHEEL = os.path.join("nvidia", "cu13")
 _SEARCH_VARIABLES = ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH")
+_USUAL_TOOLKITS = ("/usr/local/cuda", "/usr/local/cuda-13*", "/opt/cuda")
+# One header from each wheel of headers: the runtime, the compiler's own (crt) and CCCL.
+_RUNTIME, _CRT, _CCCL = "cuda_fp16.h", "crt/host_defines.h", "cuda/std/version"
 
 _loaded: tuple[str, str] | None = None
 
@@ -54,13 +58,15 @@ def identity() -> list[str]:
     The loader prefers a library that is already in the process, then a wheel, then the system's.
     """
     wheel = _from_wheel(os.path.join("lib", _LIBRARY))
-    headers = [_from_wheel(os.path.join("include", name)) for name in ("cuda_fp16.h", "cccl")]
+    headers = [_from_wheel(os.path.join("include", name)) for name in (_RUNTIME, _CRT, f"cccl/{_CCCL}")]
     parts = [folder or "" for folder in headers]
     if wheel:
         loaded = loaded_library()
         parts.append(loaded[1] if loaded else stamp(wheel))
     if not (wheel and all(headers)):
         parts += [stamp("/etc/ld.so.cache"), *(os.environ.get(name, "") for name in _SEARCH_VARIABLES)]
+    if not all(headers):
+        parts += _system_include_dirs()
     return parts
 
 
@@ -78,8 +84,40 @@ def _from_wheel(relative: str) -> str | None:
 
 @functools.cache
 def include_dirs() -> tuple[str, ...]:
-    """The folders of the CUDA runtime's headers and of CCCL, where they are installed."""
+    """The folders of the CUDA runtime's headers and of CCCL, where they are installed.
+
+    PyTorch brings the runtime's wheel without crt and CCCL. A system toolkit then supplies what is missing.
+    """
     from cuda.pathfinder import find_nvidia_header_directory
 
     found = (find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
-    return tuple(dict.fromkeys(os.path.normpath(folder) for folder in found if folder))
+    folders = [os.path.normpath(folder) for folder in found if folder]
+    for header in (_RUNTIME, _CRT, _CCCL):
+        if not _holding(header, folders):
+            folders += _holding(header, _system_include_dirs())
+    return tuple(dict.fromkeys(folders))
+
+
+def _holding(header: str, folders: list[str] | tuple[str, ...]) -> list[str]:
+    return [folder for folder in folders if os.path.isfile(os.path.join(folder, header))]
+
+
+@functools.cache
+def _system_include_dirs() -> tuple[str, ...]:
+    """The header folders of the first CUDA 13 toolkit: the environment's, nvcc's, or one in a usual place."""
+    import glob
+    import shutil
+
+    roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
+    if nvcc := shutil.which("nvcc"):
+        roots.append(os.path.dirname(os.path.dirname(os.path.realpath(nvcc))))
+    roots += [root for pattern in _USUAL_TOOLKITS for root in sorted(glob.glob(pattern), reverse=True)]
+    for root in filter(None, roots):
+        folder = os.path.realpath(os.path.join(root, "include"))
+        try:
+            with open(os.path.join(folder, "cuda.h"), "rb") as header:
+                if re.search(rb"#define CUDA_VERSION 13\d{3}\b", header.read(1 << 16)):
+                    return folder, os.path.join(folder, "cccl")
+        except OSError:
+            continue
+    return ()

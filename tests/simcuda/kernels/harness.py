@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
-from pathlib import Path
 
 import numpy as np
 from cuda.bindings import driver, nvrtc
+
+from rtcore._compiler import toolkit
 
 
 class DriverError(Exception):
@@ -26,10 +27,7 @@ def context():
 
 
 def include_options():
-    import nvidia
-
-    folders = [Path(root, "cu13", "include") for root in nvidia.__path__]
-    return [f"-I{path}" for folder in folders for path in (folder, folder / "cccl")]
+    return [f"-I{folder}" for folder in toolkit.include_dirs()]
 
 
 @functools.cache
