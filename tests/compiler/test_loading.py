@@ -5,8 +5,8 @@ import struct
 import sys
 from pathlib import Path
 
+import fatbins
 import pytest
-from cuda.bindings import nvfatbin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -32,17 +32,7 @@ def programs(build):
 
 
 def make_fatbin(programs, *options):
-    handle = nvfatbin.create(list(options), len(options))
-    for program in programs:
-        form, number = program.arch.split("_")
-        if form == "sm":
-            nvfatbin.add_cubin(handle, program.binary, len(program.binary), number, "image")
-        else:
-            nvfatbin.add_ptx(handle, program.binary, len(program.binary), number, "image", "")
-    data = bytearray(nvfatbin.size(handle))
-    nvfatbin.get(handle, data)
-    nvfatbin.destroy(handle)
-    return bytes(data)
+    return fatbins.make_fatbin([(program.arch, program.binary) for program in programs], *options)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cuda.bindings import nvfatbin
+from fatbins import make_fatbin
 
 import rtcore as rt
 
@@ -17,15 +17,6 @@ namespace ops { __global__ void nothing() {} }
 AFFINE = np.array((2, 10), np.dtype([("gain", "f4"), ("shift", "i2")], align=True))[()]
 
 
-def make_fatbin(cubin, arch):
-    handle = nvfatbin.create([], 0)
-    nvfatbin.add_cubin(handle, cubin, len(cubin), arch.removeprefix("sm_"), "image")
-    data = bytearray(nvfatbin.size(handle))
-    nvfatbin.get(handle, data)
-    nvfatbin.destroy(handle)
-    return bytes(data)
-
-
 def as_old_ptx(ptx):
     """NVRTC may be newer than the driver, and this source needs nothing that is."""
     before, _, after = ptx.partition(b"\n.version ")
@@ -36,7 +27,7 @@ def as_old_ptx(ptx):
 def binaries(cuda):
     cubin = cuda.compiler.compile(SOURCE).binary
     ptx = as_old_ptx(rt.Compiler("compute_75").compile(SOURCE).binary)
-    return {"cubin": cubin, "fatbin": make_fatbin(cubin, cuda.compiler.arch), "ptx": ptx}
+    return {"cubin": cubin, "ptx": ptx}
 
 
 def check_scale(module):
@@ -50,9 +41,13 @@ def check_scale(module):
     assert list(x.numpy()) == [110, 116, 122, 3]
 
 
-@pytest.mark.parametrize("kind", ["cubin", "fatbin", "ptx"])
+@pytest.mark.parametrize("kind", ["cubin", "ptx"])
 def test_a_bare_binary_runs(cuda, binaries, kind):
     check_scale(cuda.load(binaries[kind]))
+
+
+def test_a_fatbin_runs(cuda, binaries):
+    check_scale(cuda.load(make_fatbin([(cuda.compiler.arch, binaries["cubin"])])))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from cuda.bindings import driver
+from fatbins import make_fatbin
 
 import simcuda
 from simcuda.kernels.harness import DriverError, Module, check, compile_source, download
@@ -38,16 +39,8 @@ def ptx(version="9.0"):
 
 
 def fatbin(*options, cubins=(), ptxs=()):
-    nvfatbin = pytest.importorskip("cuda.bindings.nvfatbin", reason="this cuda.bindings has no nvfatbin")
-    handle = nvfatbin.create(list(options), len(options))
-    for architecture, code in cubins:
-        nvfatbin.add_cubin(handle, code, len(code), architecture, "test")
-    for architecture, code in ptxs:
-        nvfatbin.add_ptx(handle, code, len(code), architecture, "test", "")
-    image = bytearray(nvfatbin.size(handle))
-    nvfatbin.get(handle, image)
-    nvfatbin.destroy(handle)
-    return bytes(image)
+    images = [(f"sm_{number}", code) for number, code in cubins]
+    return make_fatbin(images + [(f"compute_{number}", code) for number, code in ptxs], *options)
 
 
 def run_mixed(module):
