@@ -1,0 +1,1 @@
+"""The parts of scripts/gpu-check. Only its child processes import what is under test."""
