@@ -10,8 +10,8 @@ cimport cuda.bindings.cydriver as cu
 
 from rtcore._backend cimport (
     RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_FAULT_ENDS_DEVICE,
-    RT_NOT_FOUND, RT_OK, RT_OUT_OF_MEMORY, rt_backend, rt_host_function, rt_launch, rt_notification,
-    rt_pointer_info, rt_stream_options,
+    RT_NOT_FOUND, RT_NOT_READY, RT_OK, RT_OUT_OF_MEMORY, rt_backend, rt_host_function, rt_launch,
+    rt_notification, rt_pointer_info, rt_stream_options,
 )
 from rtcore._cuda_copies cimport add_copy_slots
 from rtcore._cuda_devices cimport (
@@ -84,9 +84,12 @@ cdef int stream_destroy(void* gpu, void* stream) except? -1 nogil:
     if status != RT_OK:
         return status
     # The pool can trim what was freed on this stream only after a synchronise has seen it.
-    if pool_of(gpu) != NULL and cu.cuStreamQuery(<cu.CUstream>stream) == cu.CUDA_SUCCESS:
-        cu.cuStreamSynchronize(<cu.CUstream>stream)
-    return leave(&scope, cu.cuStreamDestroy(<cu.CUstream>stream), "cuStreamDestroy")
+    if pool_of(gpu) != NULL:
+        status = named(cu.cuStreamQuery(<cu.CUstream>stream), "cuStreamQuery")
+        status = status or named(cu.cuStreamSynchronize(<cu.CUstream>stream), "cuStreamSynchronize")
+    if status == RT_NOT_READY:
+        status = RT_OK
+    return leave(&scope, named(cu.cuStreamDestroy(<cu.CUstream>stream), "cuStreamDestroy") or status, NULL)
 
 
 cdef int stream_query(void* gpu, void* stream, uint64_t patience_ns) except? -1 nogil:
