@@ -13,11 +13,11 @@ def test_output_has_appeared_when_a_wait_returns(cuda, arch):
     source = """
         import os, re, sys
         import rtcore as rt
-        from driver.support import compile_cuda
+        from driver.support import Gpu, compile_cuda
 
         dev = rt.device("cuda")
         stream = dev.stream()
-        image = compile_cuda(sys.argv[1], dev.arch.replace("sm", sys.argv[2]))
+        image = compile_cuda(sys.argv[1], f"{sys.argv[2]}_{Gpu(dev.index).architecture}")
         if sys.argv[2] == "compute":  # NVRTC may be newer than the driver
             image = re.sub(rb"[.]version .*", b".version 9.0", image)
         module = dev.load(image)
