@@ -51,6 +51,10 @@ def test_faults():
     raise DeviceFaultError("illegal address")
 def test_after(): assert not faulted
 """,
+    "unconfirmed": """
+@pytest.mark.xfail
+def test_guess(): raise AssertionError("CUDA_ERROR_ILLEGAL_ADDRESS")
+""",
     "collection": "deadlock()",
     "import": "import no_such_module",
     "exit": "atexit.register(deadlock)\ndef test_fine(): pass",
@@ -129,7 +133,8 @@ def test_the_tests_before_and_after_a_mishap_count(survived):
     (row,) = (line for line in survived[0].splitlines() if line.startswith("| added"))
     _, _, verdict, tally, *_ = map(str.strip, row.split("|"))
     assert verdict == "FAILED"
-    assert set(tally.split(", ")) == {"7 passed", "4 hung", "3 crashed", "3 failed", "1 skipped"}
+    counts = {"7 passed", "4 hung", "3 crashed", "3 failed", "1 skipped", "1 unconfirmed and untrue"}
+    assert set(tally.split(", ")) == counts
 
 
 def test_the_logs_have_the_stacks_and_what_came_before_them(survived):

@@ -121,5 +121,6 @@ class _Process:
                     self._failed |= outcome == "failed"
                     if tests.get((self._file, name), Result()).outcome != "failed":
                         self._set(name, Result(outcome, reason))
-                case {"event": "finish"}:
+                case {"event": "finish", "faulted": faulted}:
+                    self._failed |= faulted  # pytest then stops with status 1, even after an expected failure
                     self._current = _EXIT

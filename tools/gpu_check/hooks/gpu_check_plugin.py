@@ -66,7 +66,7 @@ class _Recorder:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self._write("start", name=_name(item.nodeid))
         result = yield
-        self._write("finish")
+        self._write("finish", faulted=self._device_faulted)
         if self._device_faulted:
             item.session.shouldfail = "the device has faulted, so the other tests need a new process"
         return result
