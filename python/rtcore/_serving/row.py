@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rtcore._interrupts import reraise_interrupt
 from rtcore._request import convert_numbers
 
 if TYPE_CHECKING:
@@ -37,6 +39,22 @@ def to_counts(values: Any, what: str, each: str, most: int, high: int) -> tuple[
     return tuple(counts)
 
 
+def _to_dtype(spec: DTypeLike) -> np.dtype[Any]:
+    """NumPy knows the names of bfloat16 and its kin only once ml_dtypes has been imported."""
+    try:
+        return np.dtype(spec)
+    except TypeError as error:
+        reraise_interrupt(error)
+        name = re.search(r"\b(?:bfloat16|float[468]_\w+|u?int[124]|b?complex32)\b", repr(spec))
+        if name is None:
+            raise
+    try:
+        import ml_dtypes  # noqa: F401
+    except ModuleNotFoundError:
+        raise TypeError(f"dtype {name[0]!r} needs the ml_dtypes package: pip install ml_dtypes") from None
+    return np.dtype(spec)
+
+
 def _to_pad(pad: object, dtype: np.dtype[Any]) -> Any:
     if type(pad) is int and pad == 0:
         return np.zeros((), dtype)[()]
@@ -60,7 +78,7 @@ class Row:
         self._shape = to_counts(shape, "dimensions", "a row's extent", MAX_DIMENSIONS, MAX_ROW_BYTES)
         if dtype is None:
             raise TypeError("a row needs a dtype, not None")
-        given: np.dtype[Any] = np.dtype(dtype)
+        given = _to_dtype(dtype)
         self._dtype = given if given.isnative else given.newbyteorder("=")
         if self._dtype.hasobject or self._dtype.subdtype or not self._dtype.itemsize:
             raise TypeError(f"a row's elements must be plain data of a fixed size, not {self._dtype}")
