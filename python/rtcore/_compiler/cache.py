@@ -18,11 +18,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rtcore import _shortage
 from rtcore._compiler import container, toolkit
 from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request
 from rtcore._compiler.text import MAX_SOURCE_BYTES, read_bytes
 from rtcore._errors import Error
+from rtcore._interrupts import reraise_interrupt, suppress
 
 DEFAULT_LIMIT = 512 << 20
 MAX_ENTRIES = 8192  # each store lists them all
@@ -76,7 +78,8 @@ class Dependencies:
 def digest_of(path: str) -> str:
     try:
         return hashlib.sha256(read_bytes(path, MAX_SOURCE_BYTES)).hexdigest() if os.path.isfile(path) else ""
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return ""
 
 
@@ -124,7 +127,8 @@ def fetch(key: str) -> Program | None:
             return _read_entry(descriptor, key)
         finally:
             os.close(descriptor)
-    except (OSError, Error, KeyError, TypeError, ValueError, AttributeError):
+    except (OSError, Error, KeyError, TypeError, ValueError, AttributeError) as error:
+        reraise_interrupt(error)
         return None
 
 
@@ -140,7 +144,7 @@ def _read_entry(descriptor: int, key: str) -> Program | None:
     if library and library[1] not in dependencies.stamps.values():
         return None  # another package has loaded a different NVRTC
     program = Program._from_description(description, binary, "The cache entry")
-    with contextlib.suppress(OSError):  # a read-only cache still serves hits
+    with suppress(OSError):  # a read-only cache still serves hits
         os.utime(descriptor)
     return program
 
@@ -161,10 +165,11 @@ def store(key: str, program: Program, dependencies: Dependencies) -> None:
             container.write_whole(f"{key}.rtc", data, 0o600, folder=parent)
             _evict(parent, most)
     except OSError as error:
-        _warn_once(
-            f"Compiled kernels cannot be cached in {path}: {error.strerror or error}. "
+        reraise_interrupt(error)
+        advice = _shortage.of_descriptors(str(error)) or (
             "Set RTCORE_CACHE_DIR to another folder, or RTCORE_CACHE_SIZE=0 to do without."
         )
+        _warn_once(f"Compiled kernels cannot be cached in {path}: {error.strerror or error}. {advice}")
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -187,7 +192,7 @@ def _evict(parent: int, most: int) -> None:
     """Removes the entries used longest ago, and what killed processes left half written."""
     entries = []
     for name in os.listdir(parent):
-        with contextlib.suppress(OSError):  # another process is tidying too
+        with suppress(OSError):  # another process is tidying too
             status = os.stat(name, dir_fd=parent, follow_symlinks=False)
             if _ENTRY.fullmatch(name):
                 entries.append((status.st_mtime_ns, status.st_size, name))
@@ -197,7 +202,7 @@ def _evict(parent: int, most: int) -> None:
     for removed, (_, size, name) in enumerate(sorted(entries)):
         if excess <= 0 and len(entries) - removed <= MAX_ENTRIES:
             break
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.unlink(name, dir_fd=parent)
         excess -= size
 

@@ -3,11 +3,15 @@
 import os
 from collections.abc import Iterable, Mapping
 
+from rtcore import _shortage
 from rtcore._compiler import arch as architectures
 from rtcore._compiler import cache, toolkit
 from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request, make_request
 from rtcore._compiler.text import encode
+
+# The compilers take a file that they cannot open for one that is missing.
+_SPARE_DESCRIPTORS = 16
 
 
 class Compiler:
@@ -52,7 +56,11 @@ class Compiler:
             options=options,
             include_dirs=include_dirs,
         )
-        return cache.fetch(_cache_key(request)) or _compile_and_store(request)
+        try:
+            return cache.fetch(_cache_key(request)) or _compile_and_store(request)
+        except (OSError, ImportError, MemoryError) as error:
+            _shortage.reraise(f"Cannot compile {request.filename}", error)
+            raise
 
     def __repr__(self) -> str:
         return f"rtcore.Compiler(arch={self._arch!r})"
@@ -70,6 +78,7 @@ def _cache_key(request: Request) -> str:
 
 
 def _compile_and_store(request: Request) -> Program:
+    _shortage.require(f"Cannot compile {request.filename}", descriptors=_SPARE_DESCRIPTORS)
     # A cache hit needs none of these.
     from rtcore._compiler.analysis import analyze
     from rtcore._compiler.includes import scan

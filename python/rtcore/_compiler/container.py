@@ -11,7 +11,6 @@ All numbers are little-endian:
     32 bytes  SHA-256 of everything before it
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -19,6 +18,7 @@ import struct
 from typing import Any
 
 from rtcore._errors import UnsupportedError
+from rtcore._interrupts import reraise_interrupt, suppress
 
 # As in PNG, the first byte and the line ends show a copy made in text mode.
 MAGIC = b"\x89RTC\r\n\x1a\n"
@@ -63,7 +63,8 @@ def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], bytes]:
         raise damaged(origin, "its checksum is wrong")
     try:
         description = json.loads(data[_HEADER.size : binary_start])
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        reraise_interrupt(error)
         description = None
     if not isinstance(description, dict):
         raise damaged(origin, "its description cannot be read")
@@ -86,6 +87,6 @@ def write_whole(path: str, data: bytes, mode: int, *, folder: int | None = None,
                 os.fsync(descriptor)
         os.replace(temporary, path, src_dir_fd=folder, dst_dir_fd=folder)
     except BaseException:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.unlink(temporary, dir_fd=folder)
         raise

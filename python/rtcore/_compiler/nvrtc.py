@@ -2,19 +2,29 @@
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rtcore import _shortage
 from rtcore._compiler.text import encode
 from rtcore._errors import Error, OutOfMemoryError, UnsupportedError
+from rtcore._interrupts import reraise_interrupt
 
 # NVRTC recurses as deep as the source nests, and a thread's usual 8 MiB overflow on generated code.
 # Only the pages that it touches take memory.
 _LEAST_STACK_BYTES = 256 << 20
 _MOST_STACK_BYTES = 4 << 30
 _STACK_BYTES_PER_CHARACTER = 4096
+# NVRTC may abort when an allocation fails, so it is not started with less address space than this.
+_WORKING_BYTES = 64 << 20
+# On a new thread it also needs room for malloc to reserve an arena.
+_THREAD_WORKING_BYTES = 256 << 20
+_USUAL_STACK_BYTES = 8 << 20
+_LIBRARY_BYTES = 256 << 20
+_NO_MEMORY = re.compile(r"(?:error|fatal) *: out of memory|failed to open libnvrtc-builtins", re.I)
 _stack_size_lock = threading.Lock()
 os.register_at_fork(
     before=_stack_size_lock.acquire,
@@ -39,11 +49,14 @@ class Output:
 
 @functools.cache
 def _api() -> Any:
+    _shortage.require("NVRTC cannot be loaded", nbytes=_WORKING_BYTES, descriptors=2)
     try:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
+        reraise_interrupt(error)
+        _shortage.reraise("NVRTC cannot be loaded", error, _LIBRARY_BYTES)
         raise UnsupportedError(
             f"Compiling needs NVRTC, which could not be loaded ({error}). "
             'Install it with: pip install "cuda-toolkit[nvrtc,cudart,cccl,crt]>=13,<14"'
@@ -55,7 +68,9 @@ def _call(function: str, *arguments: object) -> Any:
     status, *values = getattr(_api(), function)(*arguments)
     if status != 0:
         kind = OutOfMemoryError if status.name == "NVRTC_ERROR_OUT_OF_MEMORY" else Error
-        raise kind(f"{function} failed with {status.name}", code=int(status), name=status.name, call=function)
+        advice = _shortage.of_address_space() if kind is OutOfMemoryError else ""
+        message = f"{function} failed with {status.name}. {advice}".rstrip(". ")
+        raise kind(message, code=int(status), name=status.name, call=function)
     return values[0] if len(values) == 1 else values
 
 
@@ -74,9 +89,17 @@ def run(
 ) -> Output:
     """Compiles with the GIL released. Source that does not compile is an outcome, not an exception."""
     _api()
+    _shortage.require(f"Cannot compile {filename}", nbytes=_WORKING_BYTES)
     longest = max(map(len, [text, *headers.values()]))
     stack_bytes = min(_LEAST_STACK_BYTES + longest * _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES)
-    return _on_large_stack(lambda: _compile(text, filename, headers, options, expressions), stack_bytes)
+    work = functools.partial(_compile, text, filename, headers, options, expressions)
+    if (left := _shortage.address_space_left()) is not None:
+        stack_bytes = min(stack_bytes, left - _THREAD_WORKING_BYTES)
+    output = _on_large_stack(work, stack_bytes) if stack_bytes > _USUAL_STACK_BYTES else work()
+    no_memory = _NO_MEMORY.search(output.log) or "OUT_OF_MEMORY" in output.status_name
+    if no_memory and not output.succeeded and (advice := _shortage.of_address_space()):
+        raise OutOfMemoryError(f"Cannot compile {filename}: NVRTC is out of memory. {advice}")
+    return output
 
 
 def _on_large_stack(work: Callable[[], Output], stack_bytes: int) -> Output:
@@ -112,7 +135,8 @@ def _start(target: Callable[[], None], stack_bytes: int) -> threading.Thread | N
         usual = threading.stack_size(stack_bytes)
         try:
             thread.start()
-        except RuntimeError:
+        except RuntimeError as error:
+            reraise_interrupt(error)
             return None
         finally:
             threading.stack_size(usual)

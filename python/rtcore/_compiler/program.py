@@ -12,6 +12,7 @@ from rtcore._compiler import container, names
 from rtcore._compiler.signature import CType, KernelInfo, Kind, VariableInfo
 from rtcore._compiler.text import read_bytes
 from rtcore._errors import UnsupportedError
+from rtcore._interrupts import reraise_interrupt
 
 _Info = TypeVar("_Info", KernelInfo, VariableInfo)
 _Value = TypeVar("_Value")
@@ -102,6 +103,7 @@ class Program:
         try:
             container.write_whole(os.path.realpath(name), data, mode, sync=True)
         except OSError as error:
+            reraise_interrupt(error)
             raise OSError(error.errno, error.strerror, name) from None
 
     @classmethod
@@ -206,7 +208,8 @@ class Program:
                 kernels=map(_read_kernel, _typed(description["kernels"], list)),
                 variables=map(_read_variable, _typed(description["variables"], list)),
             )
-        except (KeyError, TypeError, ValueError, RecursionError):
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            reraise_interrupt(error)
             raise container.damaged(origin, "its description is not that of a program") from None
 
 

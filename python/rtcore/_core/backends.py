@@ -5,14 +5,17 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rtcore import _shortage
 from rtcore._core import status
 from rtcore._device import Backend
 from rtcore._errors import DeviceUnavailableError, Error
+from rtcore._interrupts import reraise_interrupt
 from rtcore._process import check_usable
 
 KIND = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _ENTRY_POINTS = "rtcore.backends"
 _OLDEST_DRIVER = 13000
+_BINDINGS_BYTES = 32 << 20
 
 
 class Started(NamedTuple):
@@ -52,6 +55,8 @@ def _load_cuda() -> object:
             f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and rtcore needs "
             "13.0. Upgrade the driver to release 580 or later."
         )
+    # An extension module that fails halfway through its import may not import again.
+    _shortage.require("cuda.bindings cannot be loaded", nbytes=_BINDINGS_BYTES, descriptors=2)
     from rtcore import _cuda
 
     return _cuda.backend()
@@ -78,6 +83,8 @@ def register_backend(kind: str, loader: Callable[[], object]) -> None:
 def kinds() -> list[str]:
     global _searched_entry_points
     if not _searched_entry_points:
+        # The search passes over what it cannot read.
+        _shortage.require("The installed backends cannot be listed", nbytes=1 << 20, descriptors=2)
         from importlib.metadata import entry_points
 
         for entry in entry_points(group=_ENTRY_POINTS):
@@ -106,8 +113,15 @@ def _start(kind: str) -> Started:
     except _AbsentError as absence:
         return Started(None, 0, str(absence))
     except Exception as error:
+        reraise_interrupt(error)
         if isinstance(error, Error) and error.code == status.NO_DEVICE:
             return Started(None, 0, f"its driver finds no device ({error.name})")
+        what = f"The {kind} backend cannot be started"
+        shortage = _shortage.diagnose(what, error)
+        if shortage is not None:
+            raise DeviceUnavailableError(getattr(shortage, "strerror", None) or str(shortage)) from error
+        if "has run out of" in str(error):
+            raise DeviceUnavailableError(f"{what}. {error}") from error
         raise unavailable(f"The {kind} backend is installed, but does not work", error) from error
     return Started(backend, count, "" if count else "its driver finds no device")
 

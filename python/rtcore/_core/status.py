@@ -1,8 +1,10 @@
 """From backends' statuses to exceptions. It runs only on failure."""
 
 import operator
+import re
 from typing import Any
 
+from rtcore import _shortage
 from rtcore._errors import (
     CaptureError,
     CompileError,
@@ -13,15 +15,18 @@ from rtcore._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from rtcore._interrupts import reraise_interrupt
 
 # The driver, the CUDA runtime and backend.h number these alike.
+OUT_OF_MEMORY = 2
 NO_DEVICE = 100
+_OPERATING_SYSTEM = 304
 NOT_FOUND = 500
 _CAPTURE_RULE = "The capture is lost: end it, and capture again without that call."
 _DRIVER_INSTALL = "Repair or upgrade the NVIDIA driver; nvidia-smi shows whether it works."
 _KINDS: dict[int, tuple[type[Error], str]] = {
     1: (Error, "Check the arguments, above all any raw handle or pointer."),
-    2: (OutOfMemoryError, "Close buffers that are no longer needed, or ask for less."),
+    OUT_OF_MEMORY: (OutOfMemoryError, "Close buffers that are no longer needed, or ask for less."),
     3: (DeviceUnavailableError, "Call rt.init() first; a forked child cannot use its parent's CUDA."),
     4: (DeviceUnavailableError, "The driver is shutting down, so finish device work before exit."),
     34: (DeviceUnavailableError, "The libcuda.so.1 found is a stub: take it off LD_LIBRARY_PATH."),
@@ -51,10 +56,26 @@ def translate(
     kind, advice = _KINDS.get(code, _OTHERWISE)
     if fatal:
         kind, advice = DeviceFaultError, _DEVICE_LOST if ends_device else _STREAM_LOST
+    if shortage := _shortage_behind(code, text, doing):
+        if fatal:
+            advice = f"{shortage} The work behind it on that stream was dropped, so use a new stream."
+        else:
+            # A shortage that is only possible leaves the usual class and advice standing.
+            certain = "has run out" in shortage
+            kind = OutOfMemoryError if "has run out of address space" in shortage else kind
+            advice = shortage if certain else f"{advice} {shortage}"
     name = name or ("NOT_SUPPORTED" if kind is UnsupportedError else f"STATUS_{code}")
     source = "" if call in doing else f" from {call}"
     cause = f"{text.rstrip('.')} ({name}{source})" if text else name + source
     return kind(f"{doing}: {cause}. {advice}", code=code, name=name, call=call, fatal=fatal)
+
+
+def _shortage_behind(code: int, text: str, doing: str) -> str:
+    """A failure that wanted memory gives the size in its words, where that is known."""
+    if code not in (OUT_OF_MEMORY, _OPERATING_SYSTEM) and "out of memory for " not in text:
+        return ""
+    size = re.search(r"(\d+) bytes", f"{doing} {text}")
+    return _shortage.of_descriptors(text) or _shortage.of_address_space(int(size[1]) if size else None)
 
 
 def error_name(code: int) -> str:
@@ -64,7 +85,8 @@ def error_name(code: int) -> str:
     code = operator.index(code)
     try:
         return str(driver.CUresult(code).name)
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError) as error:
+        reraise_interrupt(error)
         return f"STATUS_{code}"
 
 
@@ -95,7 +117,8 @@ def _cuda_error(status: Any, library: str) -> Error:
     describe = driver.cuGetErrorString if library == "driver" else runtime.cudaGetErrorString
     try:
         text = describe(status)[1] or b""
-    except Exception:  # with no driver installed, the name must do
+    except Exception as error:  # with no driver installed, the name must do
+        reraise_interrupt(error)
         text = b""
     return translate(
         code=int(status),

@@ -10,6 +10,7 @@ import numpy as np
 
 import rtcore as rt
 from rtcore import _insight, _transfer
+from rtcore._interrupts import reraise_interrupt
 from rtcore._journal import Journal
 from rtcore._observe.naming import Place, as_text, call_site, work_name
 
@@ -96,7 +97,8 @@ def _region_in(memory: object, offset: int, size: int, capture: object) -> Regio
 def _region_of_array(operand: Any, capture: object) -> Region | None:
     try:
         array = operand if type(operand) is np.ndarray else _transfer.as_array(operand)
-    except (TypeError, ValueError, BufferError):
+    except (TypeError, ValueError, BufferError) as error:
+        reraise_interrupt(error)
         return None  # the call says what is wrong with it
     if not array.size:
         return None

@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <system_error>
 
 #include "rtcore/cpu_kernel.h"
 
@@ -19,6 +21,7 @@ namespace {
 std::string read_field(const char* path, const char* key = "") {
     std::string value;
     std::FILE* file = std::fopen(path, "re");
+    if (!file && (errno == EMFILE || errno == ENFILE)) throw std::system_error(errno, std::generic_category(), path);
     if (!file) return value;
     for (char line[512]; std::fgets(line, sizeof line, file);) {
         if (std::strncmp(line, key, std::strlen(key)) != 0) continue;

@@ -1,11 +1,14 @@
 #include "module.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
+#include <stdexcept>
 
 namespace rtcore::cpu {
 namespace {
@@ -29,7 +32,35 @@ std::string unique_path(int file) {
     return path + std::to_string(file);
 }
 
+// The loader sets no errno, so its words must tell a shortage from a bad image.
+bool is_shortage(const std::string& problem) {
+    for (const char* words : {"Too many open files", "Cannot allocate memory", "failed to map", "cannot map"})
+        if (problem.find(words) != std::string::npos) return true;
+    return false;
+}
+
+// Of an image that the loader has accepted.
+size_t thread_local_bytes(const char* image) {
+    ElfW(Ehdr) header;
+    std::memcpy(&header, image, sizeof header);
+    for (size_t index = 0; index < header.e_phnum; ++index) {
+        ElfW(Phdr) segment;
+        std::memcpy(&segment, image + header.e_phoff + index * sizeof segment, sizeof segment);
+        if (segment.p_type == PT_TLS) return segment.p_memsz + segment.p_align;
+    }
+    return 0;
+}
+
 }  // namespace
+
+bool Function::fits_this_thread() const {
+    void* block = nullptr;
+    if (!thread_local_bytes || dlinfo(library, RTLD_DI_TLS_DATA, &block) != 0 || block) return true;
+    void* volatile trial = std::malloc(2 * thread_local_bytes);
+    const bool fits = trial;
+    std::free(trial);
+    return fits;
+}
 
 std::unique_ptr<Module> Module::load(const void* image, uint64_t nbytes, std::string& problem) {
     auto module = std::make_unique<Module>();
@@ -40,7 +71,9 @@ std::unique_ptr<Module> Module::load(const void* image, uint64_t nbytes, std::st
         problem = dlerror();
     }
     if (file >= 0) close(file);
-    if (!module->library_) module.reset();
+    if (is_shortage(problem)) throw std::runtime_error(problem);
+    if (!module->library_) return nullptr;
+    module->thread_local_bytes_ = thread_local_bytes(static_cast<const char*>(image));
     return module;
 }
 
@@ -53,8 +86,9 @@ Function* Module::function(const char* symbol) {
     if (!kernel || kernel->abi != RT_CPU_KERNEL_ABI) return nullptr;
     std::lock_guard lock(mutex_);
     auto [entry, added] = functions_.try_emplace(symbol);
-    if (added) entry->second.kernel = kernel;
-    return &entry->second;
+    Function& function = entry->second;
+    if (added) function.kernel = kernel, function.library = library_, function.thread_local_bytes = thread_local_bytes_;
+    return &function;
 }
 
 const rt_cpu_variable* Module::variable(const char* symbol) const {

@@ -1,6 +1,21 @@
 #include "stream.h"
 
+#include <system_error>
+
 namespace rtcore::cpu {
+namespace {
+
+// The system gives one reason, "try again", for too many threads and for no room for a stack.
+std::system_error no_thread(const std::system_error& cause) {
+    pthread_attr_t defaults;
+    size_t nbytes = 0;
+    pthread_attr_init(&defaults);
+    pthread_attr_getstacksize(&defaults, &nbytes);
+    pthread_attr_destroy(&defaults);
+    return {cause.code(), "the stream's thread cannot be started, with its stack of " + std::to_string(nbytes) + " bytes"};
+}
+
+}  // namespace
 
 void Marker::stamp(FaultPtr stream_fault) {
     time_ns = now_ns();
@@ -140,7 +155,11 @@ void Stream::push(Step step) {
     }
     {
         std::lock_guard lock(mutex_);
-        if (!has_thread_) start_thread("rtcore-stream", [stream = shared_from_this()] { stream->drain(); });
+        try {
+            if (!has_thread_) start_thread("rtcore-stream", [stream = shared_from_this()] { stream->drain(); });
+        } catch (const std::system_error& error) {
+            throw no_thread(error);
+        }
         has_thread_ = true;
         steps_.push_back(std::move(step));
     }

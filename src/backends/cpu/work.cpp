@@ -1,6 +1,7 @@
 #include "work.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 #include "waking.h"
@@ -25,7 +26,7 @@ void run_parallel(const rt_executor& executor, rt_task task, void* argument, uin
 }
 
 struct RunningGrid {
-    const rt_cpu_kernel* kernel;
+    const Function* function;
     rt_cpu_launch shape;
     uint64_t blocks;
     uint64_t first = 0;
@@ -39,8 +40,13 @@ struct RunningGrid {
         const uint64_t size = grid.blocks / grid.ranges, longer = grid.blocks % grid.ranges;
         char text[RT_TEXT_SIZE];
         text[0] = '\0';
-        const rt_status status = grid.kernel->run(&grid.shape, grid.first + range * size + std::min(range, longer),
-                                                  size + (range < longer), text, sizeof text);
+        rt_status status = RT_LAUNCH_FAILED;
+        if (grid.function->fits_this_thread())
+            status = grid.function->kernel->run(&grid.shape, grid.first + range * size + std::min(range, longer),
+                                                size + (range < longer), text, sizeof text);
+        else
+            std::snprintf(text, sizeof text, "out of memory for the module's shared memory, which takes %zu bytes",
+                          grid.function->thread_local_bytes);
         if (status != RT_OK && !grid.faulted.exchange(true))
             grid.fault = std::make_shared<Fault>(Fault{rt_status_is_fatal(status) ? status : RT_LAUNCH_FAILED, text});
     }
@@ -51,7 +57,7 @@ struct Performer {
 
     FaultPtr operator()(const Launch& launch) const {
         const rt_cpu_launch& shape = launch.shape;
-        RunningGrid grid{launch.function->kernel, shape, uint64_t{shape.grid[0]} * shape.grid[1] * shape.grid[2]};
+        RunningGrid grid{launch.function, shape, uint64_t{shape.grid[0]} * shape.grid[1] * shape.grid[2]};
         grid.shape.params = launch.params.data();
         if (grid.blocks == 1 || executor.threads == 1) {
             run_parallel(executor, RunningGrid::run_range, &grid, 1);

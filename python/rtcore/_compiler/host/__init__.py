@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Iterable
 
+from rtcore import _shortage
 from rtcore._compiler.host import machine, toolchain
 from rtcore._compiler.host.machine import check_loadable
 from rtcore._compiler.program import Program
@@ -28,6 +29,7 @@ def fingerprint() -> str:
 @functools.cache
 def _own_files() -> str:
     stamps = []
+    _shortage.require("The compiler's own files cannot be listed", descriptors=1)  # walk would find none
     for folder, subfolders, files in os.walk(os.path.dirname(__file__)):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         stamps += [stamp(os.path.join(folder, name)) for name in sorted(files)]

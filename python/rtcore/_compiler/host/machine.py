@@ -4,8 +4,10 @@ import functools
 import os
 import re
 
+from rtcore import _shortage
 from rtcore._compiler.program import Program
 from rtcore._errors import UnsupportedError
+from rtcore._interrupts import reraise_interrupt
 
 KERNEL_ABI = "1"  # RT_CPU_KERNEL_ABI in cpu_kernel.h
 
@@ -31,8 +33,9 @@ def _first_processor() -> dict[str, str]:
                     break
                 key, _, value = line.partition(":")
                 fields[key.strip()] = value.strip()
-    except OSError:
-        pass
+    except OSError as error:
+        reraise_interrupt(error)
+        _shortage.reraise("The processor's features cannot be read", error)
     return fields
 
 

@@ -1,11 +1,13 @@
 """The steps from CUDA C to a shared object: analyse, preprocess, rewrite, compile, edit, link."""
 
+import errno
 import os
 import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 
+from rtcore import _shortage
 from rtcore._compiler.analysis import analyze
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.host import (
@@ -26,6 +28,7 @@ from rtcore._compiler.includes import scan
 from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request
 from rtcore._errors import CompileError
+from rtcore._interrupts import reraise_interrupt
 
 _OWN_INCLUDE_CHAIN = re.compile(rf"^(?:In file included| +) from {workspace.MAIN}:.*\n", re.M)
 
@@ -37,6 +40,10 @@ def build_program(request: Request) -> Program:
         with tempfile.TemporaryDirectory(prefix="rtcore-") as folder:
             binary = build.run(os.path.abspath(folder))
     except OSError as error:
+        reraise_interrupt(error)
+        _shortage.reraise(f"Cannot compile {request.filename}", error)
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         raise CompileError(
             f"Cannot compile {request.filename}: its temporary files cannot be written ({error}). "
             "Set TMPDIR to a folder with free space."

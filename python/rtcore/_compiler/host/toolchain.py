@@ -2,10 +2,13 @@
 
 import functools
 import os
+import re
 from collections.abc import Sequence
 
+from rtcore import _shortage
 from rtcore._compiler.toolkit import stamp
 from rtcore._errors import CompileError
+from rtcore._interrupts import reraise_interrupt
 
 _CANDIDATES = ("g++", "clang++", "c++")
 _INSTALL = (
@@ -14,6 +17,10 @@ _INSTALL = (
 )
 # These would add headers or write files that the cache knows nothing of.
 _DROPPED_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "LANGUAGE")
+_SHORTAGE = re.compile(
+    r"virtual memory exhausted.*|out of memory allocating.*|LLVM ERROR: out of memory"
+    r"|failed to map segment.*|Too many open files.*"
+)
 
 
 def command() -> tuple[str, ...]:
@@ -54,10 +61,16 @@ def run(arguments: Sequence[str], folder: str) -> tuple[bool, str]:
             check=False,
         )
     except OSError as error:
+        reraise_interrupt(error)
+        _shortage.reraise(f"The C++ compiler {words[0]} cannot be run", error)
         raise CompileError(
             f"The C++ compiler {words[0]} cannot be run: {error.strerror}. {_INSTALL}"
         ) from None
     log = done.stdout.decode(errors="replace")
+    # It inherits this process's limits.
+    symptom = _SHORTAGE.search(log) if done.returncode else None
+    if symptom and (shortage := _shortage.diagnose(f"The C++ compiler {words[0]} failed", symptom[0])):
+        raise shortage
     if done.returncode and not log.strip():
         log = f"error: {words[0]} ended with status {done.returncode} and printed nothing. {_INSTALL}"
     return done.returncode == 0, log
@@ -74,7 +87,8 @@ def _find(setting: str, path: str) -> tuple[str, ...]:
 
     try:
         name, *words = shlex.split(setting)
-    except ValueError:
+    except ValueError as error:
+        reraise_interrupt(error)
         return ()
     program = _locate(name, path)
     return (program, *words) if program else ()

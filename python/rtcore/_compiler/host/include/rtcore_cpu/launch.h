@@ -122,7 +122,9 @@ struct Launcher {
 
     RTCORE_INTERNAL static void as_fibers(const char* arguments, u64 first, u64 count) {
         current_block = stacks<>.acquire();
-        if (!current_block) fail(launch_failed, "out of memory for the stacks of a block's threads");
+        if (!current_block)
+            fail(launch_failed, "out of memory for the stacks of a block's threads, which take %zu bytes",
+                 Stacks::stack_bytes());
         current_block->arguments = arguments;
         run_fibers(*current_block, fiber_main, first, count);
     }

@@ -1,0 +1,49 @@
+"""Runs a step in a new process that is short of address space or file descriptors."""
+
+from conformance.support import run_python
+
+PROGRAM = """
+import asyncio, os, resource, sys, time
+import numpy as np
+import rtcore as rt
+
+SOURCE = '''extern "C" __global__ void pair(int* x) {
+    __shared__ int s[12000];
+    s[threadIdx.x] = 1;
+    __syncthreads();
+    *x = s[0] + s[1];
+}'''
+setup, step, limit, room = sys.argv[1:]
+exec(setup)
+step, limit = compile(step, "<step>", "exec"), getattr(resource, limit)
+if limit == resource.RLIMIT_AS:
+    with open("/proc/self/statm") as sizes:
+        used = int(sizes.read().split()[0]) * resource.getpagesize()
+else:
+    os.close(used := os.dup(0))
+usual = resource.getrlimit(limit)
+resource.setrlimit(limit, (used + int(room), usual[1]))
+try:
+    exec(step)
+except Exception as error:
+    resource.setrlimit(limit, usual)
+    print(f"{type(error).__name__}: {error}")
+    exec(step)
+"""
+CPU = "dev = rt.device('cpu')\n"
+MISLEADING = ("install", "repair", "corrupt", "damaged", "invalid_image", "tmpdir", "fix the kernel")
+
+
+def failure(setup, step, limit, room, **env):
+    """The step's error, or nothing. The step must then work with the limit lifted."""
+    text = run_python(PROGRAM, setup, step, limit, room, env=env).stdout
+    assert not [word for word in MISLEADING if word in text.lower().replace("installed backends", "")], text
+    return text
+
+
+def without_address_space(setup, step, mebibytes, **env):
+    return failure(setup, step, "RLIMIT_AS", int(mebibytes * 2**20), **env)
+
+
+def without_descriptors(setup, step, spare, **env):
+    return failure(setup, step, "RLIMIT_NOFILE", spare, **env)

@@ -1,0 +1,93 @@
+"""Running out of address space or file descriptors gets an error that says so, and does no lasting harm."""
+
+import pytest
+from hardening.shortages import CPU, without_address_space, without_descriptors
+
+LAUNCH = "s.launch(kernel, 1, 2, x); s.synchronize()"
+KERNEL = CPU + "kernel, x = dev.compile(SOURCE)['pair'], dev.empty(1, 'int32')\n"
+STREAM = "s = dev.stream(); s.fill(x, 0); s.synchronize()\n"
+PROGRAM = CPU + "program = dev.compiler.compile(SOURCE); dev.load(program)"
+UNCACHED = "os.environ['RTCORE_CACHE_SIZE'] = '0'; compiler = rt.Compiler()\n"
+WARM = UNCACHED + "compiler.compile('')\n"
+
+ADDRESS_SPACE = {
+    "opening the CPU device": ("", "rt.device('cpu')", 0, "DeviceUnavailableError"),
+    "a stream's thread": (CPU + "x = dev.empty(4)", STREAM, 4, "OutOfMemoryError"),
+    "allocating": (CPU, "dev.empty(64 << 20)", 40, "OutOfMemoryError"),
+    "allocating on a stream": (CPU + "s = dev.stream()", "s.empty(64 << 20)", 40, "OutOfMemoryError"),
+    "importing the compiler": (CPU, "dev.compiler", 2, "OutOfMemoryError"),
+    "importing NVRTC": (UNCACHED, "compiler.compile(SOURCE)", 8, "OutOfMemoryError"),
+    "loading NVRTC": (UNCACHED, "compiler.compile(SOURCE)", 100, "OutOfMemoryError"),
+    "running NVRTC": (WARM, "compiler.compile(SOURCE)", 8, "OutOfMemoryError"),
+    "loading a module": (PROGRAM, "dev.load(program)", 0, "OutOfMemoryError"),
+    "a block's stacks": (KERNEL, STREAM + LAUNCH, 30, "DeviceFaultError"),
+}
+DESCRIPTORS = {
+    "opening the CPU device": ("", "rt.device('cpu')", 0),
+    "describing the CPU device": ("import rtcore._cpu", "assert rt.device('cpu').attributes.name", 0),
+    "listing backends": ("import importlib.metadata", "rt.init()", 0),
+    "free memory": (CPU, "assert dev.memory_info()[0]", 0),
+    "compiling for a GPU": (WARM, "compiler.compile('#include <cuda_fp16.h>')", 0),
+    "compiling for the CPU": (WARM + CPU, "dev.compile(SOURCE)", 3),
+    "the cache": (KERNEL, "dev.compile(SOURCE)", 1),
+    "writing a module": (PROGRAM, "dev.load(program)", 0),
+    "loading a module": (PROGRAM, "dev.load(program)", 1),
+}
+
+
+@pytest.mark.parametrize("case", ADDRESS_SPACE)
+def test_running_out_of_address_space(case):
+    *arguments, kind = ADDRESS_SPACE[case]
+    text = without_address_space(*arguments)
+    assert text.startswith(kind) and "has run out of address space" in text and "ulimit -v" in text
+
+
+@pytest.mark.parametrize("case", DESCRIPTORS)
+def test_running_out_of_descriptors(case):
+    text = without_descriptors(*DESCRIPTORS[case])
+    assert "has run out of file descriptors" in text and "ulimit -n" in text
+
+
+def test_the_cuda_backend_is_not_called_broken(cuda):
+    assert "has run out of address space" in without_address_space("", "rt.device('cuda')", 0)
+    assert "has run out of file descriptors" in without_descriptors("", "rt.device('cuda')", 0)
+
+
+def test_an_await_needs_a_descriptor():
+    setup = CPU + "s, loop = dev.stream(), asyncio.new_event_loop()\nasync def wait(): await s"
+    step = "s.call(time.sleep, 0.5); loop.run_until_complete(wait())"
+    assert "Too many open files" in without_descriptors(setup, step, 0)
+
+
+def test_nvrtc_running_out_halfway():
+    step = "compiler.compile('#include <cuda/std/tuple>\\n#include <cuda/std/complex>')"
+    text = without_address_space(WARM, step, 70)
+    assert text.startswith("OutOfMemoryError") and "run out of address space" in text
+
+
+def test_shared_memory_that_does_not_fit_is_a_fault():
+    kernels = "''.join(SOURCE.replace('pair', f'pair{n}') for n in range(40))"
+    setup = CPU + f"kernel, x = dev.compile({kernels})['pair0'], dev.empty(1, 'int32')\n" + STREAM
+    step = f"try: {LAUNCH}\nfinally: s = dev.stream()"
+    # With one arena, a thread has no address space in reserve.
+    text = without_address_space(setup, step, 0, MALLOC_ARENA_MAX=1, MALLOC_MMAP_THRESHOLD_=65536)
+    assert text.startswith("DeviceFaultError") and "has run out of address space" in text
+
+
+@pytest.mark.parametrize("mebibytes", [200, 420])
+def test_a_compile_fits_its_stack_to_the_address_space(mebibytes):
+    assert without_address_space(UNCACHED, "compiler.compile(SOURCE)", 100 + mebibytes) == ""
+
+
+def test_a_limit_is_not_blamed_for_a_mistake():
+    step = "try: compiler.compile('static_assert(false, \"out of memory\");')\nexcept rt.CompileError: pass"
+    assert without_address_space(WARM, step, 1024) == ""
+
+
+def test_the_host_compiler_running_out(tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text("#!/bin/sh\necho 'virtual memory exhausted: Cannot allocate memory'; exit 1\n")
+    compiler.chmod(0o700)
+    step = "try: rt.Compiler('cpu').compile(SOURCE)\nfinally: os.environ.pop('CXX', None)"
+    text = without_address_space(WARM, step, 1024, CXX=compiler)
+    assert text.startswith("OutOfMemoryError") and "run out of address space" in text
