@@ -59,10 +59,13 @@ def test_an_await_needs_a_descriptor():
     assert "Too many open files" in without_descriptors(setup, step, 0)
 
 
-def test_nvrtc_running_out_halfway():
-    step = "compiler.compile('#include <cuda/std/tuple>\\n#include <cuda/std/complex>')"
-    text = without_address_space(WARM, step, 70)
-    assert text.startswith("OutOfMemoryError") and "run out of address space" in text
+def test_nvrtc_aborting_halfway_does_not_end_the_process():
+    setup = WARM + "counts = [1, 6000]"
+    body = "''.join(f'x[{i}] = sinf(x[{i + 1}]);' for i in range(counts.pop()))"
+    text = without_address_space(
+        setup, f"compiler.compile('__global__ void k(float* x) {{' + {body} + '}}')", 85
+    )
+    assert text.startswith("OutOfMemoryError") and "NVRTC" in text and "run out of address space" in text
 
 
 def test_shared_memory_that_does_not_fit_is_a_fault():

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,9 @@ from rtcore._interrupts import reraise_interrupt
 _LEAST_STACK_BYTES = 256 << 20
 _MOST_STACK_BYTES = 4 << 30
 _STACK_BYTES_PER_CHARACTER = 4096
-# NVRTC may abort when an allocation fails, so it is not started with less address space than this.
+# NVRTC may abort when an allocation fails. With less address space than this, it runs in a child process.
+_AMPLE_BYTES = 8 << 30
+# With less than this, it is not started.
 _WORKING_BYTES = 64 << 20
 # On a new thread it also needs room for malloc to reserve an arena.
 _THREAD_WORKING_BYTES = 256 << 20
@@ -90,6 +93,20 @@ def run(
     """Compiles with the GIL released. Source that does not compile is an outcome, not an exception."""
     _api()
     _shortage.require(f"Cannot compile {filename}", nbytes=_WORKING_BYTES)
+    left = _shortage.address_space_left()
+    # A frozen program's executable is no interpreter.
+    if left is None or left >= _AMPLE_BYTES or not sys.executable or hasattr(sys, "frozen"):
+        return _run_here(text, filename, headers, options, expressions)
+    from rtcore._compiler import child
+
+    work = functools.partial(_run_here, text, filename, dict(headers), options, expressions)
+    return child.call(work, f"Cannot compile {filename}")
+
+
+def _run_here(
+    text: str, filename: str, headers: Mapping[str, str], options: Sequence[str], expressions: Sequence[str]
+) -> Output:
+    _api()
     longest = max(map(len, [text, *headers.values()]))
     stack_bytes = min(_LEAST_STACK_BYTES + longest * _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES)
     work = functools.partial(_compile, text, filename, headers, options, expressions)
