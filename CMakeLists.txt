@@ -78,4 +78,4 @@ target_compile_options(_cpu PRIVATE -Wall -Wextra)
 # What other packages build against. Of the .pxd files, only capi.pxd is promised.
 file(GLOB front_declarations CONFIGURE_DEPENDS src/*.pxd src/*.h)
 install(FILES ${front_declarations} DESTINATION rtcore)
-install(DIRECTORY src/include DESTINATION rtcore)
+install(DIRECTORY src/include/rtcore DESTINATION rtcore/include)

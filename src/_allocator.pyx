@@ -8,6 +8,7 @@ from rtcore._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._device cimport classes, to_index
 from rtcore._lifetime cimport Disposer, Hold, hold
 from rtcore._memory cimport Loan, allocate, allocate_ordered, describe_size, to_alignment, wait_for_parked
+from rtcore._postponing cimport hold_interrupts, postpone_interrupt, resume_interrupts
 from rtcore._timeline cimport Timeline
 from rtcore._waiting cimport Patience, begin_wait
 
@@ -82,13 +83,16 @@ cdef class ScriptedMemory(Loan):
         self.allocator = None
         stream = None if self.stream is None or self.stream.resource is None else self.stream
         self.stream = None
+        hold_interrupts()
         try:
             allocator.free(self.pointer, self.nbytes, stream)
-        except Exception as error:
-            warnings.warn(
-                f"{type(allocator).__name__}.free raised {error!r} for {describe_size(self.nbytes)}, which "
-                "may be leaked.", RuntimeWarning, stacklevel=1)
+        except BaseException as error:
+            if not postpone_interrupt(error):
+                warnings.warn(
+                    f"{type(allocator).__name__}.free raised {error!r} for {describe_size(self.nbytes)}, "
+                    "which may be leaked.", RuntimeWarning, stacklevel=1)
         finally:
+            resume_interrupts()
             allocator.unreturned -= self.retired
         return RT_OK
 

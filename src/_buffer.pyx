@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
+from cpython.object cimport PyObject, PyTypeObject, traverseproc, visitproc
 
 from rtcore._device cimport classes, new, read_small_int, to_index
 from rtcore._observing cimport intercept, intercepting
@@ -16,6 +17,7 @@ import numpy as np
 from rtcore._errors import ClosedError, Error
 
 cdef extern from "Python.h":
+    void PyObject_GC_Track(void* target)
     void PyObject_GC_UnTrack(void* target)
 
 cdef enum:
@@ -169,6 +171,8 @@ cdef class Buffer(Owner):
     cdef Buffer attach(self, Memory memory, uint64_t offset):
         self.own(memory)
         self.home, self.offset = memory.device, offset
+        if memory.in_cycles:
+            PyObject_GC_Track(<void*>self)
         return self
 
     cdef Buffer part(self, object shape, Element element, uint64_t offset):
@@ -356,8 +360,15 @@ cdef class Buffer(Owner):
         self.disown()
 
 
+cdef int traverse_buffer(PyObject* buffer, visitproc visit, void* argument) noexcept:
+    return visit(<PyObject*>(<Buffer>buffer).resource, argument)
+
+
+(<PyTypeObject*>Buffer).tp_traverse = <traverseproc>traverse_buffer
+
+
 cdef inline Buffer new_buffer():
-    """All that a buffer shows the cycle collector lives for good, so it is kept out of that one's passes."""
+    """It is kept out of the cycle collector's passes, unless it gets memory that can be in a cycle."""
     buffer = new(classes.buffer)
     PyObject_GC_UnTrack(<void*>buffer)
     return <Buffer>buffer

@@ -11,6 +11,7 @@ cdef class Callback:
     cdef tuple arguments
     cdef uint64_t calls_per_run
     cdef uint64_t calls_left
+    cdef bint runs_once    # it is in no graph
     cdef object runs       # (timeline, count) for each run that is queued
     cdef tuple latest      # the last that was queued
     cdef tuple run         # the one in progress, or the last

@@ -6,8 +6,10 @@ from libc.stdint cimport uint32_t
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK, rt_task
 from rtcore._buffer cimport Buffer
 from rtcore._device cimport DeviceCore, to_index
-from rtcore._lifetime cimport Keep, keep
+from rtcore._host_arrays cimport held_bytes, keep_arrays
+from rtcore._lifetime cimport Keep
 from rtcore._process cimport enter_callback, leave_callback, process
+from rtcore._timeline cimport MAX_PARKED_BYTES
 
 import threading
 from collections import deque
@@ -29,8 +31,6 @@ cdef extern from "<unistd.h>" nogil:
         bint returned
 
 cdef uint64_t MAX_PARALLELISM = 1 << 31
-# One large array, such as a table that every call gets, does not make each call wait for the one before.
-cdef object MAX_COUNTED_BYTES = 64 << 20
 
 
 @cython.final
@@ -63,7 +63,14 @@ cdef class Callback:
             (<Timeline>timeline).fail_call(error, count)
         finally:
             leave_callback()
+        if self.runs_once and self.arguments:
+            # The operation keeps these too, and can let go of them during a capture.
+            self.arguments = tuple([each for each in self.arguments if not is_host_array(each)])
         return 0
+
+
+cdef bint is_host_array(object value) noexcept:
+    return type(value) in (ndarray, bytes, bytearray, memoryview)
 
 
 cdef void run_call(void* callback) noexcept nogil:
@@ -82,12 +89,6 @@ cdef void run_index(void* callback, uint64_t index, uint32_t thread_id) noexcept
     guard.returned = True
 
 
-cdef uint64_t host_bytes(tuple arguments) except? 0:
-    arrays = [each for each in arguments if type(each) in (ndarray, bytes, bytearray)]
-    return sum(
-        [min(each.nbytes if type(each) is ndarray else len(each), MAX_COUNTED_BYTES) for each in arrays])
-
-
 cdef int queue_callback(Timeline timeline, object function, tuple arguments, uint64_t parallelism) except -1:
     """`parallelism` is zero for a plain call."""
     cdef DeviceCore device = timeline.device
@@ -95,12 +96,15 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     cdef Callback callback = Callback.__new__(Callback)
     if process.exiting and threading.current_thread() is threading.main_thread():
         raise ClosedError("The interpreter is exiting, and no longer runs stream callbacks.")
-    process.has_callbacks = True
+    if not device.traits & RT_HOST_DEVICE:
+        process.gil_hazards += 1  # for good, as a graph can run it again at any time
     callback.function, callback.arguments, callback.runs = function, arguments, deque()
     callback.calls_per_run, callback.run = max(parallelism, <uint64_t>1), (timeline, 0)
     buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
     # A buffer counts one byte: an allocation then waits for it, and weights do not stall later calls.
-    cdef Keep kept = keep(device, callback, host_bytes(arguments) + len(buffers))
+    arrays = [each for each in arguments if is_host_array(each)]
+    cdef Keep kept = keep_arrays(device, arrays, sum([held_bytes(each) for each in arrays]), callback)
+    kept.nbytes += len(buffers)
     try:
         timeline.enter()
         try:
@@ -111,6 +115,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
                 timeline.fence()
                 timeline.use(kept)
                 callback.expect_run(timeline)
+                callback.runs_once = True
             else:
                 timeline.capture.objects.append(callback)
             with nogil:
@@ -125,6 +130,8 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
         timeline.finish(status, "queue a call")
     finally:
         kept.drop()
+    if timeline.parked_bytes > MAX_PARKED_BYTES:  # its own fences keep the usual trigger from firing
+        timeline.checkpoint = 0
     return 0
 
 

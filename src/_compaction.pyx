@@ -10,10 +10,10 @@ from libc.stdint cimport UINT64_MAX, uint64_t
 from rtcore._arena cimport Bins, Block, Chunk
 from rtcore._backend cimport RT_OK
 from rtcore._device cimport DeviceCore
-from rtcore._lifetime cimport Hold, Progress, Use, hold
+from rtcore._lifetime cimport Hold, Progress, hold
 from rtcore._memory cimport Memory, align_up, allocate
 from rtcore._pool cimport Pool, PoolAllocator, Pooled
-from rtcore._process cimport process
+from rtcore._process cimport capture_is_open
 from rtcore._timeline cimport Timeline
 from rtcore._waiting cimport Patience, begin_wait, keep_waiting, nap, pthread_self
 
@@ -30,15 +30,6 @@ cdef enum:
 
 cdef bint can_move(Pooled piece) noexcept:
     return piece.movable and piece.owners and not (piece.retired or piece.locks or piece.anchors)
-
-
-cdef bint is_idle(Pooled piece) noexcept:
-    """Unlike `pending`, it forgets no use, as one may have an error to report."""
-    cdef Use use
-    for use in piece.earlier:
-        if (<Progress>use.progress).completed < use.count:
-            return False
-    return piece.progress is None or piece.progress.completed >= piece.count
 
 
 cdef list tenants(Chunk chunk):
@@ -99,7 +90,7 @@ cdef class Mover:
             while self.device.paused_by:  # by another pool's move
                 self.device.check_usable()
                 nap(&patience)
-            if is_idle(piece) and not piece.revealed:
+            if piece.is_idle() and not piece.revealed:
                 return can_move(piece)
         return False
 
@@ -125,7 +116,7 @@ cdef class Mover:
         cdef int status = RT_OK
         cdef uint64_t source = piece.pointer, size = piece.nbytes, last_count = piece.count, count
         cdef Progress last_user = piece.progress
-        if not is_idle(piece):
+        if not piece.is_idle():
             return False
         self.service.enter()
         count = self.service.current
@@ -303,7 +294,7 @@ cdef class Mover:
         cdef Pooled piece
         cdef uint64_t offset = 0
         # During a capture the old chunk would not really be freed.
-        if process.captures or pool.reserved - chunk.size + size > pool.limit:
+        if capture_is_open() or pool.reserved - chunk.size + size > pool.limit:
             return 0
         if not self.stage(size, alignment):
             return 0
@@ -364,7 +355,7 @@ cdef bint is_deserted(Pool pool, Chunk chunk) noexcept:
         if block.bins != &pool.idle:
             if block.tenant == NULL or (<Pooled>block.tenant).shelter is None:
                 return False
-            if not is_idle(<Pooled>block.tenant):
+            if not (<Pooled>block.tenant).is_idle():
                 return False
         block = block.after
     return True

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from rtcore._backend cimport rt_backend, rt_device_info
 
@@ -39,6 +39,9 @@ cdef class DeviceCore:
     cdef str label
     cdef uint64_t traits
     cdef int wait_schedule
+    cdef const int64_t* gil_hazards  # the process's count, or zero for a device with no driver
+    cdef bint notifies  # its backend has `event_notify`
+    cdef object poller
     cdef object fault
     # Kept here for _lifetime, which gives them their meaning.
     cdef set timelines
@@ -54,3 +57,9 @@ cdef class DeviceCore:
     cdef object error(self, int status, str doing)
     cdef int check(self, int status, str doing) except -1
     cdef int check_usable(self) except -1
+    cdef int flush_output(self, bint foreign_work) except -1
+
+
+cdef extern from "backend_call.h":
+    # Calls `slot(device.native, ...)`. Other threads may run meanwhile, so own what the call names.
+    int call_backend "rt_call_backend"(DeviceCore device, ...) except? -1

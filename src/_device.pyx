@@ -9,8 +9,8 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
 from rtcore._backend cimport (
-    RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_FAULT_ENDS_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_SCHEDULE_MASK,
-    rt_failure, rt_status_is_fatal,
+    RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_FAULT_ENDS_DEVICE, RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK,
+    RT_SCHEDULE_MASK, rt_failure, rt_status_is_fatal,
 )
 from rtcore._process cimport check_caller, note_backend_started, process
 
@@ -27,6 +27,7 @@ cdef extern from *:
 
 # Errors of closed streams that are kept for the device's next synchronize.
 cdef int MAX_ORPHANS = 16
+cdef int64_t NO_HAZARDS = 0
 
 
 @cython.final
@@ -105,7 +106,8 @@ cdef class Backend:
     cdef object error(self, int status, str label, str doing):
         cdef rt_failure failure
         memset(&failure, 0, sizeof(failure))
-        self.table.explain(status, &failure)
+        with nogil:
+            self.table.explain(status, &failure)
         return classes.translate(
             code=status,
             name=failure.name.decode("utf-8", "replace"),
@@ -120,6 +122,9 @@ cdef class Backend:
 cdef class DeviceCore:
     """What every layer needs of a device. Devices are never closed."""
 
+    def __cinit__(self):
+        self.gil_hazards = &NO_HAZARDS
+
     cdef int open(self, Backend backend, int index) except -1:
         cdef int status
         cdef uint32_t flags = 0
@@ -127,6 +132,9 @@ cdef class DeviceCore:
         self.backend, self.kind, self.index = backend, backend.kind, index
         self.label = f"{backend.kind}:{index}"
         self.traits = backend.table.traits
+        self.notifies = <void*>backend.table.event_notify != <void*>unsupported
+        if not self.traits & RT_HOST_DEVICE:
+            self.gil_hazards = &process.gil_hazards
         self.timelines = set()
         self.orphans = deque(maxlen=MAX_ORPHANS)
         with nogil:
@@ -144,6 +152,8 @@ cdef class DeviceCore:
         error = self.backend.error(status, self.label, doing)
         if self.traits & RT_FAULT_ENDS_DEVICE and rt_status_is_fatal(status) and self.fault is None:
             self.fault = copy.copy(error)
+            if self.table != NULL:  # what the kernel printed may explain its crash
+                call_backend(self, self.table.device_flush, True)
         return error
 
     cdef int check(self, int status, str doing) except -1:
@@ -159,3 +169,8 @@ cdef class DeviceCore:
         if self.table == NULL:
             raise TypeError("devices come from rt.device()")
         return 0
+
+    cdef int flush_output(self, bint foreign_work) except -1:
+        """Ends a wait: shows what the finished kernels printed, which a query does not."""
+        cdef int status = call_backend(self, self.table.device_flush, foreign_work)
+        return 0 if status == RT_NOT_SUPPORTED else self.check(status, "finish queued work")

@@ -1,4 +1,5 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
+from libcpp.vector cimport vector
 
 from rtcore._device cimport DeviceCore
 from rtcore._lifetime cimport Owner, Resource
@@ -9,6 +10,17 @@ from rtcore._waiting cimport Patience, Turn
 cdef class NativeEvent(Resource):
     cdef void* native
     cdef Turn turn  # keeps what the front knows of its capture in step with the backend
+    cdef uint32_t flags
+    cdef void* polled  # the PolledRecord of `native`, if a task awaits it
+    cdef vector[void*] spares
+
+    cdef int query(self) except -1
+    cdef int elapsed_until(self, NativeEvent end, double* milliseconds) except -1
+    cdef int switch_to_spare(self) except -1
+
+
+cdef class PolledRecord(Owner):
+    cdef void* native
 
 
 cdef class Event(Owner):
@@ -32,5 +44,6 @@ cdef class Event(Owner):
 
 
 cdef Event create_event(DeviceCore device, bint timing, bint blocking)
+cdef PolledRecord poll_record(Event event)
 cdef int record(Timeline timeline, Event event) except -1
 cdef int wait_for_event(Timeline timeline, Event event) except -1

@@ -3,11 +3,13 @@
 cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
 
-from rtcore._backend cimport RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal
-from rtcore._device cimport classes, new
+from rtcore._backend cimport (
+    RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal, rt_stream_options,
+)
+from rtcore._device cimport call_backend, classes, new
 from rtcore._lifetime cimport drop
 from rtcore._observing cimport intercept, intercepting
-from rtcore._process cimport in_callback, process
+from rtcore._process cimport capture_is_open, in_callback, process
 from rtcore._timeline cimport enter, finish
 from rtcore._waiting cimport begin_wait, give_turn, keep_waiting, poll, take_turn
 
@@ -19,13 +21,96 @@ cdef class NativeEvent(Resource):
 
     cdef int dispose(self) except -1:
         # Destroying an event never waits, and timers come and go too often to wake a thread for each.
-        if process.captures or in_callback():
+        if capture_is_open() or in_callback():
             return Resource.dispose(self)
         self.release_now()
         return 0
 
     cdef int release(self) except -1:
-        return self.device.table.event_destroy(self.device.native, self.native)
+        cdef int status = RT_OK
+        for native in self.spares:
+            status = call_backend(self.device, self.device.table.event_destroy, native) or status
+        return call_backend(self.device, self.device.table.event_destroy, self.native) or status
+
+    cdef int query(self) except -1:
+        self.owners += 1
+        try:
+            return call_backend(self.device, self.device.table.event_query, self.native, 0)
+        finally:
+            drop(self)
+
+    cdef int elapsed_until(self, NativeEvent end, double* milliseconds) except -1:
+        self.owners += 1
+        end.owners += 1
+        try:
+            return call_backend(
+                self.device, self.device.table.event_elapsed, self.native, end.native, milliseconds)
+        finally:
+            drop(self)
+            drop(end)
+
+    cdef int switch_to_spare(self) except -1:
+        """Leaves the backend's event to those who poll it, and returns the status of getting another."""
+        cdef void* fresh = NULL
+        cdef int status = RT_OK
+        if self.spares.empty():
+            status = call_backend(self.device, self.device.table.event_create, self.flags, &fresh)
+        else:
+            fresh = self.spares.back()
+            self.spares.pop_back()
+        if status == RT_OK and self.polled == NULL:  # the task woke meanwhile
+            self.spares.push_back(fresh)
+        elif status == RT_OK:
+            self.native, self.polled = fresh, NULL
+        return status
+
+
+@cython.final
+@cython.no_gc
+cdef class PolledRecord(Owner):
+    """One record of an event, which rtcore's later records leave alone while this lives."""
+
+    def __dealloc__(self):
+        if self.resource is None:
+            return
+        if (<NativeEvent>self.resource).polled == <void*>self:
+            (<NativeEvent>self.resource).polled = NULL
+        elif (<NativeEvent>self.resource).native != self.native:
+            (<NativeEvent>self.resource).spares.push_back(self.native)
+
+
+cdef PolledRecord poll_record(Event event):
+    """The event's latest record, for a thread to query. The caller has the event's turn."""
+    cdef NativeEvent handle = event.open()
+    if handle.polled != NULL and not event.exposed:
+        return <PolledRecord>handle.polled
+    cdef PolledRecord polled = PolledRecord.__new__(PolledRecord)
+    if event.exposed:
+        event = copy_record(handle)
+        handle = event.open()
+    polled.own(handle)
+    polled.native, handle.polled = handle.native, <void*>polled
+    return polled
+
+
+cdef Event copy_record(NativeEvent handle):
+    """Another library may record the event again at any time, and only a stream's wait fixes the record."""
+    cdef DeviceCore device = handle.device
+    cdef Event copy = create_event(device, False, False)
+    cdef void* native = (<NativeEvent>copy.resource).native
+    cdef void* stream = NULL
+    cdef rt_stream_options options = rt_stream_options(0, False, NULL)
+    cdef int status
+    with nogil:
+        status = device.table.stream_create(device.native, &options, &stream)
+        if status == RT_OK:
+            status = (
+                device.table.stream_wait(device.native, stream, handle.native)
+                or device.table.event_record(device.native, stream, native)
+            )
+            status = device.table.stream_destroy(device.native, stream) or status
+    device.check(status, "await an event")
+    return copy
 
 
 cdef Event create_event(DeviceCore device, bint timing, bint blocking):
@@ -33,8 +118,8 @@ cdef Event create_event(DeviceCore device, bint timing, bint blocking):
     cdef NativeEvent handle = NativeEvent.__new__(NativeEvent)
     cdef uint32_t flags = (RT_EVENT_TIMING if timing else 0) | (RT_EVENT_BLOCKING if blocking else 0)
     device.check_usable()
-    device.check(device.table.event_create(device.native, flags, &handle.native), "create an event")
-    handle.device, handle.turn = device, Turn.__new__(Turn)
+    device.check(call_backend(device, device.table.event_create, flags, &handle.native), "create an event")
+    handle.device, handle.turn, handle.flags = device, Turn.__new__(Turn), flags
     event.own(handle)
     event.device, event.timing, event.blocking = device, timing, blocking
     return event
@@ -54,15 +139,15 @@ cdef int record(Timeline timeline, Event event) except -1:
         enter(timeline)
         try:
             take_turn(handle.turn)
-            # Set first, so that no other thread queries an event that is being captured.
-            if event.capture is not timeline.capture:
-                event.capture = timeline.capture
-            if event.recorded_on is not timeline:
-                event.recorded_on = timeline
-            event.recorded_count = timeline.current
             try:
-                with nogil:
-                    status = handle.device.table.event_record(device, timeline.native, handle.native)
+                if handle.polled != NULL and not event.exposed:
+                    status = handle.switch_to_spare()
+                if status == RT_OK:
+                    # Set first, so that no other thread queries an event that is being captured.
+                    event.capture, event.recorded_on = timeline.capture, timeline
+                    event.recorded_count = timeline.current
+                    with nogil:
+                        status = handle.device.table.event_record(device, timeline.native, handle.native)
             finally:
                 give_turn(handle.turn)
         except BaseException:
@@ -124,11 +209,12 @@ cdef bint check_wait(Timeline timeline, Event event) except -1:
             f"A stream of {timeline.device.label} cannot join a capture on another kind of device.")
     if timeline.capture is None:
         timeline.fence()  # none can be recorded until the capture ends
+        timeline.wait_for_readers()
         if capture.ended:
             raise CaptureError("The event's capture has ended, so no stream can join it.")
         timeline.withdraw()
         if capture.foreign:
-            timeline.exposed = True
+            timeline.expose()
         else:
             capture.enrol(timeline)
     elif timeline.capture is not capture and not (capture.foreign or timeline.capture.foreign):
@@ -164,7 +250,7 @@ cdef class Event(Owner):
         cdef NativeEvent handle = self.open()
         handle.device.check_usable()
         self.check_uncaptured()
-        cdef int status = handle.device.table.event_query(handle.device.native, handle.native, 0)
+        cdef int status = handle.query()
         if status != RT_OK and status != RT_NOT_READY:
             self.fail(status, "finish queued work")
         return status == RT_OK
@@ -187,7 +273,8 @@ cdef class Event(Owner):
                 self.fail(status, "finish queued work")
         finally:
             handle.drop()
-        return 0
+        cdef Timeline timeline = self.recorded_on
+        return device.flush_output(self.exposed or (timeline is not None and timeline.exposed))
 
     @property
     def handle(self) -> int:
@@ -237,10 +324,13 @@ cdef class Event(Owner):
                 check_timed(self, <Event>end)
             if process.unusual or (<DeviceCore>self.device).fault is not None:
                 (<DeviceCore>self.device).check_usable()
-            status = (<DeviceCore>self.device).table.event_elapsed(
-                (<DeviceCore>self.device).native, (<NativeEvent>self.resource).native,
-                (<NativeEvent>(<Event>end).resource).native, &milliseconds,
-            )
+            if (<DeviceCore>self.device).gil_hazards[0]:
+                status = self.open().elapsed_until((<Event>end).open(), &milliseconds)
+            else:
+                status = (<DeviceCore>self.device).table.event_elapsed(
+                    (<DeviceCore>self.device).native, (<NativeEvent>self.resource).native,
+                    (<NativeEvent>(<Event>end).resource).native, &milliseconds,
+                )
             if status == RT_OK:
                 return milliseconds
             if status != RT_NOT_READY:

@@ -1,22 +1,27 @@
 """Other libraries' memory as buffers, and the order between their streams and rtcore's."""
 
 cimport cython
+from cpython.object cimport PyObject, PyTypeObject, traverseproc, visitproc
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uintptr_t
 
 from rtcore._backend cimport (
     RT_HOST_DEVICE, RT_NOT_FOUND, RT_NOT_SUPPORTED, RT_OK, rt_pointer_info, rt_stream_options,
 )
 from rtcore._buffer cimport plan_buffer
-from rtcore._device cimport to_index
+from rtcore._device cimport call_backend, to_index
 from rtcore._event cimport Event, NativeEvent, create_event
-from rtcore._lifetime cimport Owner, hold
+from rtcore._host_arrays cimport held_bytes, is_plain, root_of
+from rtcore._lifetime cimport Owner, hold, release_reference
 from rtcore._memory cimport Loan, Memory
-from rtcore._process cimport in_callback
+from rtcore._postponing cimport postpone_interrupt
+from rtcore._process cimport capture_is_open, in_callback
 from rtcore._rt cimport Stream
 from rtcore._timeline cimport Fence, Timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
 
 import weakref
+from functools import partial
 
 from rtcore._errors import CaptureError, ClosedError, Error
 
@@ -24,13 +29,14 @@ cdef enum:
     MAX_HANDOVER_STREAMS = 8
     LOWEST_HANDLE = 4096
 
-cdef object seen_owners = weakref.WeakValueDictionary()  # by id, as arrays do not hash
+cdef dict seen_owners = {}  # weak references by id, as arrays do not hash
 
 
 @cython.final
-@cython.no_gc
+@cython.no_gc_clear
 cdef class Foreign(Loan):
     cdef object owner
+    cdef bint plain  # letting go of the owner runs no code that might break a capture
     cdef void* producer  # the stream of an argument's array interface
 
     cdef int retire(self) except -1:
@@ -42,13 +48,32 @@ cdef class Foreign(Loan):
                 hand_over(self, producer)
         except Error:
             pass  # a fault, or a capture that began meanwhile: the streams' users are told of either
+        except BaseException as error:
+            if not postpone_interrupt(error):
+                raise
         finally:
             Loan.retire(self)
         return 0
 
+    cdef int dispose(self) except -1:
+        return self.release() if self.plain else Loan.dispose(self)
+
     cdef int release(self) except -1:
+        cdef PyObject* owner = <PyObject*>self.owner
+        Py_INCREF(self.owner)
         self.owner = None
+        release_reference(owner)
         return RT_OK
+
+
+cdef int traverse_foreign(PyObject* memory, visitproc visit, void* argument) noexcept:
+    """An owner may store its own buffer. The collector sees that cycle only when the memory can go."""
+    if not (<Foreign>memory).is_idle() or capture_is_open() or in_callback():
+        return 0
+    return visit(<PyObject*>(<Foreign>memory).owner, argument)
+
+
+(<PyTypeObject*>Foreign).tp_traverse = <traverseproc>traverse_foreign
 
 
 cdef Buffer borrow(
@@ -63,7 +88,7 @@ cdef Buffer borrow(
         raise ValueError(f"{pointer:#x} is not aligned for {buffer.element.dtype}")
     memory.device, memory.pointer, memory.owner = device, pointer, owner
     memory.pinned, memory.on_host = pinned, pinned or device.traits & RT_HOST_DEVICE
-    memory.nbytes = 0 if owner is None else buffer.size
+    memory.nbytes, memory.in_cycles = 0 if owner is None else buffer.size, owner is not None
     buffer.frozen = readonly
     return buffer.attach(memory, 0)
 
@@ -72,13 +97,24 @@ def discount_if_seen(Buffer buffer not None, owner) -> None:
     """Weights that are passed to every launch must not count towards a stream's bound each time."""
     if type(buffer.resource) is not Foreign:
         return
-    if seen_owners.get(id(owner)) is owner:
+    (<Foreign>buffer.resource).plain = is_plain(owner)
+    root = root_of(owner)
+    if is_seen(owner):
         buffer.resource.nbytes = 0
-    else:
-        try:
-            seen_owners[id(owner)] = owner
-        except TypeError:
-            pass  # it has no weak references, so it counts each time
+    elif root is not owner and not is_seen(root):
+        buffer.resource.nbytes = max(buffer.resource.nbytes, held_bytes(root))
+
+
+cdef bint is_seen(object owner) except -1:
+    """Whether this has been asked about it before."""
+    if id(owner) in seen_owners:
+        return True
+    try:
+        # The callback runs no Python code, in which Ctrl-C would be lost.
+        seen_owners[id(owner)] = weakref.ref(owner, partial(seen_owners.pop, id(owner)))
+    except TypeError:
+        pass  # it has no weak references, so it counts each time
+    return False
 
 
 cdef uint64_t to_address(object value, str what) except? 0:
@@ -93,7 +129,9 @@ def locate(DeviceCore device not None, ptr):
     cdef rt_pointer_info info = rt_pointer_info(0, False)
     cdef uint64_t pointer = to_address(ptr, "ptr")
     device.check_usable()
-    cdef int status = device.table.pointer_inspect(device.native, pointer, &info) if pointer else RT_NOT_FOUND
+    if not pointer:
+        return None
+    cdef int status = call_backend(device, device.table.pointer_inspect, pointer, &info)
     if status == RT_NOT_FOUND or status == RT_NOT_SUPPORTED:
         return None
     device.check(status, "look up an address")
@@ -150,7 +188,7 @@ def check_stream(handle) -> None:
 cdef bint is_capturing(DeviceCore device, void* stream) except -1:
     cdef int active = False
     cdef uint64_t id
-    cdef int status = device.table.capture_find(device.native, stream, &active, &id)
+    cdef int status = call_backend(device, device.table.capture_find, stream, &active, &id)
     device.check(status, "ask whether a stream is capturing")
     return active
 
@@ -196,8 +234,9 @@ cdef Timeline handover_timeline(DeviceCore device):
         device.handover = []
     cdef list timelines = device.handover
     for timeline in timelines:
-        if not timeline.turn.holder and device.table.stream_query(device.native, timeline.native, 0) == RT_OK:
-            return timeline
+        if not timeline.turn.holder:
+            if call_backend(device, device.table.stream_query, timeline.native, 0) == RT_OK:
+                return timeline
     if len(timelines) < MAX_HANDOVER_STREAMS:
         timeline = open_timeline(device, &options, None)
         timeline.owners += 1  # for good: it must outlive every array that names it

@@ -21,10 +21,10 @@ cdef extern from * nogil:
     #include <condition_variable>
     #include <memory>
     #include <mutex>
-    #include <thread>
+
+    #include "yielding.h"
 
     struct rt_gate {
-        using Clock = std::chrono::steady_clock;
         using Seconds = std::chrono::duration<double>;
 
         double timeout = 0;
@@ -42,8 +42,8 @@ cdef extern from * nogil:
 
         bool await(const std::atomic<bool>& flag, double seconds) {
             // A thread that has slept may wake on another core, with other caches.
-            const auto start = Clock::now();
-            while (!flag && Clock::now() - start < std::chrono::microseconds(100)) std::this_thread::yield();
+            const uint64_t stop = rtcore::now_ns() + 100000;
+            for (uint64_t now; !flag && (now = rtcore::now_ns()) < stop && rtcore::try_yield(now);) {}
             if (flag) return true;
             std::unique_lock<std::mutex> lock(mutex);
             return changed.wait_for(lock, Seconds(seconds), [&] { return flag.load(); });

@@ -8,11 +8,11 @@ from rtcore._backend cimport (
     rt_status_is_fatal,
 )
 from rtcore._callback cimport Callback
-from rtcore._device cimport DeviceCore, classes, new, to_index
+from rtcore._device cimport DeviceCore, call_backend, classes, new, to_index
 from rtcore._kernel cimport LoadedModule
 from rtcore._lifetime cimport Hold, Keep, captures_ended, drop, hold, keep, keep_until_called, stop_keeping
 from rtcore._observing cimport intercept, intercepting
-from rtcore._process cimport check_caller, in_callback, process
+from rtcore._process cimport capture_is_open, check_caller, in_callback, process
 from rtcore._temporaries cimport GraphArena, Temporaries
 from rtcore._timeline cimport Fence, enter, finish, use
 from rtcore._waiting cimport Patience, begin_wait, give_turn, nap, pthread_self
@@ -50,7 +50,7 @@ cdef class GraphHandle(Resource):
 
     cdef int dispose(self) except -1:
         # Destroying a graph waits for no work, so it is not worth waking a thread.
-        if process.captures or in_callback():
+        if capture_is_open() or in_callback():
             return Resource.dispose(self)
         self.release_now()
         return 0
@@ -134,13 +134,15 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object t
             raise CaptureError("The stream is capturing already. End that capture first.")
         timeline.fence()  # none can be recorded until the capture ends
         begin_wait(&patience, None)
+        timeline.wait_for_readers()
         while device.synchronizing:  # that wait would invalidate the capture
             nap(&patience)
+            timeline.wait_for_readers()
         if arena is not None:
             arena.serve(capture, timeline)
             capture.temporaries = arena
-        recording.graph._journal = _journal.begin(capture)
         capture.enrol(timeline)
+        recording.graph._journal = _journal.begin(capture)
         process.captures += 1
         status = -1
         try:
@@ -319,7 +321,7 @@ cdef class Graph(Owner):
         found = ([], [])
         cdef rt_graph_visitor visitor = rt_graph_visitor(<void*>found, add_node, add_edge)
         handle.device.check(
-            handle.device.table.graph_visit(handle.device.native, handle.native, &visitor),
+            call_backend(handle.device, handle.device.table.graph_visit, handle.native, &visitor),
             "list a graph's nodes",
         )
         return found

@@ -193,14 +193,12 @@ def has_passed(Event event not None):
     cdef NativeEvent handle = event.open()
     if handle.device.fault is not None or process.exiting:
         return None
-    cdef int status = handle.device.table.event_query(handle.device.native, handle.native, 0)
+    cdef int status = handle.query()
     return status == RT_OK if status == RT_OK or status == RT_NOT_READY else None
 
 
 def milliseconds_between(Event start not None, Event end not None):
     """None if the device cannot say."""
     cdef double milliseconds = 0
-    cdef NativeEvent first = start.open(), last = end.open()
-    cdef int status = first.device.table.event_elapsed(
-        first.device.native, first.native, last.native, &milliseconds)
+    cdef int status = start.open().elapsed_until(end.open(), &milliseconds)
     return milliseconds if status == RT_OK else None

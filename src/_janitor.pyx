@@ -1,16 +1,50 @@
-"""rtcore's own threads. Each sleeps until it is rung for, and then does one chore."""
+"""rtcore's own threads. Each sleeps until it is rung for, and then does one chore.
+
+A signal handler can raise or re-enter anywhere inside `Thread.start` and `Thread.join`. So a short-lived
+thread, which runs no handlers, does the first, and a flag replaces the second.
+"""
 
 cimport cython
 
-from rtcore._process cimport now_ns, process, sleep_ns
-from rtcore._waiting cimport sem_init, sem_post, sem_wait
+from rtcore._process cimport process, sleep_ns
+from rtcore._waiting cimport (
+    begin_wait, expired, nap_until_deadline, sem_destroy, sem_init, sem_post, sem_wait,
+)
 
+import _thread
 import threading
+
+from rtcore import _poller
 
 # A thread that is still inside the driver after this long is left behind at exit.
 cdef double EXIT_GRACE_SECONDS = 1.0
 
-cdef list started = []
+cdef set started = set()
+cdef object this_thread = threading.local()
+
+
+@cython.final
+@cython.no_gc
+cdef class PostOnExit:
+    """Posts when the thread that got it lets go, even if that thread never ran its function."""
+
+    cdef sem_t* semaphore
+
+    def __dealloc__(self):
+        if self.semaphore != NULL:
+            sem_post(self.semaphore)
+
+
+@cython.final
+@cython.no_gc
+cdef class MarkOnExit:
+    """Dies with its thread's state, when `threading` no longer lists the thread."""
+
+    cdef Janitor janitor
+
+    def __dealloc__(self):
+        if self.janitor is not None:
+            self.janitor.running = False
 
 
 @cython.final
@@ -20,15 +54,34 @@ cdef class Janitor:
         self.name, self.chore, self.delay_ns = name, chore, delay_ns
 
     cdef int start(self) except -1:
-        if self.thread is None and not process.exiting:
-            self.thread = threading.Thread(target=self._serve, name=self.name, daemon=True)
-            try:
-                self.thread.start()
-            except RuntimeError:
-                self.thread = None
-                raise
-            started.append(self)
+        cdef sem_t finished
+        cdef PostOnExit poster
+        if self.started or process.exiting:
+            return 0
+        poster = PostOnExit.__new__(PostOnExit)
+        self.failure = MemoryError(f"there is no memory for the thread {self.name}")
+        _thread.start_new_thread(self._start, (poster,))
+        sem_init(&finished, 0, 0)
+        self.started, poster.semaphore = True, &finished
+        poster = None
+        with nogil:
+            while sem_wait(&finished):
+                pass
+        sem_destroy(&finished)
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            self.started = self.running = False
+            raise failure
+        started.add(self)
         return 0
+
+    def _start(self, PostOnExit poster):
+        self.running = True
+        try:
+            threading.Thread(target=self._serve, name=self.name, daemon=True).start()
+            self.failure = None
+        except Exception as error:
+            self.failure = error.with_traceback(None)
 
     cdef void ring(self) noexcept:
         if not self.rung:
@@ -39,7 +92,15 @@ cdef class Janitor:
         self.stopped = True
         sem_post(&self.bell)
 
+    cdef int join(self, Patience* patience) except -1:
+        """Waits for a stopped thread to end, or until time is up."""
+        while self.running and not expired(patience):
+            nap_until_deadline(patience)
+        return 0
+
     def _serve(self):
+        cdef MarkOnExit mark = MarkOnExit.__new__(MarkOnExit)
+        mark.janitor, this_thread.mark = self, mark
         while True:
             with nogil:
                 sem_wait(&self.bell)
@@ -49,18 +110,24 @@ cdef class Janitor:
             if process.exiting:
                 return
             if self.stopped:
-                started.remove(self)
+                started.discard(self)
                 self.chore = None
                 return
-            self.chore()
+            process.gil_hazards += 1
+            try:
+                self.chore()
+            finally:
+                process.gil_hazards -= 1
 
 
 def stop_all() -> None:
     """Called at exit, once `process.exiting` is set."""
     cdef Janitor janitor
-    cdef double deadline = now_ns() / 1e9 + EXIT_GRACE_SECONDS
+    cdef Patience patience
+    begin_wait(&patience, EXIT_GRACE_SECONDS)
     running = tuple(started)
     for janitor in running:
         sem_post(&janitor.bell)
     for janitor in running:
-        janitor.thread.join(max(0.0, deadline - now_ns() / 1e9))
+        janitor.join(&patience)
+    _poller.stop_all()

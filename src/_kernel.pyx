@@ -10,7 +10,8 @@ from libc.string cimport memcpy
 from rtcore._arguments cimport FLOAT32, INTEGER, POINTER, UNTYPED, Parameter, plan_parameters
 from rtcore._backend cimport RT_HOST_DEVICE, RT_NOT_FOUND, RT_OK, RT_TEXT_SIZE, rt_launch
 from rtcore._buffer cimport Buffer, is_foreign_array, plan_buffer
-from rtcore._device cimport classes, new, read_small_int, to_index
+from rtcore._device cimport call_backend, classes, new, read_small_int, to_index
+from rtcore._lifetime cimport hold
 from rtcore._timeline cimport enter, finish, use
 
 from rtcore._errors import ClosedError
@@ -88,8 +89,9 @@ cdef class Module(Owner):
         cdef DeviceCore device = loaded.device
         device.check_usable()
         symbols = []
+        _claim = hold(loaded, None)
         device.check(
-            device.table.module_symbols(device.native, loaded.native, <void*>symbols, add_symbol),
+            call_backend(device, device.table.module_symbols, loaded.native, <void*>symbols, add_symbol),
             "list a module's kernels",
         )
         return symbols
@@ -111,7 +113,8 @@ cdef class Module(Owner):
         if signature is None:
             signature = []
             while True:
-                status = device.table.function_parameter(device.native, kernel.native, len(signature), &size)
+                status = call_backend(
+                    device, device.table.function_parameter, kernel.native, len(signature), &size)
                 if status == RT_NOT_FOUND:
                     break
                 device.check(status, f"read the parameters of kernel {name!r}")
@@ -160,8 +163,9 @@ cdef class Kernel(Owner):
         if shared > self.info.max_dynamic_shared_bytes:
             self.check_open()
             device.check_usable()
+            _claim = hold(self.resource, None)
             device.check(
-                device.table.function_allow_shared(device.native, self.native, most),
+                call_backend(device, device.table.function_allow_shared, self.native, most),
                 "allow more shared memory",
             )
             self.info.max_dynamic_shared_bytes = most
@@ -200,9 +204,12 @@ cdef class Kernel(Owner):
             most = min(limit, most)
         self.check_open()
         self.home.check_usable()
+        _claim = hold(self.resource, None)
         self.home.check(
-            self.home.table.function_block_size(
-                self.home.native, self.native, shared_bytes, most, &block, &min_grid),
+            call_backend(
+                self.home, self.home.table.function_block_size, self.native, shared_bytes, most, &block,
+                &min_grid,
+            ),
             "suggest a block size",
         )
         return block, min_grid

@@ -27,9 +27,12 @@ cdef class Resource:
     cdef Progress progress
     cdef uint64_t count
     cdef vector[Use] earlier
-    cdef list replayers  # executables whose launches are uses of this too
+    cdef size_t prune_at  # past a few streams, `earlier` may repeat one until it has grown to this
+    cdef dict replayers  # executables whose launches are uses of this too, by the address of their hold
 
     cdef void note(self, Progress progress, uint64_t count) noexcept
+    cdef void prune(self) noexcept
+    cdef bint is_idle(self) noexcept
     cdef bint pending(self) noexcept
     cdef bint pending_on_one_stream(self) noexcept
     cdef list uses(self)
@@ -51,10 +54,12 @@ cdef class Progress(Resource):
     cdef priority_queue[pair[uint64_t, uintptr_t]] parked
     cdef uint64_t parked_bytes
     cdef uint64_t unfenced_bytes
+    cdef size_t place         # scratch for `Resource.prune`
 
     cdef int park(self, Resource resource, uint64_t count) except -1
     cdef int collect(self) except -1
     cdef int tend(self) except -1
+    cdef int look_for_capture(self) except -1
 
 
 cdef class Owner:
@@ -73,7 +78,6 @@ cdef class Hold(Anchor):
     cdef Resource replayer
 
 
-@cython.final
 cdef class Keep(Resource):
     cdef object payload
 
@@ -95,6 +99,9 @@ cdef Hold hold(Resource resource, Resource replayer)
 cdef Keep keep(DeviceCore device, object payload, uint64_t nbytes)
 cdef int start_threads(DeviceCore device) except -1
 cdef void captures_ended() noexcept
+cdef int watch_for_captures(Progress stream, bint wanted) except -1
+cdef int note_foreign_capture(Progress stream, bint active) except -1
+cdef void release_reference(PyObject* value) noexcept
 cdef void* keep_until_called(object payload) except NULL
 cdef void stop_keeping(void* ticket) noexcept nogil
 cdef void stop_keeping_now(void* ticket) noexcept

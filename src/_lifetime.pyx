@@ -9,22 +9,48 @@ cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
 from rtcore._backend cimport RT_DEINITIALIZED, RT_OK, RT_RELEASES_ARE_SAFE, rt_status_is_fatal
+from rtcore._device cimport call_backend
 from rtcore._handoff cimport rt_hand_in, rt_link, rt_take_all
-from rtcore._process cimport now_ns, process
-from rtcore._waiting cimport expired, nap, sem_post
+from rtcore._process cimport capture_is_open, now_ns, process
+from rtcore._waiting cimport expired, nap_until_deadline, sem_post
 
 import warnings
 from collections import deque
 
 from rtcore._errors import Error
 
+cdef extern from *:
+    """
+    // A chain of objects that each free the next would overflow the stack, so deep ones wait their turn.
+    static void rt_release_reference(PyObject* value) {
+        static thread_local int depth = 0;
+        static thread_local std::vector<PyObject*> waiting;
+        if (depth >= 16) return waiting.push_back(value);
+        ++depth;
+        Py_XDECREF(value);
+        while (depth == 1 && !waiting.empty()) {
+            value = waiting.back();
+            waiting.pop_back();
+            Py_XDECREF(value);
+        }
+        --depth;
+    }
+    """
+    void rt_release_reference(PyObject* value)
+
 cdef enum:
+    # Up to this many earlier uses are searched each time that the stream changes.
+    FEW_USES = 8
+    # While the disposer works, it asks this often whether another library has begun a capture.
+    CAPTURE_CHECK_NS = 1_000_000
     # Parking this much makes the stream's next operation record a fence.
     FENCE_BYTES = 16 << 20
     # Each of the reaper's passes takes the GIL from the user's threads, so they are rare.
     REAPER_DELAY_NS = 20_000_000
 
 cdef set watched = set()
+cdef set capturable = set()  # streams that other libraries know
+cdef set captured = set()    # those of them that were capturing when last asked
 cdef rt_link* returned_tickets = NULL
 cdef list devices = []
 cdef Py_ssize_t devices_adopted = 0
@@ -46,6 +72,10 @@ cdef class Resource:
         if self.progress is progress:
             self.count = max(self.count, count)
             return
+        if self.earlier.size() > FEW_USES:
+            if self.earlier.size() >= self.prune_at:
+                self.prune()
+            index = self.earlier.size()
         while index < self.earlier.size():
             use = self.earlier[index]
             other = <Progress>use.progress
@@ -61,6 +91,32 @@ cdef class Resource:
             Py_INCREF(self.progress)
             self.earlier.push_back(Use(<PyObject*>self.progress, self.count))
         self.progress, self.count = progress, count
+
+    cdef void prune(self) noexcept:
+        """Keeps only the last use on each stream, and none that is finished."""
+        cdef size_t index, place, kept = 0
+        cdef Use use
+        for index in range(self.earlier.size()):
+            use = self.earlier[index]
+            place = (<Progress>use.progress).place
+            if place < kept and self.earlier[place].progress == use.progress:
+                self.earlier[place].count = max(self.earlier[place].count, use.count)
+                Py_XDECREF(use.progress)
+            elif (<Progress>use.progress).completed < use.count or (<Progress>use.progress).troubled:
+                self.earlier[kept], (<Progress>use.progress).place = use, kept
+                kept += 1
+            else:
+                Py_XDECREF(use.progress)
+        self.earlier.resize(kept)
+        self.prune_at = 4 * kept
+
+    cdef bint is_idle(self) noexcept:
+        """Unlike `pending`, it forgets no use, as one may have an error to report."""
+        cdef Use use
+        for use in self.earlier:
+            if (<Progress>use.progress).completed < use.count:
+                return False
+        return self.progress is None or self.progress.completed >= self.count
 
     cdef bint pending(self) noexcept:
         """Whether work may still use it; if so, `progress` and `count` are such a use. Forgets the others."""
@@ -85,6 +141,8 @@ cdef class Resource:
     cdef list uses(self):
         """Every (stream, count) that may have touched it, through graphs too."""
         cdef Use use
+        if self.earlier.size() > FEW_USES:
+            self.prune()
         cdef vector[Use] earlier = self.earlier
         found = []
         for use in earlier:
@@ -95,7 +153,7 @@ cdef class Resource:
         if self.progress is not None:
             found.append((self.progress, self.count))
         if self.replayers:
-            for replayer in tuple(self.replayers):
+            for replayer in tuple(self.replayers.values()):
                 found += (<Resource>replayer).uses()
         return found
 
@@ -189,6 +247,10 @@ cdef class Progress(Resource):
         """Finds out, without waiting, how far the stream has got."""
         return 0
 
+    cdef int look_for_capture(self) except -1:
+        """Finds out whether another library is capturing it, and tells `note_foreign_capture`."""
+        return 0
+
 
 @cython.no_gc
 cdef class Owner:
@@ -234,7 +296,7 @@ cdef class Hold(Anchor):
 
     def __dealloc__(self):
         if self.replayer is not None:
-            self.resource.replayers.remove(self.replayer)
+            del self.resource.replayers[<uintptr_t><void*>self]
             self.resource.note_uses_of(self.replayer)
 
 
@@ -243,20 +305,19 @@ cdef Hold hold(Resource resource, Resource replayer):
     claim.anchor(resource)
     if replayer is not None:
         if resource.replayers is None:
-            resource.replayers = []
-        resource.replayers.append(replayer)
+            resource.replayers = {}
+        resource.replayers[<uintptr_t><void*>claim] = replayer
         claim.replayer = replayer
     return claim
 
 
-@cython.final
 @cython.no_gc
 cdef class Keep(Resource):
     """A Python object that queued work needs. The cycle collector cannot see in, so cannot clear it."""
 
     cdef int dispose(self) except -1:
         # Another library's destructor might make a call that breaks a capture.
-        if process.captures:
+        if capture_is_open():
             return (<Disposer>self.device.disposer).add(self)
         return self.release()
 
@@ -286,25 +347,59 @@ cdef class Disposer:
     cdef int flush(self, Patience* patience, double longest) except -1:
         """Waits for the releases so far, but gives up quietly during a capture or when time is up."""
         cdef uint64_t wanted = self.added, started = now_ns()
-        while self.done < wanted and not (process.captures or process.exiting or expired(patience)):
+        look_for_captures(captured)
+        while self.done < wanted and not (capture_is_open() or process.exiting or expired(patience)):
             if now_ns() - started > longest * 1e9:
                 break
-            try:
-                nap(patience)
-            except TimeoutError:
-                break
+            nap_until_deadline(patience)
         return 0
 
     def _work(self):
         cdef Resource resource
+        cdef uint64_t asked = 0
         if not self.adopted:
             self.adopted = True
-            self.device.table.device_adopt_thread(self.device.native)
-        while self.backlog and not (process.captures or process.exiting):
+            call_backend(self.device, self.device.table.device_adopt_thread)
+        while self.backlog and not process.exiting:
+            if capturable and now_ns() - asked > CAPTURE_CHECK_NS:
+                look_for_captures(capturable)
+                asked = now_ns()
+            if capture_is_open() or process.exiting:
+                break
             resource = self.backlog.popleft()
             resource.release_now()
             self.backlog_bytes -= resource.nbytes
             self.done += 1
+
+
+cdef int look_for_captures(set streams) except -1:
+    for stream in tuple(streams) if streams else ():
+        (<Progress>stream).look_for_capture()
+    return 0
+
+
+cdef int watch_for_captures(Progress stream, bint wanted) except -1:
+    """Says whether the disposer should ask this stream before it releases anything."""
+    if wanted:
+        capturable.add(stream)
+    else:
+        capturable.discard(stream)
+    return 0
+
+
+cdef int note_foreign_capture(Progress stream, bint active) except -1:
+    """Nothing announces the end of such a capture, so the stream is kept and the reaper goes on asking."""
+    if active and stream not in captured:
+        captured.add(stream)
+        stream.owners += 1
+        process.foreign_captures += 1
+        reaper.ring()
+    elif not active and process.foreign_captures and stream in captured:
+        captured.remove(stream)
+        process.foreign_captures -= 1
+        captures_ended()
+        stream.drop()
+    return 0
 
 
 cdef void captures_ended() noexcept:
@@ -336,7 +431,12 @@ cdef void stop_keeping(void* ticket) noexcept nogil:
 
 
 cdef void stop_keeping_now(void* ticket) noexcept:
-    Py_DECREF(<object>ticket)
+    rt_release_reference(<PyObject*>ticket)
+
+
+cdef void release_reference(PyObject* value) noexcept:
+    """`Py_XDECREF` for an object that may be the head of a chain of any length."""
+    rt_release_reference(value)
 
 
 cdef list streams_with_parked_work():
@@ -353,7 +453,7 @@ def _reap():
     while devices_adopted < len(devices):
         device = devices[devices_adopted]
         devices_adopted += 1
-        device.table.device_adopt_thread(device.native)
+        call_backend(device, device.table.device_adopt_thread)
     while link != NULL:
         ticket, link = link.owner, link.next
         stop_keeping_now(ticket)
@@ -363,7 +463,8 @@ def _reap():
         except Error:
             pass  # tried again on the next pass; a lasting failure also meets the stream's users
         progress.collect()
-    if watched:
+    look_for_captures(captured)
+    if watched or captured:
         reaper.ring()
 
 

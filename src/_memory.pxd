@@ -15,6 +15,7 @@ cdef class Memory(Resource):
     cdef bint pinned
     cdef bint movable
     cdef bint moving
+    cdef bint in_cycles  # it refers to a user's object, which may refer to one of its buffers
     cdef Py_ssize_t locks
     cdef object semantic
     cdef Ledger ledger

@@ -3,10 +3,10 @@
 cimport cython
 from cpython.object cimport PyObject
 
-from rtcore._backend cimport RT_HOST_DEVICE, RT_OK, RT_OUT_OF_MEMORY
-from rtcore._device cimport to_index
+from rtcore._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_OUT_OF_MEMORY
+from rtcore._device cimport call_backend, to_index
 from rtcore._lifetime cimport Disposer
-from rtcore._process cimport in_callback, process
+from rtcore._process cimport capture_is_open, in_callback, process
 from rtcore._timeline cimport enter
 from rtcore._waiting cimport Patience, begin_wait, give_turn, nap
 
@@ -60,7 +60,7 @@ cdef class Loan(Memory):
     """Memory that other code takes back. That code might break a capture, or call CUDA from a callback."""
 
     cdef int dispose(self) except -1:
-        if process.captures or in_callback():
+        if capture_is_open() or in_callback():
             return (<Disposer>self.device.disposer).add(self)
         return self.release()
 
@@ -90,6 +90,8 @@ cdef class OrderedAllocation(Memory):
         # If only its own stream can still be using it, the free can simply follow that work.
         cdef Timeline home = self.home
         cdef int status
+        if process.foreign_captures:
+            return self.settle()
         if self.earlier.empty() and self.progress is home and home.try_enter():
             with nogil:
                 status = self.device.table.free_ordered(self.device.native, home.native, self.base)
@@ -110,6 +112,8 @@ cdef class OrderedAllocation(Memory):
         try:
             with nogil:
                 status = self.device.table.free_ordered(self.device.native, service.native, self.base)
+            service.submitted += 1
+            service.last_free = service.submitted
         finally:
             service.turn.give()
         return status
@@ -160,17 +164,14 @@ cdef int wait_for_parked(DeviceCore device) except -1:
 cdef int reclaim(DeviceCore device) except -1:
     """Waits until all that users have let go of is really free."""
     cdef Patience patience
-    cdef Timeline timeline, service = device.service
+    cdef Timeline timeline
     wait_for_parked(device)
     begin_wait(&patience, None)
-    for timeline in tuple(device.timelines):
-        try:
-            timeline.wait(timeline.last_free, &patience)
-        except CaptureError:
-            pass
     (<Disposer>device.disposer).flush(&patience, FOREVER)
-    if device.info.has_ordered_allocation:
-        service.wait(service.everything(), &patience)
+    for timeline in tuple(device.timelines):
+        timeline.confirm_frees(&patience)
+    (<Disposer>device.disposer).flush(&patience, FOREVER)  # a closed stream's count once it is destroyed
+    if device.info.has_ordered_allocation and not process.foreign_captures:
         with nogil:
             device.table.trim_ordered(device.native)
     return 0
@@ -191,7 +192,7 @@ cdef object allocation_error(DeviceCore device, int status, uint64_t nbytes, bin
         error.requested, error.free = nbytes, free_bytes
         error.args = (f"{error} Free: {describe_size(free_bytes)} of {describe_size(total_bytes)}.",)
         waiting = (<Disposer>device.disposer).backlog_bytes
-        if process.captures and waiting:
+        if capture_is_open() and waiting:
             error.args = (f"{error} {describe_size(waiting)} more can be freed once no capture is open.",)
     return error
 
@@ -254,8 +255,8 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
         memory.progress, memory.count = timeline, timeline.current
         try:
             # Taking back what this stream has just freed is a hit in the driver's pool, and never waits.
-            if padded <= memory.nbytes and not (retry or process.has_callbacks):
-                status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
+            if padded <= memory.nbytes and not retry:
+                status = call_backend(device, device.table.allocate_ordered, timeline.native, padded, &base)
             else:
                 with nogil:
                     status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
@@ -264,6 +265,9 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
             give_turn(timeline.turn)
         if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:
             break
+    if status == RT_NOT_SUPPORTED:  # the backend could not make its pool
+        device.info.has_ordered_allocation = False
+        return allocate_for(timeline, nbytes, alignment)
     if status != RT_OK:
         raise allocation_error(device, status, nbytes, False)
     memory.device, memory.nbytes, memory.home = device, nbytes, timeline

@@ -10,7 +10,8 @@ from libc.stdint cimport uint64_t, uintptr_t
 from rtcore._backend cimport RT_OK
 from rtcore._buffer cimport Buffer
 from rtcore._device cimport DeviceCore
-from rtcore._event cimport Event, NativeEvent
+from rtcore._event cimport Event, NativeEvent, PolledRecord, poll_record
+from rtcore._poller cimport poll_event
 from rtcore._rt cimport Stream
 from rtcore._signal cimport Signal, fire
 from rtcore._timeline cimport Fence, Timeline, probe
@@ -21,11 +22,15 @@ cdef enum:
     MAX_REPEATS = 32
 
 
-cdef int notify(DeviceCore device, void* event, Timeline lane, uint64_t order, Signal signal) except -1:
+cdef int notify(
+    DeviceCore device, void* event, Timeline lane, uint64_t order, bint blocking, Signal signal,
+) except -1:
     cdef Timeline service = device.service
     cdef uintptr_t key = 0 if lane is None else <uintptr_t><void*>lane
     cdef int status = -1
     cdef void* ticket
+    if not device.notifies:
+        return poll_event(device, event, key, order, blocking, signal)
     service.turn.take(NULL)
     try:
         ticket = signal.arm()
@@ -72,7 +77,9 @@ cdef class Milestone:
         cdef DeviceCore device = self.timeline.device
         signal.payload = self.fence
         device.check(
-            notify(device, self.fence.event, self.timeline, self.fence.count, signal), "await queued work")
+            notify(device, self.fence.event, self.timeline, self.fence.count, False, signal),
+            "await queued work",
+        )
 
     def arrive(self, int status) -> None:
         cdef Timeline timeline = self.timeline
@@ -88,6 +95,7 @@ cdef class Milestone:
         cdef Timeline timeline = self.timeline
         timeline.collect()
         timeline.device.check_usable()
+        timeline.device.flush_output(timeline.exposed)
         cdef bint dropped = timeline.fault is not None and (
             self.buffer is None or (self.count >= timeline.fault_count and not self.told))
         if dropped and self.buffer is not None and self.buffer.resource is not None:
@@ -111,14 +119,22 @@ cdef class EventMilestone:
     cdef Timeline timeline
     cdef uint64_t count
     cdef bint unsure  # the signal that it shares may be for an earlier record
-    cdef readonly bint pending
+    cdef bint private  # no other library knew the event when the wait began
+    cdef bint unreached
+    cdef Milestone fallback  # its place in its stream, for when the event no longer says that
 
     def __cinit__(self, Event event not None):
         self.event, self.timeline, self.count = event, event.recorded_on, event.recorded_count
-        self.pending = not event.is_reached()
+        self.private, self.unreached = not event.exposed, not event.is_reached()
+
+    @property
+    def pending(self) -> bool:
+        return self.unreached if self.fallback is None else self.fallback.pending
 
     def point(self, watched):
         cdef int repeat = 0
+        if self.fallback is not None:
+            return self.fallback.point(watched)
         record = self.event.open(), self.timeline, self.count
         while self.event.exposed and repeat < MAX_REPEATS and (record, repeat) in watched:
             repeat += 1
@@ -126,17 +142,25 @@ cdef class EventMilestone:
         return record, repeat
 
     def watch(self, Signal signal not None) -> None:
+        if self.fallback is not None:
+            return self.fallback.watch(signal)
         cdef Event event = self.event
         cdef NativeEvent handle = event.open()
         cdef Timeline lane
+        cdef PolledRecord polled
+        cdef void* native
         cdef int status
         handle.owners += 1
         try:
             handle.turn.take(NULL)  # or a record in a capture could come between the check and the wait
             try:
                 event.check_uncaptured()
-                signal.payload = lane = None if event.exposed else event.recorded_on
-                status = notify(handle.device, handle.native, lane, event.recorded_count, signal)
+                lane, native = None if event.exposed else event.recorded_on, handle.native
+                polled = None if handle.device.notifies else poll_record(event)
+                if polled is not None:
+                    native = polled.native
+                signal.payload = lane, polled
+                status = notify(handle.device, native, lane, event.recorded_count, event.blocking, signal)
             finally:
                 handle.turn.give()
             handle.device.check(status, "await an event")
@@ -144,13 +168,19 @@ cdef class EventMilestone:
             handle.drop()
 
     def arrive(self, int status) -> None:
+        if self.fallback is not None:
+            return self.fallback.arrive(status)
         if status != RT_OK:
             if self.timeline is not None and self.timeline.reached(self.count):
                 self.timeline.report(self.count)
             raise (<DeviceCore>self.event.device).error(status, "finish queued work")
-        self.pending = self.unsure and not self.event.is_reached()
+        self.unreached = self.unsure and not self.event.is_reached()
+        # Once its handle is given out, the record that was polled may have been replaced.
+        if self.private and self.event.exposed and not (<DeviceCore>self.event.device).notifies:
+            self.fallback = Milestone(self.timeline, self.count, None)
 
     def report(self) -> None:
+        (<DeviceCore>self.event.device).flush_output(self.event.exposed)
         if self.timeline is not None:
             self.timeline.report(self.count)
 

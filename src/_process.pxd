@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 cdef extern from * nogil:
     """
@@ -22,8 +22,11 @@ cdef struct Process:
     Flag exiting
     # Captures that rtcore has begun and not ended, on all devices.
     int captures
-    # Python has been queued on a stream, so the device may at any time be waiting for the GIL.
-    bint has_callbacks
+    # Streams that another library is known to be capturing.
+    int foreign_captures
+    # Reasons not to hold the GIL across a driver call: each Python callback that has been queued on a
+    # driver, which may wait for it under a lock of its own, and each of rtcore's threads that is at work.
+    int64_t gil_hazards
     # A tracer or a checker wants to see each call.
     bint observed
 
@@ -37,3 +40,8 @@ cdef void leave_callback() noexcept
 cdef int note_backend_started() except -1
 cdef uint64_t now_ns() noexcept nogil
 cdef void sleep_ns(uint64_t duration) noexcept nogil
+
+
+cdef inline bint capture_is_open() noexcept:
+    """Whether a release could break a capture, by rtcore or by another library."""
+    return process.captures or process.foreign_captures

@@ -15,6 +15,7 @@ cdef class Stream(Owner):
     cdef readonly object dispatcher
     """What runs a CPU stream's work; otherwise None."""
     cdef unsigned int native_flags
+    cdef bint wraps     # it counts among its timeline's wrappers
     cdef object lender  # of a wrapped stream
     cdef object recording
     cdef object stacks  # of scratch, by thread

@@ -14,7 +14,7 @@ from rtcore._backend cimport (
 )
 from rtcore._buffer cimport Buffer, is_foreign_array, plan_buffer
 from rtcore._callback cimport DispatcherBridge
-from rtcore._device cimport Backend, classes, new, to_index
+from rtcore._device cimport Backend, call_backend, classes, new, to_index
 from rtcore._event cimport Event, create_event, record, wait_for_event
 from rtcore._graph cimport Recording, abandon_dropped, begin_capture
 from rtcore._lifetime cimport Disposer, start_threads
@@ -27,10 +27,9 @@ from rtcore._timeline cimport Capture, borrow_timeline, open_timeline
 from rtcore._waiting cimport Patience, begin_wait
 
 import threading
-import weakref
 
 from rtcore import _journal
-from rtcore._errors import CaptureError, ClosedError, Error
+from rtcore._errors import CaptureError, ClosedError
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
@@ -40,7 +39,6 @@ cdef double SYNCHRONIZE_FLUSH_SECONDS = 1.0
 cdef double MEMORY_INFO_FLUSH_SECONDS = 0.05
 cdef int NON_BLOCKING = 1
 cdef object ZERO = 0
-cdef object wrappers = weakref.WeakSet()
 
 
 cdef inline Tags tags_of(object semantic, object key, object subkey):
@@ -145,7 +143,7 @@ cdef class Device(DeviceCore):
         """The context's flags. The low three bits are the schedule, numbered as in CUDA."""
         cdef uint32_t flags = 0
         self.check_usable()
-        self.check(self.table.device_get_flags(self.native, &flags), "report its flags")
+        self.check(call_backend(self, self.table.device_get_flags, &flags), "report its flags")
         return flags
 
     @property
@@ -156,7 +154,7 @@ cdef class Device(DeviceCore):
     def _schedule(self, uint32_t schedule) -> None:
         cdef uint32_t flags = self.flags
         flags = flags & ~(<uint32_t>RT_SCHEDULE_MASK) | schedule
-        self.check(self.table.device_set_flags(self.native, flags), "set its schedule")
+        self.check(call_backend(self, self.table.device_set_flags, flags), "set its schedule")
         self.wait_schedule = schedule
 
     @property
@@ -168,13 +166,13 @@ cdef class Device(DeviceCore):
 
     def _push(self) -> None:
         self.check_usable()
-        cdef int status = self.table.device_push(self.native)
+        cdef int status = call_backend(self, self.table.device_push)
         self.check(RT_OK if status == RT_NOT_SUPPORTED else status, "become current")
 
     def _pop(self) -> None:
         if process.forked or self.table == NULL:
             return
-        cdef int status = self.table.device_pop(self.native)
+        cdef int status = call_backend(self, self.table.device_pop)
         if status != RT_NOT_SUPPORTED and not rt_status_is_fatal(status):
             self.check(status, "stop being current")
 
@@ -202,7 +200,8 @@ cdef class Device(DeviceCore):
         cdef Timeline timeline = None, known
         cdef uint32_t flags = NON_BLOCKING
         self.check_usable()
-        cdef int status = self.table.stream_inspect(self.native, <void*>handle, &stream.priority, &flags)
+        cdef int status = call_backend(
+            self, self.table.stream_inspect, <void*>handle, &stream.priority, &flags)
         if status != RT_NOT_FOUND and status != RT_NOT_SUPPORTED:
             self.check(status, "wrap a stream")
         # All wrappers of one stream share its bookkeeping.
@@ -215,7 +214,8 @@ cdef class Device(DeviceCore):
             timeline = borrow_timeline(self, <void*>handle, lender)
         stream.own(timeline)
         stream.device, stream.lender, stream.native_flags = self, lender, flags
-        wrappers.add(stream)
+        timeline.wrappers += 1
+        stream.wraps = True
         return stream
 
     def _load(self, program, bytes image not None):
@@ -298,22 +298,17 @@ cdef int refuse_if_capturing(DeviceCore device) except -1:
 cdef int return_to_lender(Stream stream) except -1:
     """The last wrapper is closing. A waiter or a graph may still own the timeline, but not the stream."""
     cdef Timeline timeline = <Timeline>stream.resource
-    wrappers.discard(stream)
-    if process.unusual and (process.forked or in_callback()) or process.exiting:
+    stream.wraps = False
+    timeline.wrappers -= 1
+    if timeline.wrappers or not timeline.borrowed:
         return 0
-    if any([(<Stream>other).resource is timeline for other in wrappers]):
+    if process.unusual and (process.forked or in_callback()) or process.exiting:
         return 0
     timeline.turn.take(NULL)
     try:
-        if timeline.completed < timeline.submitted and not (timeline.returned or timeline.capturing()):
-            timeline.fence()
-        timeline.returned = (
-            timeline.completed >= timeline.submitted or timeline.covering(timeline.submitted) is not None)
-    except Error:
-        pass  # tried again when its last owner lets go
+        return timeline.detach()
     finally:
         timeline.turn.give()
-    return 0
 
 
 cdef object import_argument(Stream stream, object value):
@@ -328,6 +323,10 @@ cdef inline Timeline timeline_of(Stream stream):
 
 cdef class Stream(Owner):
 
+    def __dealloc__(self):
+        if self.wraps:
+            (<Timeline>self.resource).wrappers -= 1
+
     cdef Timeline timeline(self):
         return timeline_of(self)
 
@@ -335,7 +334,7 @@ cdef class Stream(Owner):
     def handle(self) -> int:
         """On CUDA, the CUstream. Once it is read, each operation checks for another library's capture."""
         cdef Timeline timeline = timeline_of(self)
-        timeline.exposed = True
+        timeline.expose()
         return <uintptr_t>timeline.native
 
     @property
@@ -359,7 +358,7 @@ cdef class Stream(Owner):
 
     def _close(self) -> None:
         self.recording = self.stacks = None
-        if self.resource is not None and (<Timeline>self.resource).borrowed:
+        if self.wraps:
             return_to_lender(self)
         self.disown()
         self.lender = None

@@ -16,7 +16,7 @@ from libcpp.vector cimport vector
 
 from rtcore._backend cimport RT_NOT_READY, RT_OK, rt_query
 from rtcore._buffer cimport Buffer
-from rtcore._device cimport DeviceCore
+from rtcore._device cimport DeviceCore, call_backend
 from rtcore._graph cimport Executable, GraphHandle
 from rtcore._janitor cimport Janitor
 from rtcore._process cimport Flag, check_caller, now_ns, process, sleep_ns
@@ -24,7 +24,7 @@ from rtcore._request cimport Field, Line, Request, make_request
 from rtcore._rt cimport Stream
 from rtcore._signal cimport Signal, fire
 from rtcore._timeline cimport Timeline
-from rtcore._waiting cimport Patience, begin_wait, expired, nap, poll_released, pthread_self
+from rtcore._waiting cimport Patience, begin_wait, expired, nap_until_deadline, poll_released, pthread_self
 
 from rtcore._errors import ClosedError, Error, OverloadedError
 
@@ -173,6 +173,7 @@ cdef class Slot:
             (<object>executable).launch(self.stream)
             return False
         cdef rt_query query = device.table.stream_query
+        cdef bint exposed = timeline.exposed
         cdef Flag* wanted = &timeline.turn.contended
         timeline.enter()
         cdef uint64_t count = timeline.current
@@ -186,6 +187,7 @@ cdef class Slot:
                     if progress == RT_NOT_READY:
                         progress = poll_released(device, query, timeline.native, patience, wanted)
                     if progress == RT_OK:
+                        device.table.device_flush(device.native, exposed)
                         move_all(self.moves_out)
         except BaseException:
             timeline.leave()
@@ -267,7 +269,7 @@ cdef class Slot:
         cdef DeviceCore device = self.scheduler.device
         if not self.thread:
             self.thread = pthread_self()
-            device.table.device_adopt_thread(device.native)
+            call_backend(device, device.table.device_adopt_thread)
         while self.delegated and not process.exiting:
             begin_wait(&patience, None)
             finished = False
@@ -556,7 +558,7 @@ cdef class Front:
         scheduler.tell_closers()
 
     def _drain(self, timeout) -> list:
-        """Shuts, and waits for every accepted request. Returns the slots' threads, which are ending."""
+        """Shuts, and waits for every accepted request. Then waits for the slots' threads to end."""
         cdef Patience patience
         cdef Slot slot
         cdef Scheduler scheduler = self.scheduler
@@ -567,19 +569,19 @@ cdef class Front:
         scheduler.shut()
         for slot in scheduler.slots:
             launching = slot.busy and not slot.delegated and slot.caller == pthread_self()
-            if launching or (slot.thread == pthread_self() and slot.janitor.thread.is_alive()):
+            if launching or (slot.thread == pthread_self() and slot.janitor.running):
                 return []  # a finalizer or a signal handler, which would wait for itself
         while scheduler.working() and not process.exiting:
-            try:
-                nap(&patience)
-            except TimeoutError:
-                if not expired(&patience):  # a signal handler's
-                    raise
+            if expired(&patience):
                 raise TimeoutError(
                     f"The pipeline's requests did not finish within {patience.timeout:g} s. They go on, and "
                     "close() can be called again."
-                ) from None
-        return [] if process.exiting else [slot.janitor.thread for slot in scheduler.slots]
+                )
+            nap_until_deadline(&patience)
+        begin_wait(&patience, None)
+        for slot in () if process.exiting else scheduler.slots:
+            slot.janitor.join(&patience)
+        return []
 
     def _snapshot(self) -> tuple:
         """The counts, the batches by bucket, and the latest latencies in nanoseconds."""

@@ -69,7 +69,7 @@ cdef inline bint record_again(Timeline timeline, Event event) except -1:
     if event.recorded_on is not timeline or event.capture is not None or not is_clear(timeline):
         return False
     cdef NativeEvent handle = <NativeEvent>event.resource
-    if handle is None or handle.turn.holder:
+    if handle is None or handle.turn.holder or handle.polled != NULL:
         return False
     cdef RecordSlot slot = <RecordSlot>timeline.device.table.event_record
     cdef void* device = timeline.device.native

@@ -8,6 +8,11 @@ from rtcore._lifetime cimport Progress, Resource
 from rtcore._process cimport process
 from rtcore._waiting cimport Patience, Turn, pthread_self
 
+cdef enum:
+    # A producer waits when it is this many operations ahead, or its stream alone holds this many bytes.
+    MAX_AHEAD = 4096
+    MAX_PARKED_BYTES = 256 << 20
+
 cdef class Timeline
 
 
@@ -41,6 +46,11 @@ cdef class Timeline(Progress):
     cdef uint64_t current  # the count of the operation being queued, else 0
     cdef uint64_t looks    # counts that went to waits and queries, not to operations
     cdef uint64_t last_free  # the count of its latest stream-ordered free
+    cdef Fence free_fence    # behind the frees that the backend has not yet been told are finished
+    cdef uint64_t fenced_free  # the latest free that a fence was recorded behind
+    cdef int readers   # threads that are asking about it without its turn, and perhaps without the GIL
+    cdef int writers   # threads that wait for those to leave
+    cdef Py_ssize_t wrappers  # the open streams that `wrap_stream` gave for it
     cdef Capture capture
     cdef bint exposed      # other libraries know the handle, so may queue on it or capture it
     cdef bint borrowed     # another library's, which rtcore must not destroy
@@ -68,6 +78,10 @@ cdef class Timeline(Progress):
     cdef int finish(self, int status, str doing) except -1
 
     cdef int lock(self, Patience* patience) except -1
+    cdef void wait_for_readers(self) noexcept
+    cdef void wait_for_writers(self) noexcept
+    cdef int expose(self) except -1
+    cdef int find_capture(self, int* active, uint64_t* id) except -1
     cdef int follow_foreign_capture(self) except -1
     cdef bint capturing(self) except -1
     cdef int catch_up(self) except -1
@@ -78,16 +92,18 @@ cdef class Timeline(Progress):
     cdef uint64_t so_far(self) noexcept
     cdef int absorb(self, int status, uint64_t count) except -1
     cdef int check_fences(self) except -1
-    cdef int check_stream(self) except -1
+    cdef int check_stream(self, bint even_if_exposed) except -1
     cdef bint reached(self, uint64_t count) except -1
     cdef int wait(self, uint64_t count, Patience* patience) except -1
     cdef int wait_on_stream(self, uint64_t count, Patience* patience) except -1
+    cdef int confirm_frees(self, Patience* patience) except -1
     cdef uint64_t everything(self) except 0
 
     cdef int fail_call(self, object error, uint64_t count) except -1
     cdef int report(self, uint64_t count) except -1
     cdef int raise_fault(self) except -1
     cdef int give_back(self) except -1
+    cdef int detach(self) except -1
 
 
 cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor)

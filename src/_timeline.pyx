@@ -8,10 +8,13 @@ cimport cython
 from libc.stdint cimport UINT64_MAX
 
 from rtcore._backend cimport (
-    RT_FAULT_ENDS_DEVICE, RT_NOT_READY, RT_NOT_SUPPORTED, RT_OK, rt_status_is_fatal,
+    RT_FAULT_ENDS_DEVICE, RT_HOST_DEVICE, RT_NOT_READY, RT_NOT_SUPPORTED, RT_OK, rt_status_is_fatal,
 )
-from rtcore._lifetime cimport hold as claim, keep_until_called, stop_keeping
-from rtcore._process cimport in_callback, process
+from rtcore._device cimport call_backend
+from rtcore._lifetime cimport (
+    hold as claim, keep_until_called, note_foreign_capture, stop_keeping, watch_for_captures,
+)
+from rtcore._process cimport in_callback, process, sleep_ns
 from rtcore._waiting cimport begin_wait, give_turn, keep_waiting, nap, poll, pthread_self
 
 import copy
@@ -21,9 +24,9 @@ from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef enum:
     FENCE_INTERVAL = 256
-    # A producer waits when it is this many operations ahead, or its stream alone holds this many bytes.
-    MAX_AHEAD = 4096
-    MAX_PARKED_BYTES = 256 << 20
+    READER_WAIT_NS = 20_000
+    # The legacy stream's answer while a stream that synchronises with it is capturing.
+    CAPTURE_IMPLICIT = 906
 
 
 cdef object capturing_since():
@@ -63,7 +66,7 @@ cdef class Fence:
         if self.event == NULL or process.forked or process.exiting:
             return
         if self.timeline.gone:
-            self.timeline.device.table.event_destroy(self.timeline.device.native, self.event)
+            call_backend(self.timeline.device, self.timeline.device.table.event_destroy, self.event)
         else:
             self.timeline.spare_events.push_back(self.event)
 
@@ -122,7 +125,7 @@ cdef class Timeline(Progress):
         if status != RT_OK:
             raise self.device.error(status, doing)
         if self.runs_inline and self.capture is None:
-            self.check_stream()
+            self.check_stream(True)
             if self.troubled and isinstance(self.error, KeyboardInterrupt):
                 self.report(UINT64_MAX)
         return 0
@@ -139,6 +142,48 @@ cdef class Timeline(Progress):
             raise
         return 0
 
+    cdef void wait_for_readers(self) noexcept:
+        """Comes before a change that a query must not overlap: a capture, or the end of the handle."""
+        self.writers += 1
+        while self.readers:
+            with nogil:
+                sleep_ns(READER_WAIT_NS)
+        self.writers -= 1
+
+    cdef void wait_for_writers(self) noexcept:
+        while self.writers:
+            with nogil:
+                sleep_ns(READER_WAIT_NS)
+
+    cdef int expose(self) except -1:
+        """Other libraries are about to know the handle."""
+        if not self.exposed:
+            if not process.forked:
+                self.wait_for_readers()
+            self.exposed = True
+            watch_for_captures(self, not (self.gone or self.device.traits & RT_HOST_DEVICE))
+        return 0
+
+    cdef int find_capture(self, int* active, uint64_t* id) except -1:
+        """Asks whether another library is capturing it, and returns the status."""
+        self.wait_for_writers()
+        if self.gone or self.returned or (self.capture is not None and not self.capture.foreign):
+            return RT_OK
+        cdef int status
+        self.readers += 1
+        try:
+            status = call_backend(self.device, self.device.table.capture_find, self.native, active, id)
+        finally:
+            self.readers -= 1
+        note_foreign_capture(self, active[0] or status == CAPTURE_IMPLICIT)
+        return RT_OK if status == RT_NOT_SUPPORTED else status
+
+    cdef int look_for_capture(self) except -1:
+        cdef int active = False
+        cdef uint64_t id
+        self.find_capture(&active, &id)
+        return 0
+
     cdef int follow_foreign_capture(self) except -1:
         """If another library is capturing this stream, makes its graph own what we queue."""
         cdef int active = False, status
@@ -146,31 +191,27 @@ cdef class Timeline(Progress):
         cdef Capture capture
         if not self.exposed or (self.capture is not None and not self.capture.foreign):
             return 0
-        status = self.device.table.capture_find(self.device.native, self.native, &active, &id)
-        if status != RT_NOT_SUPPORTED:
-            self.device.check(status, "ask whether a stream is capturing")
+        self.device.check(self.find_capture(&active, &id), "ask whether a stream is capturing")
         if self.capture is not None and active and self.capture.id == id:
             return 0
         self.capture = None
         if active:
             capture = Capture()
             capture.foreign, capture.id = True, id
-            status = self.device.table.capture_attach(
-                self.device.native, self.native, stop_keeping, keep_until_called(capture))
+            status = call_backend(
+                self.device, self.device.table.capture_attach, self.native, stop_keeping,
+                keep_until_called(capture),
+            )
             self.device.check(status, "join another library's capture")
             self.capture = capture
         return 0
 
     cdef bint capturing(self) except -1:
-        cdef int active = False, status
+        cdef int active = False
         cdef uint64_t id
-        if self.capture is not None and not self.capture.foreign:
-            return True
-        if self.exposed and not (self.gone or self.returned):
-            status = self.device.table.capture_find(self.device.native, self.native, &active, &id)
-            if status != RT_NOT_SUPPORTED:
-                self.device.check(status, "ask whether a stream is capturing")
-        return active
+        if self.exposed:
+            self.device.check(self.find_capture(&active, &id), "ask whether a stream is capturing")
+        return active or (self.capture is not None and not self.capture.foreign)
 
     cdef int catch_up(self) except -1:
         """The slow start of an operation: refuses, or fences and holds back a producer that is far ahead."""
@@ -217,8 +258,10 @@ cdef class Timeline(Progress):
         cdef Fence fence
         cdef uint64_t count = self.current - 1 if self.current else self.submitted
         self.unfenced_bytes = 0
+        cdef uint64_t last_free = self.last_free
         if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
-            return 0
+            if self.fenced_free == last_free:
+                return 0
         fence = Fence.__new__(Fence)
         fence.timeline, fence.count = self, count
         fence.operations = self.submitted - self.looks
@@ -235,7 +278,11 @@ cdef class Timeline(Progress):
         if status != RT_OK:
             return self.absorb(status, 0)
         # If another library has just begun a capture, querying this event would invalidate it.
-        if self.completed < count and not (self.exposed and self.capturing()):
+        if self.exposed and self.capturing():
+            return 0
+        if self.fenced_free != last_free:
+            self.free_fence, self.fenced_free = fence, last_free
+        if self.completed < count:
             self.fences.append(fence)
         return 0
 
@@ -298,14 +345,25 @@ cdef class Timeline(Progress):
         cdef int status = RT_OK
         while self.fences and status == RT_OK:
             fence = self.fences[0]
-            status = self.device.table.event_query(self.device.native, fence.event, 0)
+            status = call_backend(self.device, self.device.table.event_query, fence.event, 0)
             self.absorb(status, fence.count)
         return 0
 
-    cdef int check_stream(self) except -1:
-        """Queries with the GIL held, so that no capture can begin meanwhile."""
+    cdef int check_stream(self, bint even_if_exposed) except -1:
+        """Queries the stream itself, unless rtcore is capturing it. No capture of ours begins meanwhile."""
+        self.wait_for_writers()
+        if self.gone or self.returned or (self.capture is not None and not self.capture.foreign):
+            return 0
+        if self.exposed and not even_if_exposed:
+            return 0
         cdef uint64_t count = self.current - 1 if self.current else self.submitted
-        return self.absorb(self.device.table.stream_query(self.device.native, self.native, 0), count)
+        cdef int status
+        self.readers += 1
+        try:
+            status = call_backend(self.device, self.device.table.stream_query, self.native, 0)
+        finally:
+            self.readers -= 1
+        return self.absorb(status, count)
 
     cdef bint reached(self, uint64_t count) except -1:
         """Whether the first `count` operations are known to be done, after a look that does not wait."""
@@ -316,7 +374,7 @@ cdef class Timeline(Progress):
         if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
             return self.completed >= count
         if not self.capturing():
-            self.check_stream()
+            self.check_stream(True)
         return self.completed >= count
 
     cdef int tend(self) except -1:
@@ -329,9 +387,10 @@ cdef class Timeline(Progress):
         if self.completed >= self.submitted or self.capturing():
             return 0
         # Another library may begin a capture at any time: a query would break it, and a record does not.
-        if not self.exposed:
-            self.check_stream()
-        if self.turn.holder or self.parked.empty() or self.gone:
+        self.check_stream(False)
+        if self.turn.holder or self.parked.empty() or self.gone or self.returned:
+            return 0
+        if self.capture is not None and not self.capture.foreign:
             return 0
         if self.fences and (<Fence>self.fences[-1]).count >= ~self.parked.top().first:
             return 0
@@ -381,6 +440,37 @@ cdef class Timeline(Progress):
                     keep_waiting(patience)
         finally:
             self.drop()
+        self.collect()
+        self.device.check_usable()
+        return self.device.flush_output(self.exposed)
+
+    cdef int confirm_frees(self, Patience* patience) except -1:
+        """Waits for its stream-ordered frees, so that the backend can give their memory to anybody."""
+        cdef int status = RT_NOT_READY
+        if self.fenced_free != self.last_free and not self.gone:
+            self.owners += 1
+            try:
+                self.lock(NULL)
+                try:
+                    if self.capture is None:
+                        self.fence()
+                finally:
+                    self.turn.give()
+            finally:
+                self.drop()
+        cdef Fence fence = self.free_fence
+        if fence is None:
+            return 0
+        while status == RT_NOT_READY:
+            keep_waiting(patience)
+            status = poll(self.device, self.device.table.event_query, fence.event, patience, NULL)
+        self.absorb(status, fence.count)
+        if status == RT_OK:
+            with nogil:
+                status = self.device.table.event_synchronize(self.device.native, fence.event)
+            self.absorb(RT_OK if status == RT_NOT_SUPPORTED else status, 0)
+        if self.free_fence is fence:
+            self.free_fence = None
         self.collect()
         return self.device.check_usable()
 
@@ -433,8 +523,9 @@ cdef class Timeline(Progress):
         self.fault_reported = True
         self.troubled = self.error is not None
         # A device has one default stream for good, so that one starts afresh.
-        if self.permanent and self.device.table.stream_recover(self.device.native, self.native) == RT_OK:
-            self.fault = self.told = None
+        if self.permanent:
+            if call_backend(self.device, self.device.table.stream_recover, self.native) == RT_OK:
+                self.fault = self.told = None
         raise fault
 
     # As a resource, a stream is used by its own work
@@ -454,14 +545,21 @@ cdef class Timeline(Progress):
             return 0
         self.turn.holder = pthread_self()
         try:
-            if self.completed < self.submitted and not self.capturing():
-                self.fence()
-        except Error:
-            pass  # it stays in use, as below
+            return self.detach()
         finally:
             self.turn.give()
+
+    cdef int detach(self) except -1:
+        """The caller has the turn. If it cannot be done now, the stream stays in use until later."""
+        try:
+            if self.returned or self.capturing():
+                return 0
+            self.fence()
+        except Error:
+            pass
+        self.wait_for_readers()
         self.returned = self.completed >= self.submitted or self.covering(self.submitted) is not None
-        return 0
+        return note_foreign_capture(self, False) if self.returned else 0
 
     cdef bint pending(self) noexcept:
         self.count = self.submitted
@@ -471,6 +569,7 @@ cdef class Timeline(Progress):
     cdef int dispose(self) except -1:
         self.gone = True
         self.device.timelines.discard(self)
+        watch_for_captures(self, False)
         if self.troubled:
             self.device.orphans.append(self)
         return Progress.dispose(self)
@@ -478,8 +577,9 @@ cdef class Timeline(Progress):
     cdef int release(self) except -1:
         cdef int status = RT_OK
         cdef void* event
+        self.wait_for_readers()
         self.fences.clear()
-        self.spare_allocation = None
+        self.spare_allocation = self.free_fence = None
         if self.told:  # they name this timeline, so would otherwise never die
             self.told.clear()
         self.capture = None
@@ -503,7 +603,8 @@ cdef Timeline new_timeline(DeviceCore device, object executor):
 
 cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner):
     cdef Timeline timeline = new_timeline(device, owner)
-    timeline.native, timeline.borrowed, timeline.exposed = native, True, True
+    timeline.native, timeline.borrowed = native, True
+    timeline.expose()
     device.timelines.add(timeline)
     return timeline
 
@@ -524,7 +625,7 @@ cdef int probe(DeviceCore device) except -1:
     cdef int status
     device.check_usable()
     if device.traits & RT_FAULT_ENDS_DEVICE:
-        status = device.table.stream_query(device.native, (<Timeline>device.service).native, 0)
+        status = call_backend(device, device.table.stream_query, (<Timeline>device.service).native, 0)
         if status != RT_NOT_READY:
             device.check(status, "finish queued work")
     return 0

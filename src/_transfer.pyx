@@ -7,7 +7,8 @@ from libc.stdint cimport uint32_t, uint64_t
 from rtcore._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._buffer cimport BYTE, Buffer, Element, is_buffer, memory_behind, plan_buffer, to_element
 from rtcore._device cimport DeviceCore
-from rtcore._lifetime cimport Keep, Resource, keep
+from rtcore._host_arrays cimport keep_arrays
+from rtcore._lifetime cimport Keep, Resource
 from rtcore._memory cimport Memory
 from rtcore._timeline cimport enter, finish, use
 from rtcore._waiting cimport Patience, begin_wait
@@ -222,8 +223,10 @@ cdef int queue_copy(Timeline timeline, Side target, Side source) except -1:
     cdef int status = RT_OK
     cdef Keep arrays = None
     if target.memory is None or source.memory is None:
-        arrays = keep(
-            device, [(<Side>side).array for side in (target, source) if (<Side>side).memory is None], size)
+        arrays = keep_arrays(
+            device, [(<Side>side).array for side in (target, source) if (<Side>side).memory is None], size,
+            None,
+        )
     try:
         timeline.enter()
         try:

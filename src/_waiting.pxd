@@ -57,6 +57,7 @@ cdef int begin_wait(Patience* patience, object timeout) except -1
 cdef bint expired(Patience* patience) noexcept
 cdef int keep_waiting(Patience* patience) except -1
 cdef int nap(Patience* patience) except -1
+cdef int nap_until_deadline(Patience* patience) except -1
 cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1
 cdef int poll_released(
     DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1 nogil

@@ -4,16 +4,15 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from posix.time cimport CLOCK_MONOTONIC, timespec
 
-from rtcore._backend cimport (
-    RT_NOT_READY, RT_QUERIES_CAN_SLEEP, RT_SCHEDULE_BLOCKING, RT_SCHEDULE_SPIN, RT_SCHEDULE_YIELD,
-)
+from rtcore._backend cimport RT_NOT_READY, RT_QUERIES_CAN_SLEEP, RT_SCHEDULE_BLOCKING
+from rtcore._device cimport call_backend
 from rtcore._process cimport now_ns, process, sleep_ns
 
 import sys
 
 from rtcore._errors import ClosedError, Error
 
-cdef extern from "<sched.h>" nogil:
+cdef extern from * nogil:
     """
     #include <semaphore.h>
     #if __GLIBC_PREREQ(2, 30)
@@ -32,19 +31,16 @@ cdef extern from "<sched.h>" nogil:
     }
     #endif
     """
-    int sched_yield()
     int rt_sem_wait_until(sem_t*, int, const timespec*)
+
+cdef extern from "schedule.h" namespace "rtcore" nogil:
+    uint64_t idle(int schedule, bint backend_wakes, uint64_t now, uint64_t waited)
 
 cdef enum:
     # How long a wait stays away from signal handlers.
-    SLICE_NS = 20_000_000
-    SPIN_NS = 5_000
-    # A sleep overshoots by 50 µs or more, which a request of under a millisecond would notice.
-    YIELD_NS = 1_000_000
-    # A backend that can wake us is also one whose work needs this core.
-    YIELD_BEFORE_BACKEND_SLEEP_NS = 50_000
-    SHORTEST_NAP_NS = 20_000
-    LONGEST_NAP_NS = 1_000_000
+    SLICE_NS = 25_000_000
+    # How long a backend may sleep while another thread might want the stream.
+    STOPPABLE_SLEEP_NS = 1_000_000
 
 cdef double LONGEST_TIMEOUT = 1e9
 
@@ -86,23 +82,25 @@ cdef inline uint64_t slice_end(Patience* patience, uint64_t now) noexcept nogil:
     return min(now + SLICE_NS, patience.deadline) if patience.deadline else now + SLICE_NS
 
 
-cdef inline uint64_t nap_length(uint64_t waited) noexcept nogil:
-    return max(<uint64_t>SHORTEST_NAP_NS, min(waited // 64, <uint64_t>LONGEST_NAP_NS))
-
-
 cdef int nap(Patience* patience) except -1:
     """One step of a wait for a condition that only the GIL's holder can test."""
     keep_waiting(patience)
+    return nap_until_deadline(patience)
+
+
+cdef int nap_until_deadline(Patience* patience) except -1:
+    """`nap` for a caller that tests `expired` itself, so that any TimeoutError is a signal handler's."""
+    PyErr_CheckSignals()
     cdef uint64_t now = now_ns()
     slice_end(patience, now)
     with nogil:
-        sleep_ns(nap_length(now - patience.started))
+        sleep_ns(idle(RT_SCHEDULE_BLOCKING, False, now, now - patience.started))
     return 0
 
 
 cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1:
     """Queries for one slice, or until `stop` is set. The driver's own waits could not be interrupted."""
-    cdef int status = query(device.native, target, 0)
+    cdef int status = call_backend(device, query, target, 0)
     if status != RT_NOT_READY:
         return status
     with nogil:
@@ -117,22 +115,14 @@ cdef int poll_released(
     cdef int status = RT_NOT_READY
     cdef bint backend_sleeps = device.traits & RT_QUERIES_CAN_SLEEP
     cdef int schedule = RT_SCHEDULE_BLOCKING if patience.sleep_at_once else device.wait_schedule
-    cdef uint64_t waited, pause, now = now_ns(), end = slice_end(patience, now)
-    cdef uint64_t awake = YIELD_BEFORE_BACKEND_SLEEP_NS if backend_sleeps else YIELD_NS
-    cdef uint64_t spin = 0 if backend_sleeps else SPIN_NS
-    if schedule == RT_SCHEDULE_BLOCKING:
-        awake = 0
-    elif schedule == RT_SCHEDULE_SPIN or schedule == RT_SCHEDULE_YIELD:
-        awake = <uint64_t>-1
+    cdef uint64_t pause, now = now_ns(), end = slice_end(patience, now)
     while status == RT_NOT_READY and now < end and not (stop != NULL and stop[0]):
-        waited, pause = now - patience.started, 0
-        if waited < awake:
-            if schedule == RT_SCHEDULE_YIELD or (schedule != RT_SCHEDULE_SPIN and waited >= spin):
-                sched_yield()
-        elif backend_sleeps:
-            pause = min(end - now, <uint64_t>(SLICE_NS if stop == NULL else LONGEST_NAP_NS))
-        else:
-            sleep_ns(min(end - now, nap_length(waited)))
+        pause = idle(schedule, backend_sleeps, now, now - patience.started)
+        if pause and backend_sleeps:
+            pause = min(end - now, <uint64_t>(SLICE_NS if stop == NULL else STOPPABLE_SLEEP_NS))
+        elif pause:
+            sleep_ns(min(end - now, pause))
+            pause = 0
         status = query(native, target, pause)
         now = now_ns()
     return status

@@ -12,7 +12,7 @@ from rtcore._handoff cimport rt_hand_in, rt_link, rt_take_all
 from rtcore._janitor cimport Janitor
 from rtcore._pjrt_abi cimport invoke
 from rtcore._pjrt_plugin cimport discard
-from rtcore._process cimport in_callback, process
+from rtcore._process cimport capture_is_open, in_callback, process
 from rtcore._waiting cimport sem_post, sem_t
 
 
@@ -36,7 +36,7 @@ cdef list postponed = []
 def _tidy():
     rung.store(False)
     collect()
-    if process.captures and postponed:
+    if capture_is_open() and postponed:
         ring()
     else:
         del postponed[:]
@@ -142,7 +142,7 @@ cdef class Handle:
         if self.native == NULL or process.forked or process.exiting:
             return
         # A GPU plugin's release calls CUDA, which could break a capture and is forbidden in a callback.
-        if process.captures or (process.unusual and in_callback()):
+        if capture_is_open() or (process.unusual and in_callback()):
             heir = Handle.__new__(Handle)
             heir.api, heir.kind, heir.native, heir.parent = self.api, self.kind, self.native, self.parent
             postponed.append(heir)

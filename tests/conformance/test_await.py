@@ -491,7 +491,7 @@ def test_each_result_that_a_cpu_fault_dropped_says_so_once(cpu):
 
 
 @needs_simulator
-@pytest.mark.parametrize("call", ["cuEventRecord", "cuStreamWaitEvent", "cuStreamAddCallback"])
+@pytest.mark.parametrize("call", ["cuEventRecord", "cuStreamQuery"])
 def test_a_wait_that_the_driver_refuses_raises_and_can_be_made_again(cuda, call):
     async def main():
         s = cuda.stream()

@@ -26,8 +26,10 @@ LAYERS = {
         "_observing",
         "_interrupts",
         "_current",
+        "_poller",
+        "_postponing",
     ],
-    "lifetimes": ["_lifetime", "_timeline"],
+    "lifetimes": ["_lifetime", "_timeline", "_host_arrays"],
     "memory": [
         "_memory",
         "*_allocator",

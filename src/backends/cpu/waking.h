@@ -3,7 +3,6 @@
 
 #include <linux/futex.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -13,6 +12,8 @@
 #include <cstdint>
 #include <thread>
 
+#include "yielding.h"
+
 namespace rtcore::cpu {
 
 constexpr uint64_t FOREVER_NS = UINT64_MAX / 2;
@@ -20,10 +21,6 @@ constexpr uint64_t FOREVER_NS = UINT64_MAX / 2;
 constexpr uint64_t SPIN_NS = 100'000;
 // A thread that has had no work for this long ends, and is started again on demand.
 constexpr uint64_t IDLE_EXIT_NS = 5'000'000'000;
-
-inline uint64_t now_ns() {
-    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
 
 class Signal {
 public:
@@ -54,10 +51,10 @@ public:
     template <class Condition>
     bool spin_then_sleep_until(Condition ready, uint64_t patience_ns) {
         if (ready()) return true;
-        for (const uint64_t stop = now_ns() + SPIN_NS; now_ns() < stop;) {
+        for (uint64_t now = now_ns(), stop = now + SPIN_NS; now < stop; now = now_ns()) {
             for (int look = 0; look < 256; ++look)
                 if (ready()) return true;
-            sched_yield();  // the thread that we wait for may need this core
+            if (!try_yield(now)) break;  // the thread that we wait for may need this core
         }
         return sleep_until(ready, patience_ns);
     }

@@ -370,7 +370,6 @@ cdef void add_own_slots(rt_backend* table) noexcept:
     table.fill = fill
     table.call = call
     table.launch = launch
-    table.event_notify = event_notify
     table.device_synchronize = device_synchronize
     table.event_synchronize = event_synchronize
     table.device_flush = device_flush

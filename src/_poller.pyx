@@ -1,0 +1,59 @@
+"""Fires signals when events are reached, from one native thread for each device that needs it."""
+
+cimport cython
+
+from rtcore._backend cimport RT_SCHEDULE_BLOCKING, rt_backend, rt_notification
+from rtcore._process cimport process
+from rtcore._signal cimport fire
+
+from rtcore._errors import ClosedError
+
+cdef extern from "poller.h" nogil:
+    ctypedef struct Watch "rtcore::Poller::Watch":
+        void* event
+        uint64_t lane, order
+        int schedule
+        rt_notification notify
+        void* argument
+
+    cppclass NativePoller "rtcore::Poller":
+        NativePoller(const rt_backend* table, void* device) except +
+        void add(const Watch& watch) except +
+        void stop(double seconds)
+
+cdef double EXIT_GRACE_SECONDS = 1.0
+cdef list pollers = []
+
+
+@cython.final
+@cython.no_gc
+cdef class Poller:
+    cdef NativePoller* native  # never deleted, like its device
+
+
+cdef int poll_event(
+    DeviceCore device, void* event, uint64_t lane, uint64_t order, bint blocking, Signal signal,
+) except -1:
+    """The signal's payload must keep `event` alive, and keep it from being recorded again."""
+    cdef Poller poller = device.poller
+    cdef Watch watch
+    if process.exiting:
+        raise ClosedError("The interpreter is exiting, and no longer wakes tasks.")
+    if poller is None:
+        poller = Poller.__new__(Poller)
+        poller.native = new NativePoller(device.table, device.native)
+        device.poller = poller
+        pollers.append(poller)
+    watch.event, watch.lane, watch.order = event, lane or <uint64_t>event, order
+    watch.schedule = RT_SCHEDULE_BLOCKING if blocking else device.wait_schedule
+    watch.notify, watch.argument = fire, signal.arm()
+    poller.native.add(watch)
+    return 0
+
+
+def stop_all() -> None:
+    """Called at exit, once `process.exiting` is set."""
+    cdef Poller poller
+    for poller in pollers:
+        with nogil:
+            poller.native.stop(EXIT_GRACE_SECONDS)
