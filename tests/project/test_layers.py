@@ -17,6 +17,7 @@ LAYERS = {
     "backends": ["_cpu", "_cuda*"],
     "ground": [
         "_errors",
+        "_shortage",
         "_process",
         "_device",
         "_waiting",
