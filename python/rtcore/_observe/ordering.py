@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from rtcore import _insight
 from rtcore._observe.accesses import BY_ADDRESS, Access, Witness
+from rtcore._observe.history import History
 from rtcore._observe.naming import Place, stream_name
 
 MAX_RANGES = 1024  # for each allocation and stream
@@ -74,8 +75,8 @@ class Queued(NamedTuple):
         )
 
 
-# The latest access of each range and kind, the oldest first.
-_History = dict[tuple[int, int, bool, bool], Queued]
+def _tick(queued: Queued) -> int:
+    return queued.moment.tick
 
 
 class Ordering:
@@ -83,7 +84,7 @@ class Ordering:
 
     def __init__(self) -> None:
         self.lanes: dict[object, Lane] = {}
-        self._spaces: dict[object, dict[Lane, _History]] = {}
+        self._spaces: dict[object, dict[Lane, History[Queued]]] = {}
         self._streams_seen = 0
         self._until_sweep = _SWEEP_INTERVAL
 
@@ -102,11 +103,11 @@ class Ordering:
             if other is lane:
                 continue
             done = lane.knows_done(other)
-            if done >= other.tick:
+            if done >= other.tick or (newest := history.newest()) is None or newest.moment.tick <= done:
                 continue
-            for earlier in reversed(tuple(history.values())):
-                if earlier.moment.tick <= done:
-                    break
+            nearby = history.overlapping(access.region.start, access.region.stop, reads=access.writes)
+            unordered = [earlier for earlier in nearby if earlier.moment.tick > done]
+            for earlier in sorted(unordered, key=_tick, reverse=True) if unordered else ():
                 if access.conflicts_with(earlier.access) and earlier.is_current():
                     return earlier
         return None
@@ -115,12 +116,11 @@ class Ordering:
         """Returns the accesses whose place it took, for `withdraw`."""
         replaced = []
         for queued in operation:
-            history, key = self._history(queued), queued.access.key
-            if key in history:
-                replaced.append(history.pop(key))
-            elif len(history) >= MAX_RANGES:
-                del history[next(iter(history))]
-            history[key] = queued
+            history = self._history(queued)
+            if (earlier := history.put(queued.access.key, queued)) is not None:
+                replaced.append(earlier)
+            elif len(history) > MAX_RANGES:
+                history.remove_oldest()
             self._tidy()
         return replaced
 
@@ -128,21 +128,21 @@ class Ordering:
         """Undoes `add`, for a call that failed."""
         for queued in operation:
             if self._history(queued).get(queued.access.key) is queued:
-                del self._history(queued)[queued.access.key]
+                self._history(queued).remove(queued.access.key)
         for queued in replaced:
-            if queued.moment is not operation[0].moment:
-                history = self._history(queued)
-                history.setdefault(queued.access.key, queued)
-                in_order = sorted(history.items(), key=lambda item: item[1].moment.tick)
-                history.clear()
-                history.update(in_order)
+            history = self._history(queued)
+            if queued.moment is not operation[0].moment and history.get(queued.access.key) is None:
+                for each in sorted([*history.entries(), queued], key=_tick):
+                    history.put(each.access.key, each)
 
     def last_uses(self, space: object) -> list[Moment]:
         histories = tuple(self._spaces.get(space, {}).values())
-        return [next(reversed(history.values())).moment for history in histories if history]
+        return [newest.moment for history in histories if (newest := history.newest()) is not None]
 
-    def _history(self, queued: Queued) -> _History:
-        return self._spaces.setdefault(queued.access.region.space, {}).setdefault(queued.moment.lane, {})
+    def _history(self, queued: Queued) -> History[Queued]:
+        histories = self._spaces.setdefault(queued.access.region.space, {})
+        history = histories.get(queued.moment.lane)
+        return histories.setdefault(queued.moment.lane, History()) if history is None else history
 
     def _tidy(self) -> None:
         self._until_sweep -= 1
@@ -162,7 +162,7 @@ class Ordering:
                 self.lanes.pop(lane.timeline, None)
         for space, histories in tuple(self._spaces.items()):
             for lane, history in tuple(histories.items()):
-                if not history or next(reversed(history.values())).moment.tick <= lane.finished:
+                if (newest := history.newest()) is None or newest.moment.tick <= lane.finished:
                     histories.pop(lane, None)
             if not histories or (space is not BY_ADDRESS and _insight.is_let_go(space)):
                 self._spaces.pop(space, None)
