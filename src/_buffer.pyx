@@ -39,10 +39,16 @@ cdef class Element:
         return self is other or self.dtype == other.dtype
 
 
+cdef tuple ML_DTYPES = (
+    "bfloat", "float4_", "float6_", "float8_", "int1", "int2", "int4", "uint1", "uint2", "uint4", "complex32",
+    "bcomplex32",
+)
+
+
 cdef object to_dtype(object spec):
     if spec is None:
         raise TypeError("dtype must name a type, not None")
-    if isinstance(spec, str) and spec.startswith(("bfloat", "float8_")):
+    if isinstance(spec, str) and spec.startswith(ML_DTYPES) and spec not in np.sctypeDict:
         try:
             __import__("ml_dtypes")
         except ImportError:

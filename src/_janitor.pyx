@@ -14,7 +14,7 @@ from rtcore._waiting cimport (
 import _thread
 import threading
 
-from rtcore import _poller
+from rtcore import _poller, _shortage
 
 # A thread that is still inside the driver after this long is left behind at exit.
 cdef double EXIT_GRACE_SECONDS = 1.0
@@ -56,6 +56,10 @@ cdef class Janitor:
     cdef int start(self) except -1:
         cdef sem_t finished
         cdef PostOnExit poster
+        if not self.started:
+            # Thread.start waits for ever for a thread that gets its stack and then no more memory.
+            room = 2 * _shortage.thread_bytes()
+            _shortage.require(f"The thread {self.name} cannot be started", nbytes=room)
         if self.started or process.exiting:
             return 0
         poster = PostOnExit.__new__(PostOnExit)

@@ -6,6 +6,7 @@ from rtcore._backend cimport RT_SCHEDULE_BLOCKING, rt_backend, rt_notification
 from rtcore._process cimport process
 from rtcore._signal cimport fire
 
+from rtcore import _shortage
 from rtcore._errors import ClosedError
 
 cdef extern from "poller.h" nogil:
@@ -35,6 +36,8 @@ cdef int poll_event(
     DeviceCore device, void* event, uint64_t lane, uint64_t order, bint blocking, Signal signal,
 ) except -1:
     """The signal's payload must keep `event` alive, and keep it from being recorded again."""
+    if device.poller is None:
+        _shortage.require("The thread that wakes tasks cannot be started", nbytes=_shortage.thread_bytes())
     cdef Poller poller = device.poller
     cdef Watch watch
     if process.exiting:

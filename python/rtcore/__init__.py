@@ -106,7 +106,13 @@ if not _typing.TYPE_CHECKING:
             raise AttributeError(f"module 'rtcore' has no attribute {name!r}")
         from importlib import import_module
 
-        globals()[name] = value = getattr(import_module(_LAZY[name]), name)
+        from rtcore import _shortage
+
+        try:
+            globals()[name] = value = getattr(import_module(_LAZY[name]), name)
+        except (ImportError, MemoryError, OSError) as error:
+            _shortage.reraise(f"rtcore.{name} cannot be imported", error)
+            raise
         return value
 
     def __dir__() -> list[str]:

@@ -35,3 +35,9 @@ def test_a_row_refuses_an_unknown_name():
 def test_a_buffer_takes_the_name_in_a_new_process(call):
     source = f"import rtcore as rt; dev, name = rt.device('cpu'), 'bfloat16'; print({call}.dtype)"
     assert run_python(source).stdout == "bfloat16\n"
+
+
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "int4"])
+def test_a_buffer_takes_the_narrowest_types_in_a_new_process(name):
+    source = f"import rtcore as rt; print(rt.device('cpu').empty(2, {name!r}).dtype)"
+    assert run_python(source).stdout == f"{name}\n"
