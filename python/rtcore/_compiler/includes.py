@@ -20,6 +20,7 @@ from rtcore._compiler.request import Request
 from rtcore._compiler.standins import ALWAYS_STOOD_IN, STAND_INS
 from rtcore._compiler.text import MAX_SOURCE_BYTES, decode, read_bytes
 from rtcore._errors import CompileError
+from rtcore._interrupts import reraise_interrupt
 
 MAX_HEADERS = 20_000
 MAX_NESTING = 10_000
@@ -59,7 +60,8 @@ def scan(request: Request) -> Includes:
 def _toolkit_includes(path: str, stamp: str) -> tuple[tuple[str, bool], ...]:
     try:
         found = _TOOLKIT_INCLUDE.findall(read_bytes(path, MAX_SOURCE_BYTES))
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return ()
     return tuple(dict.fromkeys((os.fsdecode(name), quote == b'"') for quote, name in found))
 
@@ -171,6 +173,7 @@ class _Scanner:
             self._dependencies.digests[path] = hashlib.sha256(data).hexdigest()
             text = decode(data, path)
         except (OSError, CompileError) as error:
+            reraise_interrupt(error)
             # It matters only if the #include is reached.
             self._knowable = False
             text = f"#error {' '.join(str(error).split())}\n"

@@ -7,6 +7,8 @@ import re
 import site
 import sys
 
+from rtcore._interrupts import reraise_interrupt
+
 _LIBRARY = "libnvrtc.so.13"
 _WHEEL = os.path.join("nvidia", "cu13")
 _SEARCH_VARIABLES = ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH")
@@ -30,7 +32,8 @@ def stamp(path: str) -> str:
     """Changes when the file is replaced or written. Empty where there is no file."""
     try:
         status = os.stat(path)
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}"
 
@@ -41,7 +44,8 @@ def loaded_library() -> tuple[str, str] | None:
     if _loaded is None:
         try:
             library = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
-        except OSError:
+        except OSError as error:
+            reraise_interrupt(error)
             return None
         info = _SymbolInfo()
         ctypes.CDLL("libdl.so.2").dladdr(
@@ -118,6 +122,7 @@ def _system_include_dirs() -> tuple[str, ...]:
             with open(os.path.join(folder, "cuda.h"), "rb") as header:
                 if re.search(rb"#define CUDA_VERSION 13\d{3}\b", header.read(1 << 16)):
                     return folder, os.path.join(folder, "cccl")
-        except OSError:
+        except OSError as error:
+            reraise_interrupt(error)
             continue
     return ()
