@@ -194,8 +194,7 @@ class Pipeline(Front, Closing):
 
         After a timeout or Ctrl-C the accepted requests still finish, and it can be called again.
         """
-        for thread in self._drain(timeout):
-            thread.join()
+        self._drain(timeout)
 
     async def aclose(self) -> None:
         """`close` for a task: the event loop runs meanwhile."""
