@@ -3,36 +3,23 @@
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport fflush, stdout
-from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 cimport cuda.bindings.cydriver as cu
 
 from rtcore._backend cimport (
     RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_FAULT_ENDS_DEVICE,
-    RT_NOT_FOUND, RT_NOT_READY, RT_OK, RT_OUT_OF_MEMORY, rt_backend, rt_host_function, rt_launch,
-    rt_notification, rt_pointer_info, rt_stream_options,
+    RT_NOT_FOUND, RT_NOT_READY, RT_OK, rt_backend, rt_host_function, rt_launch, rt_pointer_info,
+    rt_stream_options,
 )
 from rtcore._cuda_copies cimport add_copy_slots
 from rtcore._cuda_devices cimport (
-    Courier, Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, load_flag, load_handle, named,
-    pool_of, relax, replace_handle,
+    Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, load_flag, load_handle, named, pool_of,
+    relax, replace_handle,
 )
 from rtcore._cuda_graphs cimport add_graph_slots
 from rtcore._cuda_modules cimport add_module_slots
 from rtcore._cuda_pool cimport add_pool_slots, trim_unused
-
-cdef extern from * nogil:
-    """
-    #define atomic_add(counter, amount) __atomic_add_fetch(counter, amount, __ATOMIC_ACQ_REL)
-    """
-    int atomic_add(int* counter, int amount)
-
-
-cdef struct Errand:
-    Courier* courier
-    rt_notification notify
-    void* argument
 
 
 # Memory
@@ -161,68 +148,6 @@ cdef int event_elapsed(void* gpu, void* start, void* end, double* milliseconds) 
             &scope, cu.cuEventElapsedTime(&elapsed, <cu.CUevent>start, <cu.CUevent>end), "cuEventElapsedTime")
     milliseconds[0] = elapsed
     return status
-
-
-cdef int find_courier(Gpu* gpu, uint64_t lane, uint64_t order, Courier** found) except? -1 nogil:
-    """One on which the errand cannot be held up by work that it does not depend on."""
-    cdef Courier* courier = gpu.couriers
-    while courier != NULL:
-        if (lane and courier.lane == lane and courier.order <= order) or not atomic_add(&courier.errands, 0):
-            found[0] = courier
-            return RT_OK
-        courier = courier.next
-    courier = <Courier*>calloc(1, sizeof(Courier))
-    if courier == NULL:
-        return named(RT_OUT_OF_MEMORY, "calloc")
-    cdef int status = named(cu.cuStreamCreate(&courier.stream, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
-    if status != RT_OK:
-        free(courier)
-        return status
-    courier.next = gpu.couriers
-    gpu.couriers = found[0] = courier
-    return RT_OK
-
-
-cdef void deliver(cu.CUstream stream, cu.CUresult status, void* argument) noexcept nogil:
-    cdef Errand errand = (<Errand*>argument)[0]
-    free(argument)
-    atomic_add(&errand.courier.errands, -1)
-    errand.notify(errand.argument, status)
-
-
-cdef int send_errand(Courier* courier, void* event, rt_notification notify, void* argument) except? -1 nogil:
-    cdef Errand* errand = <Errand*>malloc(sizeof(Errand))
-    if errand == NULL:
-        return named(RT_OUT_OF_MEMORY, "malloc")
-    errand[0] = Errand(courier, notify, argument)
-    atomic_add(&courier.errands, 1)
-    # Unlike a host function, this kind of callback also runs after a fault, so nothing has to poll for one.
-    cdef int status = (
-        named(cu.cuStreamWaitEvent(courier.stream, <cu.CUevent>event, 0), "cuStreamWaitEvent")
-        or named(
-            cu.cuStreamAddCallback(courier.stream, <cu.CUstreamCallback>deliver, errand, 0),
-            "cuStreamAddCallback",
-        )
-    )
-    if status != RT_OK:
-        atomic_add(&courier.errands, -1)
-        free(errand)
-    return status
-
-
-cdef int event_notify(
-    void* gpu, void* event, uint64_t lane, uint64_t order, rt_notification notify, void* argument,
-) except? -1 nogil:
-    cdef Scope scope
-    cdef Courier* courier = NULL
-    cdef int status = enter_relaxed(gpu, &scope)
-    if status != RT_OK:
-        return status
-    status = find_courier(<Gpu*>gpu, lane, order, &courier)
-    if status == RT_OK:
-        courier.lane, courier.order = lane, order
-        status = send_errand(courier, event, notify, argument)
-    return leave(&scope, status, NULL)
 
 
 # What only a synchronise call does

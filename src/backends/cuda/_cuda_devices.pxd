@@ -22,14 +22,6 @@ cdef extern from * nogil:
     bint replace_handle "rt_replace"(void** place, void* expected, void* value)
 
 
-# A stream that only waits for events and reports them, so that a callback never stalls users' work.
-cdef struct Courier:
-    cu.CUstream stream
-    uint64_t lane, order  # of its latest errand
-    int errands
-    Courier* next
-
-
 cdef struct Gpu:
     cu.CUdevice device
     cu.CUcontext context
@@ -41,7 +33,6 @@ cdef struct Gpu:
     bint may_print
     cu.CUstream idle_stream  # never gets work; NULL until its first use
     Gpu* next
-    Courier* couriers
 
 
 cdef struct Scope:
