@@ -10,7 +10,6 @@ cdef class Janitor:
     cdef uint64_t delay_ns
     cdef str name
     cdef object chore
-    cdef object failure
 
     cdef int start(self) except -1
     cdef void ring(self) noexcept

@@ -35,6 +35,31 @@ cdef class PostOnExit:
             sem_post(self.semaphore)
 
 
+def _call_and_report(function, list errors, PostOnExit poster):
+    try:
+        function()
+        errors.clear()
+    except Exception as error:
+        errors[0] = error.with_traceback(None)
+
+
+def call_uninterrupted(function) -> None:
+    """Calls a short function on a thread of its own, where no signal handler runs, and waits for it."""
+    cdef sem_t finished
+    cdef PostOnExit poster = PostOnExit.__new__(PostOnExit)
+    errors = [MemoryError("there is no memory for a new thread")]
+    _thread.start_new_thread(_call_and_report, (function, errors, poster))
+    sem_init(&finished, 0, 0)
+    poster.semaphore = &finished
+    poster = None
+    with nogil:
+        while sem_wait(&finished):
+            pass
+    sem_destroy(&finished)
+    if errors:
+        raise errors.pop()
+
+
 @cython.final
 @cython.no_gc
 cdef class MarkOnExit:
@@ -54,38 +79,23 @@ cdef class Janitor:
         self.name, self.chore, self.delay_ns = name, chore, delay_ns
 
     cdef int start(self) except -1:
-        cdef sem_t finished
-        cdef PostOnExit poster
         if not self.started:
             # Thread.start waits for ever for a thread that gets its stack and then no more memory.
             room = 2 * _shortage.thread_bytes()
             _shortage.require(f"The thread {self.name} cannot be started", nbytes=room)
         if self.started or process.exiting:
             return 0
-        poster = PostOnExit.__new__(PostOnExit)
-        self.failure = MemoryError(f"there is no memory for the thread {self.name}")
-        _thread.start_new_thread(self._start, (poster,))
-        sem_init(&finished, 0, 0)
-        self.started, poster.semaphore = True, &finished
-        poster = None
-        with nogil:
-            while sem_wait(&finished):
-                pass
-        sem_destroy(&finished)
-        failure, self.failure = self.failure, None
-        if failure is not None:
+        self.started = self.running = True
+        try:
+            call_uninterrupted(self._start)
+        except BaseException:
             self.started = self.running = False
-            raise failure
+            raise
         started.add(self)
         return 0
 
-    def _start(self, PostOnExit poster):
-        self.running = True
-        try:
-            threading.Thread(target=self._serve, name=self.name, daemon=True).start()
-            self.failure = None
-        except Exception as error:
-            self.failure = error.with_traceback(None)
+    def _start(self):
+        threading.Thread(target=self._serve, name=self.name, daemon=True).start()
 
     cdef void ring(self) noexcept:
         if not self.rung:

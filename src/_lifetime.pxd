@@ -95,6 +95,7 @@ cdef class Disposer:
     cdef int flush(self, Patience* patience, double longest) except -1
 
 
+cdef int warn_if_leaked(DeviceCore device, int status) except -1
 cdef Hold hold(Resource resource, Resource replayer)
 cdef Keep keep(DeviceCore device, object payload, uint64_t nbytes)
 cdef int start_threads(DeviceCore device) except -1

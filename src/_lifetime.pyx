@@ -56,6 +56,14 @@ cdef list devices = []
 cdef Py_ssize_t devices_adopted = 0
 
 
+cdef int warn_if_leaked(DeviceCore device, int status) except -1:
+    if status != RT_OK and status != RT_DEINITIALIZED:
+        error = device.error(status, "release a resource, which is leaked")
+        if not rt_status_is_fatal(status):
+            warnings.warn(str(error), ResourceWarning, stacklevel=1)
+    return 0
+
+
 @cython.no_gc
 cdef class Resource:
     """Something that queued work can use. It outlives its owners until that work is done."""
@@ -200,12 +208,7 @@ cdef class Resource:
         return 0
 
     cdef void release_now(self) noexcept:
-        cdef int status = self.release()
-        if status == RT_OK or status == RT_DEINITIALIZED:
-            return
-        error = self.device.error(status, "release a resource, which is leaked")
-        if not rt_status_is_fatal(status):
-            warnings.warn(str(error), ResourceWarning, stacklevel=1)
+        warn_if_leaked(self.device, self.release())
 
     cdef int release(self) except -1:
         """Gives it back to the backend, and returns the status."""

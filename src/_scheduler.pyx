@@ -557,20 +557,20 @@ cdef class Front:
         scheduler.closers.push_back(drained.arm())
         scheduler.tell_closers()
 
-    def _drain(self, timeout) -> list:
+    def _drain(self, timeout) -> None:
         """Shuts, and waits for every accepted request. Then waits for the slots' threads to end."""
         cdef Patience patience
         cdef Slot slot
         cdef Scheduler scheduler = self.scheduler
         begin_wait(&patience, timeout)
         if scheduler is None or process.forked:
-            return []
+            return
         check_caller()
         scheduler.shut()
         for slot in scheduler.slots:
             launching = slot.busy and not slot.delegated and slot.caller == pthread_self()
             if launching or (slot.thread == pthread_self() and slot.janitor.running):
-                return []  # a finalizer or a signal handler, which would wait for itself
+                return  # a finalizer or a signal handler, which would wait for itself
         while scheduler.working() and not process.exiting:
             if expired(&patience):
                 raise TimeoutError(
@@ -581,7 +581,6 @@ cdef class Front:
         begin_wait(&patience, None)
         for slot in () if process.exiting else scheduler.slots:
             slot.janitor.join(&patience)
-        return []
 
     def _snapshot(self) -> tuple:
         """The counts, the batches by bucket, and the latest latencies in nanoseconds."""

@@ -12,7 +12,7 @@ from rtcore._backend cimport (
 )
 from rtcore._device cimport call_backend
 from rtcore._lifetime cimport (
-    hold as claim, keep_until_called, note_foreign_capture, stop_keeping, watch_for_captures,
+    hold as claim, keep_until_called, note_foreign_capture, stop_keeping, warn_if_leaked, watch_for_captures,
 )
 from rtcore._process cimport in_callback, process, sleep_ns
 from rtcore._waiting cimport begin_wait, give_turn, keep_waiting, nap, poll, pthread_self
@@ -66,7 +66,8 @@ cdef class Fence:
         if self.event == NULL or process.forked or process.exiting:
             return
         if self.timeline.gone:
-            call_backend(self.timeline.device, self.timeline.device.table.event_destroy, self.event)
+            device = self.timeline.device
+            warn_if_leaked(device, call_backend(device, device.table.event_destroy, self.event))
         else:
             self.timeline.spare_events.push_back(self.event)
 

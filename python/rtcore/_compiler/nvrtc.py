@@ -13,6 +13,7 @@ from rtcore import _shortage
 from rtcore._compiler.text import encode
 from rtcore._errors import Error, OutOfMemoryError, UnsupportedError
 from rtcore._interrupts import reraise_interrupt
+from rtcore._janitor import call_uninterrupted
 
 # NVRTC recurses as deep as the source nests, and a thread's usual 8 MiB overflow on generated code.
 # Only the pages that it touches take memory.
@@ -122,7 +123,8 @@ def _run_here(
 def _on_large_stack(work: Callable[[], Output], stack_bytes: int) -> Output:
     """Ctrl-C ends the wait; the thread then finishes by itself."""
     outcome: list[Output | BaseException] = []
-    finished = threading.Event()
+    finished = threading.Lock()
+    finished.acquire()
 
     def target() -> None:
         try:
@@ -130,34 +132,36 @@ def _on_large_stack(work: Callable[[], Output], stack_bytes: int) -> Output:
         except BaseException as error:
             outcome.append(error)
         finally:
-            finished.set()
+            finished.release()
 
-    thread = _start(target, stack_bytes) or _start(target, _LEAST_STACK_BYTES)
-    if thread is None:
+    if not (_start(target, stack_bytes) or _start(target, _LEAST_STACK_BYTES)):
         return work()
     # An interrupted join() can leave a running thread marked as ended.
-    finished.wait()
-    thread.join()
+    finished.acquire()
     result = outcome.pop()
     if isinstance(result, BaseException):
         raise result
     return result
 
 
-def _start(target: Callable[[], None], stack_bytes: int) -> threading.Thread | None:
-    """Gives None where address space is limited, or the interpreter is exiting."""
-    # Not a daemon, since NVRTC crashes if the process exits under it.
-    thread = threading.Thread(target=target, name="rtcore-nvrtc", daemon=False)
-    with _stack_size_lock:
-        usual = threading.stack_size(stack_bytes)
-        try:
-            thread.start()
-        except RuntimeError as error:
-            reraise_interrupt(error)
-            return None
-        finally:
-            threading.stack_size(usual)
-    return thread
+def _start(target: Callable[[], None], stack_bytes: int) -> bool:
+    """False where address space is limited, or the interpreter is exiting."""
+
+    def start() -> None:
+        with _stack_size_lock:
+            usual = threading.stack_size(stack_bytes)
+            try:
+                # Not a daemon, since NVRTC crashes if the process exits under it.
+                threading.Thread(target=target, name="rtcore-nvrtc", daemon=False).start()
+            finally:
+                threading.stack_size(usual)
+
+    try:
+        call_uninterrupted(start)
+    except RuntimeError as error:
+        reraise_interrupt(error)
+        return False
+    return True
 
 
 def _compile(

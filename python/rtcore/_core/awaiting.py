@@ -28,13 +28,13 @@ class _Inbox(NamedTuple):
 
 _inboxes: dict[int, _Inbox] = {}
 _spare_mailboxes: list[Mailbox] = []
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal handler may run a loop of its own
 
 
 def _forget_after_fork() -> None:
     """A child that read the parent's descriptors would take its wake-ups."""
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _inboxes.clear()
     _spare_mailboxes.clear()
 
@@ -46,8 +46,7 @@ def _open_inbox(loop: AbstractEventLoop) -> _Inbox:
     with _lock:
         for key, inbox in list(_inboxes.items()):
             earlier = inbox.loop()
-            if earlier is None or earlier.is_closed():
-                del _inboxes[key]
+            if (earlier is None or earlier.is_closed()) and _inboxes.pop(key, None):
                 _spare_mailboxes.append(inbox.mailbox)
         mailbox = _spare_mailboxes.pop() if _spare_mailboxes else Mailbox()
         # In a context of its own, or the loop would keep the first waiter's current stream alive.

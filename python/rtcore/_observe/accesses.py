@@ -10,7 +10,7 @@ import numpy as np
 
 import rtcore as rt
 from rtcore import _insight, _transfer
-from rtcore._interrupts import reraise_interrupt
+from rtcore._interrupts import WeakKeyDictionary, reraise_interrupt
 from rtcore._journal import Journal
 from rtcore._observe.naming import Place, as_text, call_site, work_name
 
@@ -22,7 +22,7 @@ BY_ADDRESS = object()
 Witness = Callable[[], object]
 
 # For the buffers that stand for another library's arrays during one call.
-_sources: weakref.WeakKeyDictionary[rt.Buffer, Witness] = weakref.WeakKeyDictionary()
+_sources: WeakKeyDictionary[rt.Buffer, Witness] = WeakKeyDictionary()
 
 
 class Region(NamedTuple):
