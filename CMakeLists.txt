@@ -23,27 +23,31 @@ execute_process(
 find_path(cuda_include cuda.h NO_CACHE NO_DEFAULT_PATH REQUIRED
   PATHS ${wheel_includes} "$ENV{CUDA_HOME}/include" "$ENV{CUDA_PATH}/include" /usr/local/cuda/include)
 
-# Modules cimport each other as rtcore._name, so Cython must find their .pxd files in such a package.
+# Extensions cimport each other as rtcore._native._name, so Cython must find their .pxd files in such a package.
 set(pxd_root "${PROJECT_BINARY_DIR}/pxd")
-file(GLOB pxd_files CONFIGURE_DEPENDS src/*.pxd src/pjrt/*.pxd src/backends/cuda/*.pxd)
+file(GLOB_RECURSE pxd_files CONFIGURE_DEPENDS src/_*.pxd)
 file(CONFIGURE OUTPUT "${pxd_root}/rtcore/__init__.pxd" CONTENT "")
+file(CONFIGURE OUTPUT "${pxd_root}/rtcore/_native/__init__.pxd" CONTENT "")
 foreach(pxd IN LISTS pxd_files)
-  configure_file("${pxd}" "${pxd_root}/rtcore/" COPYONLY)
+  configure_file("${pxd}" "${pxd_root}/rtcore/_native/" COPYONLY)
 endforeach()
+configure_file(src/capi.pxd "${pxd_root}/rtcore/_native/_capi.pxd" COPYONLY)
 
 function(add_extension name)
   python_add_library(${name} MODULE WITH_SOABI ${ARGN})
   target_include_directories(${name} PRIVATE src/include src)
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-  install(TARGETS ${name} DESTINATION rtcore)
+  install(TARGETS ${name} DESTINATION rtcore/_native)
 endfunction()
 
-function(add_cython_extension source)
-  cmake_path(GET source STEM name)
+function(add_cython_extension name source)
+  cmake_path(ABSOLUTE_PATH source)
+  cmake_path(GET source PARENT_PATH folder)
   set(generated "${PROJECT_BINARY_DIR}/${name}.cpp")
   add_custom_command(
     OUTPUT "${generated}"
-    COMMAND "${Python_EXECUTABLE}" -m cython --cplus -3 --depfile --module-name rtcore.${name} -I "${pxd_root}"
+    COMMAND "${Python_EXECUTABLE}" -m cython --cplus -3 --depfile --module-name rtcore._native.${name}
+            -I "${pxd_root}"
             -X binding=True,auto_pickle=False,annotation_typing=False,cdivision=True
             "${source}" -o "${generated}"
     DEPENDS "${source}"
@@ -51,31 +55,26 @@ function(add_cython_extension source)
     WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
     VERBATIM)
   add_extension(${name} "${generated}")
-  cmake_path(GET source PARENT_PATH folder)
   target_include_directories(${name} PRIVATE "${folder}")
   target_compile_options(${name} PRIVATE -fno-strict-aliasing -fwrapv)
 endfunction()
 
-file(GLOB front_sources CONFIGURE_DEPENDS src/*.pyx src/pjrt/*.pyx)
-foreach(source IN LISTS front_sources)
-  add_cython_extension("${source}")
+add_cython_extension(_rt src/_rt.pyx)
+foreach(layer base memory pjrt interop serving instrument)
+  add_cython_extension(_${layer} src/${layer}/_${layer}.pyx)
 endforeach()
+add_cython_extension(_capi src/capi.pyx)
 
 # cuda-bindings 13.0 includes cudaProfiler.h, which the runtime wheel lacks and we use nothing from.
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/fallback/cudaProfiler.h" CONTENT "")
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/backends/cuda/*.pyx)
-foreach(source IN LISTS cuda_sources)
-  add_cython_extension("${source}")
-  cmake_path(GET source STEM name)
-  target_include_directories(${name} SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
-endforeach()
+add_cython_extension(_cuda src/backends/cuda/_cuda.pyx)
+target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})
 target_include_directories(_cpu PRIVATE python/rtcore/_compiler/host/include)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 
-# What other packages build against. Of the .pxd files, only capi.pxd is promised.
-file(GLOB front_declarations CONFIGURE_DEPENDS src/*.pxd src/*.h)
-install(FILES ${front_declarations} DESTINATION rtcore)
+# What other packages build against.
+install(FILES src/capi.pxd DESTINATION rtcore)
 install(DIRECTORY src/include/rtcore DESTINATION rtcore/include)

@@ -29,7 +29,7 @@ ruff: .venv/test.txt
 	$(BIN)/ruff format --check
 
 cython-lint: .venv/test.txt
-	$(BIN)/cython-lint $$(find src tests -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/cython-lint $$(find src tests -name '*.pyx' -o -name '*.px[di]')
 
 mypy: .venv/test.txt
 	$(BIN)/mypy

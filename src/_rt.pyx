@@ -6,30 +6,31 @@ from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer
 from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t, uintptr_t
 
-from rtcore cimport _callback, _kernel, _transfer
-from rtcore._allocator cimport Allocator, Tags, backend_allocator, to_tags
-from rtcore._backend cimport (
-    RT_EXECUTOR_CAPSULE, RT_HOST_DEVICE, RT_NOT_FOUND, RT_NOT_SUPPORTED, RT_OK, RT_SCHEDULE_MASK,
-    rt_executor, rt_status_is_fatal, rt_stream_options,
+from rtcore._native._memory cimport (
+    Allocator, Buffer, GraphArena, Memory, Stack, Tags, allocate, backend_allocator, is_foreign_array,
+    memory_info, plan_buffer, to_alignment, to_tags,
 )
-from rtcore._buffer cimport Buffer, is_foreign_array, plan_buffer
-from rtcore._callback cimport DispatcherBridge
-from rtcore._device cimport Backend, call_backend, classes, new, to_index
-from rtcore._event cimport Event, create_event, record, wait_for_event
-from rtcore._graph cimport Recording, abandon_dropped, begin_capture
-from rtcore._lifetime cimport Disposer, start_threads
-from rtcore._memory cimport Memory, allocate, memory_info, to_alignment
-from rtcore._observing cimport intercept, intercepting
-from rtcore._process cimport in_callback, process
-from rtcore._scratch cimport Stack
-from rtcore._temporaries cimport GraphArena
-from rtcore._timeline cimport Capture, borrow_timeline, open_timeline
-from rtcore._waiting cimport Patience, begin_wait
+from rtcore._native._backend cimport (
+    RT_EXECUTOR_CAPSULE, RT_HOST_DEVICE, RT_NOT_FOUND, RT_NOT_SUPPORTED, RT_OK, RT_SCHEDULE_MASK, rt_executor,
+    rt_status_is_fatal, rt_stream_options,
+)
+from rtcore._native._base cimport (
+    Backend, Capture, Disposer, Patience, begin_wait, borrow_timeline, call_backend, classes, in_callback,
+    intercept, intercepting, new, open_timeline, process, start_threads, timeline_of, to_index,
+)
 
 import threading
 
-from rtcore import _journal
 from rtcore._errors import CaptureError, ClosedError
+
+include "ops/arguments.pxi"
+include "ops/kernel.pxi"
+include "ops/transfer.pxi"
+include "ops/event.pxi"
+include "ops/callback.pxi"
+include "ops/capture_log.pxi"
+include "ops/graph.pxi"
+include "ops/wait_points.pxi"
 
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
@@ -219,7 +220,7 @@ cdef class Device(DeviceCore):
         return stream
 
     def _load(self, program, bytes image not None):
-        return _kernel.load_module(self, program, image)
+        return load_module(self, program, image)
 
     def event(self, *, bint timing=True, bint blocking=False):
         """A new event. Waits on a `blocking` one sleep from the start, whatever the schedule."""
@@ -315,20 +316,11 @@ cdef object import_argument(Stream stream, object value):
     return classes.import_array(value, stream, False) if is_foreign_array(value) else value
 
 
-cdef inline Timeline timeline_of(Stream stream):
-    if stream.resource is None:
-        raise ClosedError("The stream is closed.")
-    return <Timeline>stream.resource
-
-
-cdef class Stream(Owner):
+cdef class Stream(StreamCore):
 
     def __dealloc__(self):
         if self.wraps:
             (<Timeline>self.resource).wrappers -= 1
-
-    cdef Timeline timeline(self):
-        return timeline_of(self)
 
     @property
     def handle(self) -> int:
@@ -415,9 +407,9 @@ cdef class Stream(Owner):
             src = classes.import_array(src, self, True)
         if process.observed and intercepting(self):
             return intercept("Stream.copy", self, (dst, src), None)
-        _transfer.copy(timeline_of(self), dst, src)
+        copy(timeline_of(self), dst, src)
         if process.captures:
-            _journal.note(self.resource, "Stream.copy", (dst, src))
+            note_journal(self.resource, "Stream.copy", (dst, src))
 
     def fill(self, buffer, value) -> None:
         """Queues setting every element to `value`, converted to the buffer's dtype."""
@@ -425,9 +417,9 @@ cdef class Stream(Owner):
             buffer = classes.import_array(buffer, self, False)
         if process.observed and intercepting(self):
             return intercept("Stream.fill", self, (buffer, value), None)
-        _transfer.fill(timeline_of(self), buffer, value)
+        fill(timeline_of(self), buffer, value)
         if process.captures:
-            _journal.note(self.resource, "Stream.fill", (buffer,))
+            note_journal(self.resource, "Stream.fill", (buffer,))
 
     def launch(self, kernel, grid, block, *args, shared=0) -> None:
         """Queues a kernel, with its arguments checked against its signature."""
@@ -438,7 +430,7 @@ cdef class Stream(Owner):
         if shared is None:
             raise TypeError("shared must be an integer, not None")
         while True:
-            foreign = _kernel.launch(
+            foreign = launch_kernel(
                 timeline_of(self), kernel, grid, block, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args),
                 None if shared is ZERO else shared,
             )
@@ -446,19 +438,19 @@ cdef class Stream(Owner):
                 break
             args = (*args[:foreign - 1], import_argument(self, args[foreign - 1]), *args[foreign:])
         if process.captures:
-            _journal.note(self.resource, "Stream.launch", args, kernel, grid)
+            note_journal(self.resource, "Stream.launch", args, kernel, grid)
 
     def call(self, fn, *args) -> None:
         """Queues `fn(*args)`. It must not call CUDA or rtcore. The next wait raises its exception."""
         if process.observed and intercepting(self):
             return intercept("Stream.call", self, (fn,) + args, None)
-        _callback.call(timeline_of(self), fn, args)
+        call(timeline_of(self), fn, args)
 
     def parallel(self, fn, parallelism) -> None:
         """On a CPU stream, queues `fn(index, thread_id)` for each index below `parallelism`."""
         if process.observed and intercepting(self):
             return intercept("Stream.parallel", self, (fn, parallelism), None)
-        _callback.parallel(timeline_of(self), fn, parallelism)
+        parallel(timeline_of(self), fn, parallelism)
 
     def record(self, event=None):
         """Marks this point of the stream with `event`, or with a new event, and returns it."""
@@ -469,7 +461,7 @@ cdef class Stream(Owner):
             event = create_event(timeline.device, True, False)
         elif type(event) is not classes.event and not isinstance(event, Event):
             raise TypeError(f"record takes an event, not {type(event).__name__}")
-        record(timeline, <Event>event)
+        record_event(timeline, <Event>event)
         return event
 
     def wait(self, event_or_stream) -> None:
@@ -485,7 +477,7 @@ cdef class Stream(Owner):
             if other is timeline:
                 return
             event = create_event(other.device, False, False)
-            record(other, event)
+            record_event(other, event)
         else:
             raise TypeError(f"wait takes an event or a stream, not {type(event_or_stream).__name__}")
         wait_for_event(timeline, event)
@@ -538,3 +530,6 @@ cdef class Stream(Owner):
         finally:
             if recording.capture.ended:
                 self.recording = None
+
+
+include "shortcuts.pxi"

@@ -9,15 +9,10 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from rtcore._arguments cimport POINTER, Parameter
-from rtcore._backend cimport RT_OK, rt_backend, rt_device_info, rt_launch
-from rtcore._buffer cimport Buffer
-from rtcore._function_allocator cimport from_functions
-from rtcore._kernel cimport Kernel
-from rtcore._lifetime cimport Resource, hold
-from rtcore._memory cimport Memory
-from rtcore._rt cimport Device, Stream
-from rtcore._timeline cimport Timeline
+from rtcore._native._rt cimport POINTER, Device, Kernel, Parameter, Stream
+from rtcore._native._backend cimport RT_OK, rt_backend, rt_device_info, rt_launch
+from rtcore._native._memory cimport Buffer, Memory, from_functions
+from rtcore._native._base cimport Resource, Timeline, hold
 
 cdef extern from "<alloca.h>" nogil:
     void* alloca(size_t size)

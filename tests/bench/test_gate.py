@@ -11,7 +11,7 @@ import pytest
 
 import rtcore as rt
 from rtcore import bench
-from rtcore._gate import Gate
+from rtcore._native._instrument import Gate
 from rtcore.bench import _gating
 
 IMPATIENT = {"gate_timeout": 0.01, "warmup": 0, "min_clock": 0}

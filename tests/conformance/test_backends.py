@@ -107,7 +107,7 @@ def test_a_gpu_that_is_busy_never_falls_back_and_can_be_tried_again():
 
 
 def cpu_table():
-    from rtcore import _cpu
+    from rtcore._native import _cpu
 
     return _cpu.backend()
 

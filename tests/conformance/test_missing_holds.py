@@ -13,8 +13,8 @@ from conformance import test_lifetimes as lifetimes
 from conformance.support import TESTS, run_test
 
 # Each method, by its declaration, that takes a kind of hold away when it just returns 0.
-NO_WORK_IS_PENDING = ("_lifetime", "Resource", "pending")
-EXECUTABLES_OWN_NOTHING = ("_graph", "Executable", "adopt_contents")
+NO_WORK_IS_PENDING = ("_base", "Resource", "pending")
+EXECUTABLES_OWN_NOTHING = ("_rt", "Executable", "adopt_contents")
 
 
 def make_return_zero(source_folder, module, class_name, method):
@@ -29,14 +29,14 @@ def make_return_zero(source_folder, module, class_name, method):
     )
 
     def declared_methods(cls):
-        text = Path(source_folder, cls.__module__.rpartition(".")[2] + ".pxd").read_text()
+        text = next(Path(source_folder).rglob(cls.__module__.rpartition(".")[2] + ".pxd")).read_text()
         body = re.search(rf"^cdef class {cls.__name__}\b.*:\n((?:(?: .*)?\n)*)", text, re.MULTILINE)[1]
         return re.findall(r"^ +cdef [^(#\n]*?(\w+)\(self", body, re.MULTILINE)
 
     def family(cls):
         return [cls, *(member for subclass in cls.__subclasses__() for member in family(subclass))]
 
-    base = getattr(importlib.import_module(f"rtcore.{module}"), class_name)
+    base = getattr(importlib.import_module(f"rtcore._native.{module}"), class_name)
     methods = [name for cls in reversed(base.__mro__[:-1]) for name in declared_methods(cls)]
     slot = list(dict.fromkeys(methods)).index(method)
     tables = [unwrap(cls.__pyx_vtable__, None) for cls in family(base)]

@@ -15,7 +15,7 @@ import rtcore as rt
 import simcuda
 from conformance.pipeline_model import WIDTH, counts, is_answer, kernels, make, row, rows
 from conformance.support import eventually, needs_simulator
-from rtcore import _observing
+from rtcore._native import _base
 
 INT = rt.Row((), "int32")
 
@@ -501,12 +501,12 @@ def test_observers_see_each_batch_launched_and_waited_for(pipe):
         seen.setdefault(arguments[0] if name == "Executable.launch" else target, []).append(name)
         return proceed()
 
-    _observing.add_observer(observer)
+    _base.add_observer(observer)
     try:
         assert is_answer(pipe.run(x=rows(5)), rows(5))
         assert is_answer(asyncio.run(pipe.infer(x=row(0))), row(0))
     finally:
-        _observing.remove_observer(observer)
+        _base.remove_observer(observer)
     calls = [name for names in seen.values() for name in names]
     assert calls == ["Executable.launch", "Stream.synchronize"] * 3
 

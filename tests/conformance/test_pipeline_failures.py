@@ -22,7 +22,7 @@ from conformance.support import (
     press_ctrl_c_during,
     run_python,
 )
-from rtcore import _observing
+from rtcore._native import _base
 
 
 def cancel(pipe):
@@ -180,11 +180,11 @@ def test_a_close_that_interrupts_its_own_threads_launch_does_not_wait_for_it(dev
             pipe.close(timeout=PATIENCE)
         return proceed()
 
-    _observing.add_observer(observer)
+    _base.add_observer(observer)
     try:
         assert is_answer(pipe.run(x=rows(6)), rows(6))
     finally:
-        _observing.remove_observer(observer)
+        _base.remove_observer(observer)
     assert pipe.closed
     pipe.close()
 

@@ -531,7 +531,7 @@ def race():
 print(race())
 with rt.check_races():
     print(race())
-print(race(), rt._observing.is_observed())
+print(race(), rt._native._base.is_observed())
 """
 
 

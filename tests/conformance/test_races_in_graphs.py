@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import rtcore as rt
 from conformance.support import TESTS, kernels, run_python
-from rtcore import _observing
+from rtcore._native import _base
 
 
 def races(match=None):
@@ -17,7 +17,7 @@ def races(match=None):
 
 
 def skip_if_always_on():
-    if _observing.is_observed():
+    if _base.is_observed():
         pytest.skip("RTCORE_CHECK_RACES leaves nothing unchecked")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import rtcore as rt
 from conformance.support import eventually
-from rtcore import _observing
+from rtcore._native import _base
 
 PACKAGE = str(Path(rt.__file__).parent)
 
@@ -87,7 +87,7 @@ def _state(dev):
         "current device": rt.current_device(),
         "current stream": rt.current_stream(),
         "CUDA contexts": _context_stack(dev),
-        "tracer or checker": _observing.is_observed(),
+        "tracer or checker": _base.is_observed(),
         "cycle collector": gc.isenabled(),
         "environment": dict(os.environ),
     }
@@ -101,7 +101,7 @@ def _place(error):
 def _is_caught_by_another_library(error):
     """The standard library takes a TimeoutError for a failure of its own, as in `os.path.exists`."""
     catcher = error.__traceback__.tb_frame.f_code.co_filename
-    is_ours = catcher.startswith((PACKAGE, str(Path(__file__).parent))) or catcher.endswith(".pyx")
+    is_ours = catcher.startswith((PACKAGE, str(Path(__file__).parent))) or catcher.endswith((".pyx", ".pxi"))
     return isinstance(error, OSError) and not is_ours
 
 

@@ -222,7 +222,7 @@ def test_a_handler_can_queue_work_in_the_middle_of_a_tracer_and_a_checker(dev):
     call, handle = functools.partial(observed, ours), functools.partial(observed, theirs)
     for point in some_points(run_with_handler(call, None)[1], 200, 0):
         assert run_with_handler(call, handle, point=point)[0] is None
-        assert not rt._observing.is_observed() and rt.current_stream() is not ours.stream
+        assert not rt._native._base.is_observed() and rt.current_stream() is not ours.stream
 
 
 @isolated

@@ -24,7 +24,7 @@ ADDRESS_SPACE = {
 }
 DESCRIPTORS = {
     "opening the CPU device": ("", "rt.device('cpu')", 0),
-    "describing the CPU device": ("import rtcore._cpu", "assert rt.device('cpu').attributes.name", 0),
+    "describing the CPU device": ("import rtcore._native._cpu", "assert rt.device('cpu').attributes.name", 0),
     "listing backends": ("import importlib.metadata", "rt.init()", 0),
     "free memory": (CPU, "assert dev.memory_info()[0]", 0),
     "compiling for a GPU": (WARM, "compiler.compile('#include <cuda_fp16.h>')", 0),

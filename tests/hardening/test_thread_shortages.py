@@ -12,8 +12,8 @@ rt.Pipeline(dev, lambda s, n, x, y: s.copy(y, x), inputs={"x": row}, outputs={"y
 @pytest.mark.parametrize(
     ("setup", "step", "mebibytes"),
     [
-        ("import rtcore._cpu", "rt.device('cpu').zeros(4)", 4),
-        ("import rtcore._cpu", "rt.device('cpu').zeros(4)", 8.01),
+        ("import rtcore._native._cpu", "rt.device('cpu').zeros(4)", 4),
+        ("import rtcore._native._cpu", "rt.device('cpu').zeros(4)", 8.01),
         (CPU, "rt.Pipeline", 0),
         (CPU + "rt.Pipeline", PIPELINE, 22),
     ],

@@ -69,7 +69,8 @@ def test_the_cuda_plugin_registers_without_a_gpu(handlers):
     folder_of("jax_plugins.xla_cuda13")
     source = """
         import ctypes, sys
-        from rtcore import _pjrt_custom_calls as extensions, pjrt
+        from rtcore import pjrt
+        from rtcore._native import _pjrt as extensions
         plugin, library = pjrt.Plugin("cuda"), sys.argv[1]
         loaded = ctypes.CDLL(library)
         twice, thrice = (ctypes.cast(loaded[name], ctypes.c_void_p).value for name in ("twice", "thrice"))

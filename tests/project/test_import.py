@@ -36,7 +36,7 @@ def added():
 
 
 def test_import_starts_no_thread_and_opens_no_file(added):
-    assert "rtcore._rt" in added["modules"]
+    assert "rtcore._native._rt" in added["modules"]
     assert added["threads"] == added["descriptors"] == []
 
 
@@ -47,7 +47,14 @@ def test_import_loads_no_cuda_library(added):
 
 @pytest.mark.parametrize(
     "module",
-    ["asyncio", "importlib.metadata", "rtcore._compiler", "rtcore._cpu", "rtcore.bench", "rtcore.pjrt"],
+    [
+        "asyncio",
+        "importlib.metadata",
+        "rtcore._compiler",
+        "rtcore._native._cpu",
+        "rtcore.bench",
+        "rtcore.pjrt",
+    ],
 )
 def test_import_leaves_it_for_later(added, module):
     assert module not in added["modules"]

@@ -1,9 +1,7 @@
 """Each layer imports only from those below it, in Python, Cython and C++ alike."""
 
 import ast
-import graphlib
 import re
-from fnmatch import fnmatch
 
 import pytest
 
@@ -11,84 +9,45 @@ from project.support import CHECKOUT
 
 PACKAGE, SOURCES = CHECKOUT / "python/rtcore", CHECKOUT / "src"
 
-# From the bottom up, by the name that follows "rtcore.". docs/architecture.md says what each is for.
+# From the bottom up: the entries of src/, and of the package. docs/architecture.md says what each is for.
 LAYERS = {
-    "table": ["_backend"],
-    "backends": ["_cpu", "_cuda*"],
-    "ground": [
-        "_errors",
-        "_shortage",
-        "_process",
-        "_device",
-        "_waiting",
-        "_janitor",
-        "_signal",
-        "_handoff",
-        "_observing",
-        "_interrupts",
-        "_current",
-        "_poller",
-        "_postponing",
-    ],
-    "lifetimes": ["_lifetime", "_timeline", "_host_arrays"],
-    "memory": [
-        "_memory",
-        "*_allocator",
-        "_arena",
-        "_pool",
-        "_tracking",
-        "_scratch",
-        "_temporaries",
-        "_compaction",
-    ],
-    "buffers and kernels": ["_buffer", "_arguments", "_kernel"],
-    "streams": [
-        "_callback",
-        "_event",
-        "_graph",
-        "_journal",
-        "_transfer",
-        "_rt",
-        "_shortcuts",
-        "_foreign",
-        "_dlpack",
-        "_milestone",
-    ],
-    "Cython interface": ["capi"],
+    "table": ["src/include"],
+    "backends": ["src/backends"],
+    "errors": ["_errors", "_shortage", "_native"],
+    "base": ["src/base"],
+    "memory": ["src/memory"],
+    "interop": ["src/interop"],
+    "operations": ["src/ops"],
+    "devices and streams": ["src/_rt", "src/shortcuts"],
+    "Cython interface": ["src/capi", "capi"],
     "compiler": ["_compiler"],
     "Python layer": ["_core"],
     "public names": ["__init__"],
-    "clients": [
-        "_observe",
-        "_insight",
-        "_serving",
-        "_request",
-        "_scheduler",
-        "_gate",
-        "bench",
-        "pjrt",
-        "_pjrt*",
-    ],
+    "clients": ["src/serving", "src/instrument", "src/pjrt", "_serving", "_observe", "bench", "pjrt"],
     "command line": ["_cli", "__main__"],
 }
-MAY_NAME_CUDA = ("_cuda", "_compiler", "_core", "bench", "_cli")
+MAY_NAME_CUDA = ("src/backends", "_compiler", "_core", "bench", "_cli")
 
-COMPILED = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".pyx", ".pxd"))
+COMPILED = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".pyx", ".pxd", ".pxi"))
 INTERPRETED = sorted(PACKAGE.rglob("*.py"))
 
 
 def unit_of(path):
-    return path.stem if path in COMPILED else path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    if path in COMPILED:
+        return "src/" + path.relative_to(SOURCES).parts[0].partition(".")[0]
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-UNITS = {unit_of(path) for path in COMPILED + INTERPRETED} | {"_cpu"}
+EXTENSIONS = {"_" + path.stem.lstrip("_"): unit_of(path) for path in COMPILED if path.suffix != ".pxi"}
+EXTENSIONS["_cpu"] = "src/backends"
+UNITS = {unit_of(path) for path in INTERPRETED}
 
 
 def height(unit):
-    for index, patterns in enumerate(LAYERS.values()):
-        if any(fnmatch(unit, pattern) for pattern in patterns):
+    for index, units in enumerate(LAYERS.values()):
+        if unit in units:
             return index
-    pytest.fail(f"rtcore.{unit} has no layer: add it to LAYERS")
+    pytest.fail(f"{unit} has no layer: add it to LAYERS")
 
 
 def python_imports(node, package):
@@ -121,7 +80,11 @@ def imports_of(path):
 
 def units_used_by(path):
     names = [f"{name}.".split(".") for name in imports_of(path)]
-    return {name[1] if name[1] in UNITS else "__init__" for name in names if name[0] == "rtcore"}
+    ours = [name for name in names if name[0] == "rtcore"]
+    return {
+        EXTENSIONS[name[2]] if name[1] == "_native" else name[1] if name[1] in UNITS else "__init__"
+        for name in ours
+    }
 
 
 def test_every_form_of_import_is_seen():
@@ -135,7 +98,7 @@ def test_every_form_of_import_is_seen():
 
 def test_nothing_imports_from_a_layer_above():
     upward = [
-        f"{path.relative_to(CHECKOUT)} imports rtcore.{used}"
+        f"{path.relative_to(CHECKOUT)} imports {used}"
         for path in COMPILED + INTERPRETED
         for used in units_used_by(path) | {unit_of(path)}
         if height(used) > height(unit_of(path))
@@ -143,16 +106,8 @@ def test_nothing_imports_from_a_layer_above():
     assert not upward
 
 
-def test_compiled_modules_form_no_cycle():
-    graph = {}
-    for path in COMPILED:
-        graph.setdefault(path.stem, set()).update(units_used_by(path) - {path.stem})
-    order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("_backend") < order.index("_lifetime") < order.index("_buffer") < order.index("_rt")
-
-
 def test_only_the_python_layer_names_a_backend():
-    users = {unit_of(path) for path in COMPILED + INTERPRETED if units_used_by(path) & {"_cpu", "_cuda"}}
+    users = {unit_of(path) for path in COMPILED + INTERPRETED if units_used_by(path) & {"src/backends"}}
     assert users == {"_core"}
 
 
@@ -163,16 +118,25 @@ def test_the_compiled_front_knows_no_vendor():
 
 
 def test_backends_see_only_the_table():
-    # The CPU backend also shares its kernels' calling convention with the compiler.
-    shared = {"rtcore/backend.h", "rtcore/cpu_kernel.h"}
+    # The CPU backend also shares its kernels' calling convention with the compiler, and how to idle.
+    shared = {"rtcore/backend.h", "rtcore/cpu_kernel.h", "yielding.h"}
     for path in (SOURCES / "backends").glob("*/*"):
         if path in COMPILED:
-            own = {part.stem for part in path.parent.glob("*.pxd")}
-            assert units_used_by(path) - own <= {"_backend"}, path
+            assert units_used_by(path) <= {"src/include"}, path
         elif path.suffix in (".cpp", ".h"):
             for header in re.findall(r'^#include "(.+)"', path.read_text("utf-8"), re.MULTILINE):
                 assert header in shared or ("/" not in header and (path.parent / header).exists()), path
 
 
-def test_no_cython_file_is_stitched_into_another():
-    assert not [path for path in COMPILED if re.search(r"^\s*include ['\"]", path.read_text("utf-8"), re.M)]
+def test_an_extension_is_assembled_from_its_own_folder():
+    included = set()
+    for path in COMPILED:
+        for name in re.findall(r'^\s*include "(.+)"', path.read_text("utf-8"), re.MULTILINE):
+            assert path.suffix == ".pyx", path
+            assert "/" not in name or (path.name == "_rt.pyx" and name.startswith("ops/")), path
+            included.add(path.parent / name)
+    assert included == {path for path in COMPILED if path.suffix == ".pxi"}
+
+
+def test_few_files_lie_loose():
+    assert len([path for folder in (SOURCES, PACKAGE) for path in folder.iterdir() if path.is_file()]) <= 16

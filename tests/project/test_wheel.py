@@ -30,13 +30,13 @@ def test_it_holds_the_package_and_what_others_build_against(files):
     wanted = {
         str(path.relative_to(package)) for path in package.rglob("*") if path.suffix in (".py", ".pyi", ".h")
     }
-    wanted |= {f"rtcore/{path.name}" for path in (CHECKOUT / "src").glob("*.pxd")}
-    assert wanted | {"rtcore/py.typed", "rtcore/include/rtcore/backend.h"} <= files
+    assert wanted | {"rtcore/py.typed", "rtcore/capi.pxd", "rtcore/include/rtcore/backend.h"} <= files
     assert Path(rt.get_include(), "rtcore/backend.h").is_file()
 
 
 def test_it_carries_no_test_driver(files, extensions):
-    built = {path.stem for path in (CHECKOUT / "src").rglob("*.pyx")} | {"_cpu"}
+    built = {"_" + path.stem.lstrip("_") for path in (CHECKOUT / "src").rglob("*.pyx")} | {"_cpu"}
+    assert len(extensions) <= 16 and {path.parent.name for path in extensions} == {"_native"}
     assert sorted(path.name.partition(".")[0] for path in extensions) == sorted(built)
     for name in files:
         assert re.match(r"rtcore/|rtcore-.*\.dist-info/|(\.\./)+bin/rtcore$", name)

@@ -24,7 +24,7 @@ from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request
 from rtcore._compiler.text import MAX_SOURCE_BYTES, read_bytes
 from rtcore._errors import Error
-from rtcore._interrupts import reraise_interrupt, suppress
+from rtcore._native._base import reraise_interrupt, suppress
 
 DEFAULT_LIMIT = 512 << 20
 MAX_ENTRIES = 8192  # each store lists them all

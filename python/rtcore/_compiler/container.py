@@ -18,7 +18,7 @@ import struct
 from typing import Any
 
 from rtcore._errors import UnsupportedError
-from rtcore._interrupts import reraise_interrupt, suppress
+from rtcore._native._base import reraise_interrupt, suppress
 
 # As in PNG, the first byte and the line ends show a copy made in text mode.
 MAGIC = b"\x89RTC\r\n\x1a\n"

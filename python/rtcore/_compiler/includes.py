@@ -20,7 +20,7 @@ from rtcore._compiler.request import Request
 from rtcore._compiler.standins import ALWAYS_STOOD_IN, STAND_INS
 from rtcore._compiler.text import MAX_SOURCE_BYTES, decode, read_bytes
 from rtcore._errors import CompileError
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 MAX_HEADERS = 20_000
 MAX_NESTING = 10_000

@@ -12,8 +12,7 @@ from typing import Any
 from rtcore import _shortage
 from rtcore._compiler.text import encode
 from rtcore._errors import Error, OutOfMemoryError, UnsupportedError
-from rtcore._interrupts import reraise_interrupt
-from rtcore._janitor import call_uninterrupted
+from rtcore._native._base import call_uninterrupted, reraise_interrupt
 
 # NVRTC recurses as deep as the source nests, and a thread's usual 8 MiB overflow on generated code.
 # Only the pages that it touches take memory.

@@ -12,7 +12,7 @@ from rtcore._compiler import container, names
 from rtcore._compiler.signature import CType, KernelInfo, Kind, VariableInfo
 from rtcore._compiler.text import read_bytes
 from rtcore._errors import UnsupportedError
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 _Info = TypeVar("_Info", KernelInfo, VariableInfo)
 _Value = TypeVar("_Value")

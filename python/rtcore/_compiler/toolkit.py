@@ -7,7 +7,7 @@ import re
 import site
 import sys
 
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 _LIBRARY = "libnvrtc.so.13"
 _WHEEL = os.path.join("nvidia", "cu13")

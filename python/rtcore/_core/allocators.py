@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple, Self
 
-from rtcore import _allocator, _pool, _temporaries, _tracking
 from rtcore._errors import ClosedError
-from rtcore._interrupts import Closing, Guard, contextmanager
-from rtcore._tracking import ANY
+from rtcore._native import _memory
+from rtcore._native._base import Closing, Guard, contextmanager
+from rtcore._native._memory import ANY
 
 Key = str | int
 
@@ -17,10 +17,10 @@ _HOLDERS_IN_AN_ERROR = 5
 _PARTS_IN_AN_ERROR = 3
 _UNTAGGED = "-"
 
-Allocator = _allocator.Allocator
+Allocator = _memory.Allocator
 
 
-class PoolAllocator(_pool.PoolAllocator):
+class PoolAllocator(_memory.PoolAllocator):
     """Keeps freed memory for reuse, in stream order.
 
     It reserves at most `limit` bytes of `upstream`, `block_size` at a time. With `max_idle`, it gives a
@@ -32,7 +32,7 @@ class PoolAllocator(_pool.PoolAllocator):
 
     def compact(self) -> int:
         """Moves movable buffers together, after their queued work, and returns the bytes given back."""
-        from rtcore._compaction import compact
+        from rtcore._native._memory import compact
 
         return compact(self)
 
@@ -64,7 +64,7 @@ def _cell(tag: object) -> str:
     return text if text.isprintable() else repr(text)
 
 
-class TrackingAllocator(_tracking.TrackingAllocator):
+class TrackingAllocator(_memory.TrackingAllocator):
     """Counts the bytes that pass through it to `upstream`, by key, subkey and semantic."""
 
     __module__ = "rtcore"
@@ -143,11 +143,11 @@ class TrackingAllocator(_tracking.TrackingAllocator):
         return f"<rtcore.TrackingAllocator, {_size(usage.current_bytes)} in {usage.allocations} allocations>"
 
 
-def _snapshot(tally: _tracking.Tally) -> Usage:
+def _snapshot(tally: _memory.Tally) -> Usage:
     return Usage(tally.current_bytes, tally.peak_bytes, tally.allocations, tally.total_allocations)
 
 
-class Temporaries(_temporaries.Temporaries, Closing):
+class Temporaries(_memory.Temporaries, Closing):
     """Memory that several captures share for `s.empty` and `s.scratch`: pass it to `s.capture`.
 
     Capture the largest graph first. Their executables must not run at the same time.

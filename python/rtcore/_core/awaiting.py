@@ -9,13 +9,13 @@ from collections.abc import Callable, Generator, Hashable
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from rtcore import _observing
-from rtcore._signal import Mailbox, Signal, Watch
+from rtcore._native import _base
+from rtcore._native._base import Mailbox, Signal, Watch
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
-    from rtcore._milestone import Milestone
+    from rtcore._native._rt import Milestone
 
 Awaited = TypeVar("Awaited")
 
@@ -46,7 +46,7 @@ def _open_inbox(loop: AbstractEventLoop) -> _Inbox:
     with _lock:
         for key, inbox in list(_inboxes.items()):
             earlier = inbox.loop()
-            if (earlier is None or earlier.is_closed()) and _inboxes.pop(key, None):
+            if (earlier is None or earlier.is_closed()) and _inboxes.pop(key, None) is not None:
                 _spare_mailboxes.append(inbox.mailbox)
         mailbox = _spare_mailboxes.pop() if _spare_mailboxes else Mailbox()
         # In a context of its own, or the loop would keep the first waiter's current stream alive.
@@ -97,6 +97,6 @@ def wait_for(
     name: str, target: Awaited, milestones_of: Callable[[Awaited], list[Milestone]]
 ) -> Generator[Any, None, None]:
     """The body of an `__await__`."""
-    if _observing.is_observed():
-        return _observing.observe(name, target, (), {}, lambda: _reach(target, milestones_of))
+    if _base.is_observed():
+        return _base.observe(name, target, (), {}, lambda: _reach(target, milestones_of))
     return _reach(target, milestones_of)

@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from rtcore import _shortage
 from rtcore._core import status
-from rtcore._device import Backend
 from rtcore._errors import DeviceUnavailableError, Error
-from rtcore._interrupts import reraise_interrupt
-from rtcore._process import check_usable
+from rtcore._native._base import Backend, check_usable, reraise_interrupt
 
 KIND = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _ENTRY_POINTS = "rtcore.backends"
@@ -29,7 +27,7 @@ class _AbsentError(Exception):
 
 
 def _load_cpu() -> object:
-    from rtcore import _cpu
+    from rtcore._native import _cpu
 
     return _cpu.backend()
 
@@ -57,7 +55,7 @@ def _load_cuda() -> object:
         )
     # An extension module that fails halfway through its import may not import again.
     _shortage.require("cuda.bindings cannot be loaded", nbytes=_BINDINGS_BYTES, descriptors=2)
-    from rtcore import _cuda
+    from rtcore._native import _cuda
 
     return _cuda.backend()
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from rtcore import _buffer, _current, _milestone, _observing, _transfer
 from rtcore._core import awaiting
 from rtcore._errors import ClosedError
-from rtcore._interrupts import Closing, Guard, contextmanager
+from rtcore._native import _base, _memory, _rt
+from rtcore._native._base import Closing, Guard, contextmanager
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -23,12 +23,12 @@ Shared = TypeVar("Shared")
 def _observed(
     name: str, target: object, shown: tuple[object, ...], share: Callable[..., Shared], *arguments: object
 ) -> Shared:
-    if _observing.is_observed():
-        return _observing.observe(name, target, shown, {}, lambda: share(*arguments))
+    if _base.is_observed():
+        return _base.observe(name, target, shown, {}, lambda: share(*arguments))
     return share(*arguments)
 
 
-class Buffer(_buffer.Buffer, Closing):
+class Buffer(_memory.Buffer, Closing):
     """Contiguous memory with a shape and a dtype. Indexing and `view` give views of the same memory."""
 
     __module__ = "rtcore"
@@ -49,7 +49,7 @@ class Buffer(_buffer.Buffer, Closing):
             yield self
 
     def __await__(self) -> Generator[Any, None, None]:
-        return awaiting.wait_for("Buffer.__await__", self, _milestone.of_buffer)
+        return awaiting.wait_for("Buffer.__await__", self, _rt.of_buffer)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if not self._on_host:
@@ -108,17 +108,17 @@ def import_array(source: object, user: Stream | None, for_copy: bool) -> Any:
 
 
 def as_operand(operand: object) -> object:
-    return import_array(operand, None, True) if _buffer.needs_import(operand) else operand
+    return import_array(operand, None, True) if _memory.needs_import(operand) else operand
 
 
 def copy(dst: object, src: object) -> None:
     """Copies between buffers and arrays, after the work queued on either, and waits."""
     dst, src = as_operand(dst), as_operand(src)
-    device = _transfer.prepare_blocking_copy(dst, src)
+    device = _rt.prepare_blocking_copy(dst, src)
     if device is None:
         from rtcore._core import registry
 
-        device = _current.device() or registry.device("cpu")
-    stream = _current.blocking_stream(device)
+        device = _base.innermost_device() or registry.device("cpu")
+    stream = _base.blocking_stream(device)
     stream.copy(dst, src)
     stream.synchronize()

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from rtcore import _current, _rt, _transfer
 from rtcore._core import dispatchers
 from rtcore._core.allocators import PoolAllocator
 from rtcore._core.buffer import Buffer, as_operand, copy
 from rtcore._core.module import Module, load
 from rtcore._core.stream import DefaultStream, Stream
 from rtcore._errors import UnsupportedError
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native import _base, _rt
+from rtcore._native._base import reraise_interrupt
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -45,7 +45,7 @@ class DeviceAttributes(NamedTuple):
     total_memory: int
 
 
-class Device(_rt.Device, _current.DeviceContext):
+class Device(_rt.Device, _base.DeviceContext):
     """A GPU or the CPU. Get one from `rt.device()`."""
 
     __module__ = "rtcore"
@@ -147,13 +147,13 @@ class Device(_rt.Device, _current.DeviceContext):
         readonly: bool = False,
     ) -> Buffer:
         """Memory at an address as a buffer. `owner` is kept until no buffer, graph or work uses it."""
-        from rtcore import _foreign
+        from rtcore._native import _interop
 
-        return _foreign.wrap(self, ptr, shape, dtype, owner, readonly)
+        return _interop.wrap(self, ptr, shape, dtype, owner, readonly)
 
     def zeros(self, shape: int | Iterable[int], dtype: DTypeLike = "uint8", **options: Any) -> Buffer:
         """Like `empty`, with every byte zero. It waits on the current stream."""
-        stream = _current.blocking_stream(self)
+        stream = _base.blocking_stream(self)
         buffer = self.empty(shape, dtype, **options)
         stream.fill(buffer.view(np.uint8), 0)
         stream.synchronize()
@@ -162,8 +162,8 @@ class Device(_rt.Device, _current.DeviceContext):
     def upload(self, array: object, **options: Any) -> Buffer:
         """A new buffer with an array's shape, dtype and values. It takes `empty`'s options, and waits."""
         array = as_operand(array)
-        source = array.view() if isinstance(array, Buffer) else _transfer.as_array(array)
-        _current.blocking_stream(self)
+        source = array.view() if isinstance(array, Buffer) else _rt.as_array(array)
+        _base.blocking_stream(self)
         dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
         buffer = self.empty(source.shape, dtype, **options)
         copy(buffer, source)

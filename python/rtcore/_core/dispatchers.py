@@ -124,7 +124,7 @@ class ThreadDispatcher(Dispatcher):
         return dispatcher
 
     def __init__(self, threads: int | None = None) -> None:
-        from rtcore import _cpu
+        from rtcore._native import _cpu
 
         self.threads = len(os.sched_getaffinity(0)) if threads is None else _checked_threads(threads)
         self._pool, self._workers = _cpu.thread_pool(self.threads), _Workers()

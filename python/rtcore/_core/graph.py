@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from rtcore import _graph
 from rtcore._errors import Error, GraphError, OutOfMemoryError
+from rtcore._native import _rt
 
 if TYPE_CHECKING:
     from rtcore._core.device import Device
-    from rtcore._journal import Journal
+    from rtcore._native._rt import Journal
 
 # In the order of CUgraphNodeType. Those past "host" come from other libraries.
 _NODE_KINDS = (
@@ -54,7 +54,7 @@ def owners_in(keep: Iterable[object]) -> tuple[object, ...]:
     return tuple(keep)
 
 
-class Graph(_graph.Graph):
+class Graph(_rt.Graph):
     """Captured work. It owns every buffer, array, kernel and callback that the work uses."""
 
     __module__ = "rtcore"
@@ -68,7 +68,7 @@ class Graph(_graph.Graph):
         The result is a copy, and the handle stays that library's to destroy. A graph with memory or
         conditional nodes cannot be copied, so it is borrowed, and `keep` must name its owner too.
         """
-        return _graph.adopt(device, handle, owners_in(keep))
+        return _rt.adopt(device, handle, owners_in(keep))
 
     @property
     def nodes(self) -> list[GraphNode]:
@@ -102,7 +102,7 @@ class Graph(_graph.Graph):
         return f"<rtcore.Graph on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"
 
 
-class Executable(_graph.Executable):
+class Executable(_rt.Executable):
     """A graph that is ready to launch. It owns what the graph uses, and outlives it."""
 
     __module__ = "rtcore"

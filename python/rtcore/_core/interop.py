@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rtcore import _current, _dlpack, _foreign
 from rtcore._core import registry
 from rtcore._core.buffer import Buffer, copy
-from rtcore._interrupts import Guard, reraise_interrupt
+from rtcore._native import _base, _interop
+from rtcore._native._base import Guard, reraise_interrupt
 
 if TYPE_CHECKING:
     from rtcore._core.device import Device
@@ -46,10 +46,10 @@ def _copy_for(original: Buffer, device_type: int, stream: int) -> Buffer:
     if device_type != _CUDA or stream == _NO_ORDERING:
         copy(buffer, original)
     elif stream == _PER_THREAD_STREAM:  # it cannot be wrapped
-        _foreign.follow_producer(_current.blocking_stream(device), stream, None)
+        _interop.follow_producer(_base.blocking_stream(device), stream, None)
         copy(buffer, original)
     else:
-        _foreign.order_consumer(original, stream)
+        _interop.order_consumer(original, stream)
         with closing(device.wrap_stream(stream)) as consumer:
             consumer.copy(buffer, original)
     return buffer
@@ -75,15 +75,15 @@ def to_dlpack(
     elif stream != _NO_ORDERING:
         if wanted[0] == _CPU:
             raise ValueError(f"stream must be None for host memory, not {stream!r}")
-        _foreign.check_stream(stream)
+        _interop.check_stream(stream)
     copied = must_move or bool(make_copy)
     if copied:
         buffer = _copy_for(buffer, wanted[0], stream)
     elif stream != _NO_ORDERING and wanted[0] == _CUDA:
-        _foreign.order_consumer(buffer, stream)
+        _interop.order_consumer(buffer, stream)
     elif stream != _NO_ORDERING:
         buffer._settled_array()
-    return _dlpack.export_buffer(buffer, *wanted, versioned, copied)
+    return _interop.export_buffer(buffer, *wanted, versioned, copied)
 
 
 def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
@@ -96,8 +96,8 @@ def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
         # A type string cannot name bfloat16 or a float8, so they go as raw bytes.
         "typestr": dtype.str if dtype.type.__module__ == "numpy" else f"|V{dtype.itemsize}",
         "strides": None,
-        "data": (_foreign.fix_address(buffer), buffer.readonly),
-        "stream": _foreign.handover_stream(buffer),
+        "data": (_interop.fix_address(buffer), buffer.readonly),
+        "stream": _interop.handover_stream(buffer),
     }
     if dtype.names is not None:
         interface["descr"] = dtype.descr
@@ -105,7 +105,7 @@ def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
 
 
 def _some_gpu(user: Stream | None, otherwise: str = "cuda") -> Device:
-    device = _current.device() if user is None else user.device
+    device = _base.innermost_device() if user is None else user.device
     return device if device is not None and device.kind == "cuda" else registry.device(otherwise)
 
 
@@ -121,7 +121,7 @@ def _place_of(device_type: int, device_id: int, user: Stream | None = None) -> t
 
 
 def _ordering_stream(device: Device, user: Stream | None) -> Stream:
-    return user if user is not None and user.device is device else _current.stream_on(device)
+    return user if user is not None and user.device is device else _base.stream_on(device)
 
 
 def _from_dlpack(source: Any, user: Stream | None, for_copy: bool) -> Any:
@@ -149,13 +149,13 @@ def _from_dlpack(source: Any, user: Stream | None, for_copy: bool) -> Any:
             return device, True
         return _place_of(device_type, device_id, user)
 
-    imported = _dlpack.import_capsule(capsule, place_of, for_copy)
+    imported = _interop.import_capsule(capsule, place_of, for_copy)
     if isinstance(imported, Buffer):
-        _foreign.discount_if_seen(imported, source)
+        _interop.discount_if_seen(imported, source)
         if is_jax:  # its arrays are immutable, but it sends the capsule that cannot say so
-            _foreign.freeze(imported)
+            _interop.freeze(imported)
         if stream is not None:
-            _foreign.arrive_on(stream, imported)
+            _interop.arrive_on(stream, imported)
     return imported
 
 
@@ -171,19 +171,19 @@ def _from_cuda_array_interface(source: Any, interface: Any, user: Stream | None)
         raise TypeError(f"{type(source).__name__}.__cuda_array_interface__ is malformed: {error!r}") from None
     if interface.get("mask") is not None:
         raise ValueError("a masked array cannot be used as a buffer")
-    _dlpack.check_contiguous(shape, strides, dtype.itemsize)
+    _interop.check_contiguous(shape, strides, dtype.itemsize)
     # Versions before 2 left an empty array's address open, so the driver is not asked about it.
     device, pointer = _some_gpu(user), 0 if 0 in shape else pointer or 0
-    place = _foreign.locate(device, pointer)
+    place = _interop.locate(device, pointer)
     if place is None and 0 not in shape:
         raise ValueError(f"{type(source).__name__} points to {pointer:#x}, which is not CUDA memory")
     if place is not None and not place[1]:
         device = registry.device(f"cuda:{place[0]}")
-    buffer = _foreign.wrap(device, pointer, shape, dtype, source, readonly)
+    buffer = _interop.wrap(device, pointer, shape, dtype, source, readonly)
     if interface.get("stream") is not None:
         stream = _ordering_stream(device, user)
-        _foreign.follow_producer(stream, interface["stream"], None if user is None else buffer)
-        _foreign.arrive_on(stream, buffer)
+        _interop.follow_producer(stream, interface["stream"], None if user is None else buffer)
+        _interop.arrive_on(stream, buffer)
     return buffer
 
 
@@ -192,13 +192,13 @@ def from_dlpack(obj: object) -> Buffer:
         if obj._on_host:
             obj._settled_array()
         elif obj.device.kind == "cuda":
-            _foreign.follow_uses(_current.stream_on(obj.device), obj)
+            _interop.follow_uses(_base.stream_on(obj.device), obj)
         else:
             obj.synchronize()
         return obj.view()
     is_capsule = type(obj).__name__ == "PyCapsule"
     buffer: Buffer = (
-        _dlpack.import_capsule(obj, _place_of, False) if is_capsule else import_array(obj, None, False)
+        _interop.import_capsule(obj, _place_of, False) if is_capsule else import_array(obj, None, False)
     )
     return buffer
 

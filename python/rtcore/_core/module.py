@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from rtcore import _kernel
 from rtcore._core import backends, status
 from rtcore._errors import ClosedError, Error
+from rtcore._native import _rt
 
 if TYPE_CHECKING:
     from rtcore._compiler.signature import CType, VariableInfo
@@ -36,7 +36,7 @@ class Occupancy(NamedTuple):
     min_grid_size: int  # the fewest such blocks that fill the device
 
 
-class Kernel(_kernel.Kernel):
+class Kernel(_rt.Kernel):
     """A `__global__` function, for `stream.launch`. It keeps its module loaded."""
 
     __module__ = "rtcore"
@@ -57,7 +57,7 @@ class Kernel(_kernel.Kernel):
         return f"<rtcore.Kernel {self.name}({types}) on {self.module.device}{state}>"
 
 
-class Module(_kernel.Module):
+class Module(_rt.Module):
     """A program loaded on a device. `module[name]` is a kernel, and iterating gives the names."""
 
     __module__ = "rtcore"

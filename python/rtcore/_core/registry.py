@@ -7,13 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, overload
 
-from rtcore import _current, _rt
 from rtcore._core import backends
 from rtcore._core.device import Device
 from rtcore._core.stream import Stream
 from rtcore._errors import DeviceUnavailableError, Error
-from rtcore._interrupts import Guard
-from rtcore._process import check_usable, is_forked
+from rtcore._native import _base, _rt
+from rtcore._native._base import Guard, check_usable, is_forked
 
 _SPEC = re.compile(rf"({backends.KIND.pattern})(?::([0-9]{{1,9}}))?")
 _opened: dict[tuple[str, int], Device] = {}
@@ -136,9 +135,9 @@ def devices(kind: str | None = None) -> list[Device]:
 
 def current_device() -> Device:
     """The device of this thread's or task's innermost `with device:` or `with stream:`, else `device()`."""
-    return _current.device() or device()
+    return _base.innermost_device() or device()
 
 
 def current_stream() -> Stream:
     """The stream that blocking calls use on the current device: at first, its default stream."""
-    return _current.stream_on(current_device())
+    return _base.stream_on(current_device())

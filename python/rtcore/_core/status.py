@@ -15,7 +15,7 @@ from rtcore._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 # The driver, the CUDA runtime and backend.h number these alike.
 OUT_OF_MEMORY = 2
@@ -112,7 +112,7 @@ def check(result: Any) -> Any:
 def _cuda_error(status: Any, library: str) -> Error:
     from cuda.bindings import driver, runtime
 
-    from rtcore._device import is_fatal
+    from rtcore._native._base import is_fatal
 
     describe = driver.cuGetErrorString if library == "driver" else runtime.cudaGetErrorString
     try:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from rtcore import _current, _event, _graph, _milestone, _rt
 from rtcore._core import awaiting
 from rtcore._core.graph import owners_in
 from rtcore._errors import CaptureError, Error
-from rtcore._interrupts import Guard, contextmanager
+from rtcore._native import _base, _rt
+from rtcore._native._base import Guard, contextmanager
 
 if TYPE_CHECKING:
     from rtcore._core.allocators import Temporaries
@@ -27,7 +27,7 @@ def _capture_options(mode: str, keep: Iterable[object]) -> tuple[int, tuple[obje
     return _CAPTURE_MODES[mode], owners_in(keep)
 
 
-class Stream(_rt.Stream, _current.StreamContext):
+class Stream(_rt.Stream, _base.StreamContext):
     """A queue of work that runs in order. Streams are not ordered against each other but by `wait`."""
 
     __module__ = "rtcore"
@@ -38,7 +38,7 @@ class Stream(_rt.Stream, _current.StreamContext):
         self._close()
 
     def __await__(self) -> Generator[Any, None, None]:
-        return awaiting.wait_for("Stream.__await__", self, _milestone.of_stream)
+        return awaiting.wait_for("Stream.__await__", self, _rt.of_stream)
 
     @property
     def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
@@ -70,7 +70,7 @@ class Stream(_rt.Stream, _current.StreamContext):
     ) -> Iterator[Graph]:
         """Records the work queued inside a `with` block. The graph is ready after it, and holds `keep`."""
         begin = partial(self._begin_capture, *_capture_options(mode, keep), False, temporaries)
-        with Guard(begin, _graph.Recording.abandon) as recording:
+        with Guard(begin, _rt.Recording.abandon) as recording:
             yield recording.graph
             recording.finish()
 
@@ -90,14 +90,14 @@ class DefaultStream(Stream):
         return f"<rtcore.Stream on {self.device}, default>"
 
 
-class Event(_event.Event):
+class Event(_rt.Event):
     """A point in a stream, to wait for or to time."""
 
     __module__ = "rtcore"
     __slots__ = ("__weakref__",)
 
     def __await__(self) -> Generator[Any, None, None]:
-        return awaiting.wait_for("Event.__await__", self, _milestone.of_event)
+        return awaiting.wait_for("Event.__await__", self, _rt.of_event)
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""

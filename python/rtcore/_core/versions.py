@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rtcore._core import backends
 from rtcore._core.status import check
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 
 def versions() -> dict[str, str | None]:

@@ -2,24 +2,24 @@
 
 import atexit
 
-from rtcore import _device, _janitor, _process, _shortcuts
 from rtcore._core import registry, status
 from rtcore._core.buffer import Buffer, import_array
 from rtcore._core.device import Device
 from rtcore._core.graph import Executable, Graph
 from rtcore._core.module import Kernel, Module
 from rtcore._core.stream import Event, Stream
+from rtcore._native import _base, _rt
 
 
 def _shut_down() -> None:
     """From here on, destructors leak and callbacks are skipped. Queued work is not waited for."""
-    _process.begin_exit()
-    if not _process.is_forked():
-        _janitor.stop_all()
+    _base.begin_exit()
+    if not _base.is_forked():
+        _base.stop_all()
 
 
 def connect() -> None:
-    _device.configure(
+    _base.configure(
         buffer=Buffer,
         stream=Stream,
         event=Event,
@@ -31,5 +31,5 @@ def connect() -> None:
         import_array=import_array,
         current_device=registry.current_device,
     )
-    _shortcuts.install(Stream, Device)
+    _rt.install(Stream, Device)
     atexit.register(_shut_down)

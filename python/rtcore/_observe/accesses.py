@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rtcore as rt
-from rtcore import _insight, _transfer
-from rtcore._interrupts import WeakKeyDictionary, reraise_interrupt
-from rtcore._journal import Journal
+from rtcore._native import _instrument, _rt
+from rtcore._native._base import WeakKeyDictionary, reraise_interrupt
+from rtcore._native._rt import Journal
 from rtcore._observe.naming import Place, as_text, call_site, work_name
 
 SITE_DEPTH = 3
@@ -75,28 +75,28 @@ def _nobody() -> None:
 
 
 def _while_owned(memory: object) -> Witness:
-    return lambda: None if _insight.is_let_go(memory) else memory
+    return lambda: None if _instrument.is_let_go(memory) else memory
 
 
 def _region_in(memory: object, offset: int, size: int, capture: object) -> Region:
-    if _insight.semantic_of(memory) == SHARED_ON_PURPOSE:
+    if _instrument.semantic_of(memory) == SHARED_ON_PURPOSE:
         return _use_of(memory).region
     # A pool's or a scratch stack's pieces are spaces of their own, as those allocators order each reuse.
-    if _insight.is_foreign(memory):
-        start = _insight.extent_of(memory)[0] + offset
+    if _instrument.is_foreign(memory):
+        start = _instrument.extent_of(memory)[0] + offset
         return Region(BY_ADDRESS, start, start + size, True, _while_owned(memory))
-    chunk = _insight.chunk_under(memory)
+    chunk = _instrument.chunk_under(memory)
     if chunk is None:
         return Region(memory, offset, offset + size)
-    start = _insight.extent_of(memory)[0] - _insight.extent_of(chunk)[0] + offset
+    start = _instrument.extent_of(memory)[0] - _instrument.extent_of(chunk)[0] + offset
     # A graph goes on using its own temporaries after they are let go of.
-    witness = None if _insight.is_temporary_of(memory, capture) else _while_owned(memory)
+    witness = None if _instrument.is_temporary_of(memory, capture) else _while_owned(memory)
     return Region(chunk, start, start + size, True, witness)
 
 
 def _region_of_array(operand: Any, capture: object) -> Region | None:
     try:
-        array = operand if type(operand) is np.ndarray else _transfer.as_array(operand)
+        array = operand if type(operand) is np.ndarray else _rt.as_array(operand)
     except (TypeError, ValueError, BufferError) as error:
         reraise_interrupt(error)
         return None  # the call says what is wrong with it
@@ -107,9 +107,9 @@ def _region_of_array(operand: Any, capture: object) -> Region | None:
         start, stop = start + min(0, (extent - 1) * stride), stop + max(0, (extent - 1) * stride)
     stop += array.itemsize
     exact = array.flags.c_contiguous or array.flags.f_contiguous
-    memory = _insight.memory_viewed_by(array)
+    memory = _instrument.memory_viewed_by(array)
     if memory is not None:
-        region = _region_in(memory, start - _insight.extent_of(memory)[0], stop - start, capture)
+        region = _region_in(memory, start - _instrument.extent_of(memory)[0], stop - start, capture)
         return region._replace(exact=exact)
     owner, witness = operand, None
     while owner is not None:
@@ -123,10 +123,10 @@ def _region_of_array(operand: Any, capture: object) -> Region | None:
 
 def _region_of(operand: object, capture: object) -> Region | None:
     if isinstance(operand, rt.Buffer):
-        memory = _insight.resource_of(operand)
+        memory = _instrument.resource_of(operand)
         if memory is None:
             return None
-        region = _region_in(memory, _insight.offset_of(operand), operand.nbytes, capture)
+        region = _region_in(memory, _instrument.offset_of(operand), operand.nbytes, capture)
         if region.space is BY_ADDRESS and operand in _sources:
             return region._replace(witness=_sources[operand])
         return region
@@ -137,7 +137,7 @@ def _region_of(operand: object, capture: object) -> Region | None:
 
 def space_of(memory: object) -> object:
     """Where the work that a wait for this memory waits for is noted."""
-    return _insight.chunk_under(memory) or memory
+    return _instrument.chunk_under(memory) or memory
 
 
 def _use_of(memory: object) -> Access:
@@ -194,7 +194,7 @@ def of_call(call: str, arguments: tuple[Any, ...], capture: object) -> list[Acce
         if region is not None:
             accesses.append(Access(region, bool(writes), work, role, site))
         if region is None or region.space is BY_ADDRESS:
-            memory = _insight.resource_of(operand)
+            memory = _instrument.resource_of(operand)
             accesses += [] if memory is None else [_use_of(memory)]
     return accesses
 
@@ -203,13 +203,13 @@ def of_replay(executable: rt.Executable) -> list[Access]:
     """The accesses of a launch. Of another library's graph, only the allocations that it owns are known."""
     journal = executable._journal
     if journal is None:
-        held = _insight.memory_held_by(executable)
-        wholes = [_region_in(memory, 0, _insight.extent_of(memory)[1], None) for memory in held]
+        held = _instrument.memory_held_by(executable)
+        wholes = [_region_in(memory, 0, _instrument.extent_of(memory)[1], None) for memory in held]
         vague = [Access(whole._replace(exact=False), False, "another library's graph") for whole in wholes]
         return vague + list(map(_use_of, held))
     if journal.accesses is None:
         distinct: dict[object, Access] = {}
-        for access in (*map(_use_of, _insight.memory_held_by(executable)), *_captured(journal)):
+        for access in (*map(_use_of, _instrument.memory_held_by(executable)), *_captured(journal)):
             distinct.setdefault((access.region.space, access.key), access)
         journal.accesses = list(distinct.values())
     known: list[Access] = journal.accesses

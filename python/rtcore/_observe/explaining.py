@@ -7,7 +7,7 @@ import linecache
 from types import FrameType
 
 import rtcore as rt
-from rtcore import _insight
+from rtcore._native import _instrument
 from rtcore._observe.accesses import BY_ADDRESS, SHARED_ON_PURPOSE
 from rtcore._observe.naming import Place, user_frames
 from rtcore._observe.ordering import Queued
@@ -19,12 +19,14 @@ def _streams_named_in(frame: FrameType) -> dict[object, str]:
     """Expressions for streams, by timeline."""
     variables = {**frame.f_globals, **frame.f_locals}.items()
     names = {
-        _insight.timeline_of(value.default_stream): f"{name}.default_stream"
+        _instrument.timeline_of(value.default_stream): f"{name}.default_stream"
         for name, value in variables
         if issubclass(type(value), rt.Device)
     }
     return names | {
-        _insight.timeline_of(value): name for name, value in variables if issubclass(type(value), rt.Stream)
+        _instrument.timeline_of(value): name
+        for name, value in variables
+        if issubclass(type(value), rt.Stream)
     }
 
 
@@ -78,6 +80,6 @@ def race_error(first: Queued, second: Queued, in_capture: bool) -> rt.RaceError:
         )
     if first.launch_site is not None and second.launch_site is not None:
         lines.append("Executables that share temporaries must not run at once.")
-    if any(map(_insight.is_shared, timelines)):
+    if any(map(_instrument.is_shared, timelines)):
         lines.append("Waits made through other libraries are not seen.")
     return rt.RaceError("\n".join(lines))

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import rtcore as rt
-from rtcore import _insight
+from rtcore._native import _instrument
 
 MAX_NAME_LENGTH = 1024
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -49,8 +49,14 @@ def as_text(name: str) -> str:
 
 
 def stream_name(timeline: object, number: int) -> str:
-    kind = "default" if _insight.is_default(timeline) else "legacy" if _insight.is_legacy(timeline) else None
-    return f"{_insight.device_of(timeline)} " + (f"stream {number}" if kind is None else f"{kind} stream")
+    kind = (
+        "default"
+        if _instrument.is_default(timeline)
+        else "legacy"
+        if _instrument.is_legacy(timeline)
+        else None
+    )
+    return f"{_instrument.device_of(timeline)} " + (f"stream {number}" if kind is None else f"{kind} stream")
 
 
 def function_name(function: object) -> str:

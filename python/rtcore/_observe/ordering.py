@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rtcore import _insight
+from rtcore._native import _instrument
 from rtcore._observe.accesses import BY_ADDRESS, Access, Witness
 from rtcore._observe.history import History
 from rtcore._observe.naming import Place, stream_name
@@ -70,8 +70,8 @@ class Queued(NamedTuple):
         """Whether its bytes still belong to what it accessed, and its work has not been dropped."""
         timeline = self.moment.lane.timeline
         witness: Witness | None = self.access.region.witness
-        return not _insight.has_faulted(timeline) and (
-            witness is None or witness() is not None or _insight.completed(timeline) < self.submission
+        return not _instrument.has_faulted(timeline) and (
+            witness is None or witness() is not None or _instrument.completed(timeline) < self.submission
         )
 
 
@@ -92,7 +92,7 @@ class Ordering:
         lane = self.lanes.get(timeline)
         if lane is None:
             self._tidy()
-            self._streams_seen += not _insight.is_default(timeline)
+            self._streams_seen += not _instrument.is_default(timeline)
             lane = self.lanes[timeline] = Lane(
                 timeline, stream_name(timeline, self._streams_seen), is_blocking
             )
@@ -153,7 +153,7 @@ class Ordering:
                 self._until_sweep = _SWEEP_INTERVAL + len(self._spaces)
 
     def _sweep(self) -> None:
-        closed = [lane for lane in tuple(self.lanes.values()) if _insight.is_let_go(lane.timeline)]
+        closed = [lane for lane in tuple(self.lanes.values()) if _instrument.is_let_go(lane.timeline)]
         for lane in closed[:-MAX_CLOSED_STREAMS]:
             lane.finished = lane.tick
         for lane in closed:
@@ -164,5 +164,5 @@ class Ordering:
             for lane, history in tuple(histories.items()):
                 if (newest := history.newest()) is None or newest.moment.tick <= lane.finished:
                     histories.pop(lane, None)
-            if not histories or (space is not BY_ADDRESS and _insight.is_let_go(space)):
+            if not histories or (space is not BY_ADDRESS and _instrument.is_let_go(space)):
                 self._spaces.pop(space, None)

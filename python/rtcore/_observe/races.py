@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import rtcore as rt
-from rtcore import _current, _insight, _observing
-from rtcore._interrupts import WeakKeyDictionary, contextmanager, is_interrupt
+from rtcore._native import _base, _instrument
+from rtcore._native._base import WeakKeyDictionary, contextmanager, is_interrupt
 from rtcore._observe import accesses
 from rtcore._observe.accesses import Access
 from rtcore._observe.explaining import race_error
@@ -46,34 +46,34 @@ class _Checker:
         self, call: str, target: Any, arguments: tuple[Any, ...], options: dict[str, Any], proceed: Proceed
     ) -> Any:
         handler = _HANDLERS.get(call)
-        if handler is None or _insight.is_refused():
+        if handler is None or _instrument.is_refused():
             return proceed()
         return handler(self, call, target, arguments, proceed)
 
     def _place(self, stream: Any) -> tuple[Ordering, Lane] | None:
         """Where a stream's work goes. None if it is no open stream, or is in a capture that is not seen."""
-        timeline = _insight.timeline_of(stream)
+        timeline = _instrument.timeline_of(stream)
         if timeline is None:
             return None
         ordering: Ordering | None = self._process
-        if _insight.is_capturing(timeline):
-            ordering = self._captures.get(_insight.capture_on(timeline))
+        if _instrument.is_capturing(timeline):
+            ordering = self._captures.get(_instrument.capture_on(timeline))
         if ordering is None:
             return None
         lane = ordering.lane(timeline, not stream.flags & _NON_BLOCKING)
-        if ordering is self._process and _insight.is_shared(timeline):
+        if ordering is self._process and _instrument.is_shared(timeline):
             self._follow_implicit_waits(lane)
         return ordering, lane
 
     def _follow_implicit_waits(self, lane: Lane) -> None:
         """CUDA orders its legacy stream and the blocking streams against each other."""
         lane.follow(self._outside.now())
-        is_legacy = _insight.is_legacy(lane.timeline)
+        is_legacy = _instrument.is_legacy(lane.timeline)
         if not (is_legacy or lane.is_blocking):
             return
         for other in tuple(self._process.lanes.values()):
-            if _insight.device_of(other.timeline) is _insight.device_of(lane.timeline) and (
-                _insight.is_legacy(other.timeline) or (is_legacy and other.is_blocking)
+            if _instrument.device_of(other.timeline) is _instrument.device_of(lane.timeline) and (
+                _instrument.is_legacy(other.timeline) or (is_legacy and other.is_blocking)
             ):
                 lane.follow(other.now())
 
@@ -84,7 +84,7 @@ class _Checker:
     ) -> tuple[Moment, Callable[[], None]]:
         """Raises if the work races. Otherwise notes it, and gives its moment and a way to take it back."""
         moment = Moment(lane, lane.tick + 1, lane.behind)
-        submission = _insight.submitted(lane.timeline) + 1
+        submission = _instrument.submitted(lane.timeline) + 1
         operation = [Queued(access, moment, submission, launch_site) for access in work]
         for queued in operation:
             earlier = ordering.find_conflict(lane, queued.access)
@@ -106,7 +106,7 @@ class _Checker:
         self._finish_if_inline(ordering, moment)
 
     def _finish_if_inline(self, ordering: Ordering, moment: Moment) -> None:
-        if ordering is self._process and _insight.is_inline(moment.lane.timeline):
+        if ordering is self._process and _instrument.is_inline(moment.lane.timeline):
             with self._lock:
                 moment.finish()
 
@@ -159,11 +159,11 @@ class _Checker:
             ordering, moment = self._records.get(target, (None, None))
             return [moment] if ordering is self._process and moment is not None else []
         if isinstance(target, rt.Buffer):
-            memory = _insight.resource_of(target)
+            memory = _instrument.resource_of(target)
             return [] if memory is None else self._process.last_uses(accesses.space_of(memory))
         if isinstance(target, rt.Device):
             lanes = tuple(self._process.lanes.values())
-            return [lane.now() for lane in lanes if _insight.device_of(lane.timeline) is target]
+            return [lane.now() for lane in lanes if _instrument.device_of(lane.timeline) is target]
         place = self._place(target)
         return [place[1].now()] if place is not None and place[0] is self._process else []
 
@@ -214,7 +214,7 @@ class _Checker:
             return buffer
         with self._lock:
             accesses.note_source(buffer, source)
-            place = self._place(stream or _current.stream_on(buffer.device))
+            place = self._place(stream or _base.stream_on(buffer.device))
             if place is not None and place[0] is self._process:
                 for moment in (*moments, self._outside.now()):
                     place[1].follow(moment)
@@ -226,16 +226,16 @@ class _Checker:
         self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed
     ) -> Any:
         recording = proceed()
-        identity = _insight.capture_of(recording)
+        identity = _instrument.capture_of(recording)
         with self._lock:
             for earlier in tuple(self._captures):
-                if _insight.has_ended(earlier):
+                if _instrument.has_ended(earlier):
                     self._captures.pop(earlier, None)
             self._captures[identity] = _Capture(identity)
         return recording
 
     def end_capture(self, call: str, recording: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        identity = _insight.capture_of(recording)
+        identity = _instrument.capture_of(recording)
         graph = proceed()
         self._captures.pop(identity, None)
         return graph
@@ -273,13 +273,13 @@ class _Checker:
 
 
 def _is_idle(lane: Lane) -> bool:
-    return _insight.completed(lane.timeline) >= _insight.submitted(lane.timeline)
+    return _instrument.completed(lane.timeline) >= _instrument.submitted(lane.timeline)
 
 
 def _waits_on_host(lane: Lane, awaited: Lane) -> bool:
     """Whether `wait` blocks its caller: on an inline stream, and across kinds of device."""
-    kinds = {_insight.device_of(each.timeline).kind for each in (lane, awaited)}
-    return _insight.is_inline(lane.timeline) or len(kinds) > 1
+    kinds = {_instrument.device_of(each.timeline).kind for each in (lane, awaited)}
+    return _instrument.is_inline(lane.timeline) or len(kinds) > 1
 
 
 def _accesses_of(executable: rt.Executable) -> list[Access]:
@@ -312,7 +312,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
 }
 
 
-_checking = _observing.SharedObserver(_Checker)
+_checking = _base.SharedObserver(_Checker)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import rtcore as rt
-from rtcore import _insight
+from rtcore._native import _instrument
 
 # CUDA gives intervals in single precision, so each is taken from a recent event.
 _LONGEST_INTERVAL_MS = 100.0
@@ -47,7 +47,7 @@ class Track:
     def read_stamps(self) -> None:
         """Gives their times to the spans that are over. Those that a fault cut off keep none."""
         while self.unread and self.clock is not None:
-            passed = _insight.has_passed(self.unread[0][2].event)
+            passed = _instrument.has_passed(self.unread[0][2].event)
             if passed is False:
                 return
             span, start, end = self.unread.popleft()
@@ -81,7 +81,7 @@ class Clock:
         except IndexError:
             spare = None
         now = time.monotonic_ns()
-        stamped = _insight.stamp(timeline, spare)
+        stamped = _instrument.stamp(timeline, spare)
         return None if stamped is None else Stamp(*stamped, now)
 
     def release_events(self) -> None:
@@ -92,7 +92,7 @@ class Clock:
         if self._reference is None:
             self._reference, self.offset = stamp.event, stamp.host_time
             return 0
-        milliseconds = _insight.milliseconds_between(self._reference, stamp.event)
+        milliseconds = _instrument.milliseconds_between(self._reference, stamp.event)
         if milliseconds is None:
             return None
         reading = self._reference_time + round(milliseconds * 1e6)

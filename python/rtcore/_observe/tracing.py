@@ -18,8 +18,8 @@ from types import ModuleType
 from typing import Any
 
 import rtcore as rt
-from rtcore import _insight, _observing
-from rtcore._interrupts import Guard, WeakKeyDictionary, contextmanager, suppress
+from rtcore._native import _base, _instrument
+from rtcore._native._base import Guard, WeakKeyDictionary, contextmanager, suppress
 from rtcore._observe import chrome
 from rtcore._observe.naming import as_text, call_site, stream_name, work_name
 from rtcore._observe.spans import Clock, Span, Track
@@ -85,7 +85,7 @@ def _journalled_contents(executable: rt.Executable) -> dict[str, object]:
 
 def _is_capturing(timeline: object) -> bool:
     with suppress(rt.Error):
-        return _insight.is_capturing(timeline)
+        return _instrument.is_capturing(timeline)
     return False
 
 
@@ -118,7 +118,7 @@ class _Tracer:
     def __call__(
         self, call: str, target: Any, arguments: tuple[Any, ...], options: dict[str, Any], proceed: Proceed
     ) -> Any:
-        if call in _UNTRACED or _insight.is_refused():
+        if call in _UNTRACED or _instrument.is_refused():
             return proceed()
         if call.endswith(".__await__"):
             return self._await(f"await {call.partition('.')[0]}", target, proceed)
@@ -199,7 +199,7 @@ class _Tracer:
             is_graph = call == "Executable.launch"
             details = self._graph_details(target) if is_graph else _details(call, arguments, options)
             span.details.update(details)
-            timeline = _insight.timeline_of(arguments[0] if is_graph else target)
+            timeline = _instrument.timeline_of(arguments[0] if is_graph else target)
             if timeline is not None:
                 work = Span(self._stream_track(timeline), work_name(call, arguments), details, cause=span)
                 work.awaited = self._spans_awaited(arguments[0]) if call == "Stream.wait" else ()
@@ -224,8 +224,8 @@ class _Tracer:
     def _stream_track(self, timeline: object) -> Track:
         with self._lock:
             if timeline not in self._streams:
-                device = _insight.device_of(timeline)
-                self._streams_named += not _insight.is_default(timeline)
+                device = _instrument.device_of(timeline)
+                self._streams_named += not _instrument.is_default(timeline)
                 clock = self._clocks.setdefault(device, Clock(device))
                 self._streams[timeline] = Track(stream_name(timeline, self._streams_named), clock)
                 self._tracks.append(self._streams[timeline])
@@ -233,7 +233,7 @@ class _Tracer:
 
     def _spans_awaited(self, target: object) -> tuple[Span, ...]:
         spans = {}
-        for timeline, count in _insight.awaited_points(target):
+        for timeline, count in _instrument.awaited_points(target):
             if timeline in self._streams and (span := self._streams[timeline].span_at(count)) is not None:
                 spans[id(span)] = span
         return tuple(spans.values())
@@ -247,7 +247,7 @@ class _Tracer:
         if end is None and _is_capturing(timeline):
             work.cause.details["captured"] = True
             return result
-        work.position = _insight.submitted(timeline) if start is None else start.position
+        work.position = _instrument.submitted(timeline) if start is None else start.position
         with self._lock:
             if self._stopped:
                 return result
@@ -282,8 +282,8 @@ class _Tracer:
             if track.clock is not None and track.spans and not track.unread:
                 stamp = track.clock.stamp(timeline) if timeout else None
                 if stamp is not None:
-                    time.sleep(0 if _insight.has_passed(stamp.event) else _POLL_SECONDS)
-                    if _insight.has_passed(stamp.event):
+                    time.sleep(0 if _instrument.has_passed(stamp.event) else _POLL_SECONDS)
+                    if _instrument.has_passed(stamp.event):
                         track.clock.read(stamp)
 
     def results(self) -> tuple[list[Track], int]:
@@ -324,7 +324,7 @@ def trace(path: str | os.PathLike[str], *, max_calls: int = 200_000, timeout: fl
     with open(os.fspath(path), "a", encoding="utf-8") as file:
         tracer, process = _Tracer(max_calls), os.getpid()
         try:
-            with Guard(partial(_observing.add_observer, tracer), partial(_observing.remove_observer, tracer)):
+            with Guard(partial(_base.add_observer, tracer), partial(_base.remove_observer, tracer)):
                 yield
         except KeyboardInterrupt:
             timeout = 0

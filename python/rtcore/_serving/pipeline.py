@@ -11,9 +11,8 @@ import numpy as np
 
 import rtcore as rt
 from rtcore._core.awaiting import expect
-from rtcore._interrupts import Closing
-from rtcore._request import Field
-from rtcore._scheduler import Front
+from rtcore._native._base import Closing
+from rtcore._native._serving import Field, Front
 from rtcore._serving.row import Row, to_count, to_counts
 from rtcore._serving.slots import Forward, adapt, build_slot
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rtcore._interrupts import reraise_interrupt
-from rtcore._request import convert_numbers
+from rtcore._native._base import reraise_interrupt
+from rtcore._native._serving import convert_numbers
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import rtcore as rt
-from rtcore._interrupts import CollectorPause, reraise_interrupt, suppress
-from rtcore._request import uses_elsewhere
+from rtcore._native._base import CollectorPause, reraise_interrupt, suppress
+from rtcore._native._serving import uses_elsewhere
 
 if TYPE_CHECKING:
     from rtcore._serving.row import Row

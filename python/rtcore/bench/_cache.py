@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import rtcore as rt
-from rtcore._interrupts import suppress
+from rtcore._native._base import suppress
 
 CPU_FOLDER = Path("/sys/devices/system/cpu")
 

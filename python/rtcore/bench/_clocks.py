@@ -6,7 +6,7 @@ NVML comes with the driver. It is called through ctypes because cuda.bindings 13
 import ctypes
 
 import rtcore as rt
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 LIBRARY = "libnvidia-ml.so.1"
 

@@ -4,7 +4,7 @@ import os
 import stat
 
 from rtcore._compiler.container import write_whole
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 from rtcore.bench._errors import FormatError
 from rtcore.bench._text import visible
 

@@ -12,8 +12,8 @@ from operator import methodcaller
 from types import FrameType
 
 import rtcore as rt
-from rtcore._gate import Gate, count_held_bytes, count_operations
-from rtcore._interrupts import Guard, contextmanager, reraise_interrupt
+from rtcore._native._base import Guard, contextmanager, reraise_interrupt
+from rtcore._native._instrument import Gate, count_held_bytes, count_operations
 from rtcore.bench._errors import BlockedError, users_frame
 
 # A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 from rtcore.bench._errors import FormatError
 from rtcore.bench._result import Omission, Result
 from rtcore.bench._text import visible

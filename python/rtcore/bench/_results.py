@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 import rtcore as rt
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 from rtcore.bench import _csv, _files, _json, _text
 from rtcore.bench._result import Named, Omission, Result, describe, refuse_duplicates
 

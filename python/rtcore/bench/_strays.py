@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import rtcore as rt
-from rtcore import _insight, _observing
-from rtcore._interrupts import Guard, contextmanager
+from rtcore._native import _base, _instrument
+from rtcore._native._base import Guard, contextmanager
 from rtcore._observe.ordering import Lane, Moment
 
 _WORK = ("Stream.launch", "Stream.copy", "Stream.fill", "Stream.call", "Stream.parallel", "Executable.launch")
@@ -27,7 +27,7 @@ class StrayWatch:
     @contextmanager
     def following(self) -> Iterator[None]:
         try:
-            with Guard(partial(_observing.add_observer, self), partial(_observing.remove_observer, self)):
+            with Guard(partial(_base.add_observer, self), partial(_base.remove_observer, self)):
                 yield
         finally:
             self._records.clear()
@@ -40,7 +40,7 @@ class StrayWatch:
         )
 
     def _lane(self, stream: object) -> Lane:
-        timeline = _insight.timeline_of(stream)
+        timeline = _instrument.timeline_of(stream)
         return self._lanes.setdefault(timeline, Lane(timeline, "", False))
 
     def __call__(

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 import rtcore as rt
-from rtcore._interrupts import contextmanager, reraise_interrupt
+from rtcore._native._base import contextmanager, reraise_interrupt
 from rtcore.bench import _options, _text
 from rtcore.bench._errors import explain
 from rtcore.bench._measure import chosen_device

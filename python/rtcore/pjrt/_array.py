@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from rtcore import _pjrt_array, _pjrt_dlpack, _pjrt_transfer
 from rtcore._core.buffer import Buffer
 from rtcore._errors import ClosedError
-from rtcore._interrupts import Closing
+from rtcore._native import _pjrt
+from rtcore._native._base import Closing
 from rtcore.pjrt import _elements
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
-    from rtcore._pjrt_completion import Completion
+    from rtcore._native._pjrt import Completion
     from rtcore.pjrt._device import Device
 
 HOST = (1, 0)
@@ -41,7 +41,7 @@ async def _until_ended(completion: Completion | None) -> None:
         completion.ended()
 
 
-class Array(_pjrt_array.Array, Closing):
+class Array(_pjrt.Array, Closing):
     """An immutable array on a plugin's device. Its contents may still be on their way."""
 
     __module__ = "rtcore.pjrt"
@@ -51,16 +51,16 @@ class Array(_pjrt_array.Array, Closing):
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the contents in C order, once they are ready."""
-        host, completion = _pjrt_transfer.start_download(self)
+        host, completion = _pjrt.start_download(self)
         if completion is not None:
-            _pjrt_transfer.finish_download(completion)
+            _pjrt.finish_download(completion)
         return np.asarray(host, order="C")
 
     async def numpy_async(self) -> NDArray[Any]:
         """As `numpy`, but lets the event loop run while it waits."""
         array = self._share()
         await _until_ended(array._completion)
-        host, completion = _pjrt_transfer.start_download(array)
+        host, completion = _pjrt.start_download(array)
         await _until_ended(completion)
         return np.asarray(host, order="C")
 
@@ -100,9 +100,9 @@ class Array(_pjrt_array.Array, Closing):
         if wanted == HOST and stream not in (None, -1):
             raise ValueError(f"stream must be None for host memory, not {stream!r}")
         if wanted == HOST and (copy or own != HOST):
-            return _pjrt_dlpack.export_host_copy(self.numpy(), versioned)
+            return _pjrt.export_host_copy(self.numpy(), versioned)
         array = upload(self.numpy(), self.device) if copy else self
-        return _pjrt_dlpack.export(array, *wanted, versioned, bool(copy))
+        return _pjrt.export(array, *wanted, versioned, bool(copy))
 
     def __enter__(self) -> Self:
         if self.closed:
@@ -121,11 +121,11 @@ def is_view(array: Array) -> bool:
 
 def upload(source: object, device: Device) -> Array:
     if isinstance(source, Array) and source.device._is_sibling(device) and not is_view(source):
-        return source._share() if source.device is device else _pjrt_transfer.copy_to(source, device)
+        return source._share() if source.device is device else _pjrt.copy_to(source, device)
     host = source.numpy() if isinstance(source, Buffer) else np.asarray(source)
     form = _elements.row_major_form(host.dtype, host.shape)
     # NumPy repacks, since plugins differ in the strides that they can follow.
-    return _pjrt_transfer.upload(device, form, np.asarray(host, form.dtype, order="C"))
+    return _pjrt.upload(device, form, np.asarray(host, form.dtype, order="C"))
 
 
-_pjrt_array.configure(Array)
+_pjrt.configure(Array)

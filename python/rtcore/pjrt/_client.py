@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import NoReturn, Self
 
-from rtcore import _pjrt_custom_calls, _process
 from rtcore._errors import ClosedError
-from rtcore._interrupts import Closing
+from rtcore._native import _base, _pjrt
+from rtcore._native._base import Closing
 from rtcore.pjrt import _array, _executable, _options, _programs, _screening, _sharing
 from rtcore.pjrt._array import Array
 from rtcore.pjrt._device import Device
@@ -39,7 +39,7 @@ class Client(Closing):
         devices = self._devices
         if not devices:
             raise ClosedError("The client is closed.")
-        _process.check_usable()
+        _base.check_usable()
         return devices
 
     @property
@@ -96,7 +96,7 @@ class Client(Closing):
         It holds for every client of the plugin. See `Plugin.register_custom_call`.
         """
         platform: str | None = self._open()[0].platform
-        if _pjrt_custom_calls.has_gpu_extension(self._plugin._table):
+        if _pjrt.has_gpu_extension(self._plugin._table):
             platform = None
         self._plugin.register_custom_call(name, library, symbol, platform=platform, typed=typed)
 

@@ -1,9 +1,9 @@
 """The public device."""
 
-from rtcore import _pjrt_client
+from rtcore._native import _pjrt
 
 
-class Device(_pjrt_client.Device):
+class Device(_pjrt.Device):
     """One of a client's devices. It keeps the client alive."""
 
     __module__ = "rtcore.pjrt"

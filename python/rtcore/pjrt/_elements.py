@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rtcore._pjrt_array import Form
+from rtcore._native._pjrt import Form
 
 MAX_DIMENSIONS = 32
 

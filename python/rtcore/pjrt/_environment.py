@@ -6,7 +6,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from rtcore._interrupts import Guard, reraise_interrupt
+from rtcore._native._base import Guard, reraise_interrupt
 
 _LOG_LEVEL, _FLAGS = "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS"
 _ABORT_FLAG = "xla_cpu_collective_call_terminate_timeout_seconds"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any, Self
 
-from rtcore import _pjrt_compiler, _pjrt_executable
 from rtcore._errors import ClosedError
-from rtcore._interrupts import Closing
+from rtcore._native import _pjrt
+from rtcore._native._base import Closing
 from rtcore.pjrt import _elements, _programs, _signature, _stored
 from rtcore.pjrt._errors import (
     Code,
@@ -19,13 +19,13 @@ from rtcore.pjrt._errors import (
 )
 
 if TYPE_CHECKING:
-    from rtcore._pjrt_array import Form
+    from rtcore._native._pjrt import Form
     from rtcore.pjrt._array import Array
     from rtcore.pjrt._device import Device
     from rtcore.pjrt._plugin import Plugin
 
 
-class Executable(_pjrt_executable.Executable, Closing):
+class Executable(_pjrt.Executable, Closing):
     """A compiled program. Call it with arrays, or use `replicated`."""
 
     __module__ = "rtcore.pjrt"
@@ -79,7 +79,7 @@ class Executable(_pjrt_executable.Executable, Closing):
 def _assemble(
     plugin: Plugin,
     devices: tuple[Device, ...],
-    compiled: _pjrt_compiler.Compiled,
+    compiled: _pjrt.Compiled,
     signature: _signature.Signature,
     num_replicas: int,
 ) -> Executable:
@@ -100,7 +100,7 @@ def _assemble(
 
 def build(plugin: Plugin, devices: tuple[Device, ...], code: bytes, num_replicas: int) -> Executable:
     try:
-        compiled = _pjrt_compiler.compile(devices[0], code, _programs.options(num_replicas))
+        compiled = _pjrt.compile(devices[0], code, _programs.options(num_replicas))
     except PjrtCompileError as error:
         advise(error, _programs.advice(code, error.log, plugin.attributes))
         raise
@@ -158,4 +158,4 @@ def load(plugin: Plugin, devices: tuple[Device, ...], data: bytes) -> Executable
         for part in ("parameters", "results")
     )
     signature = _signature.Signature(parameters, results, description["aliases"])
-    return _assemble(plugin, devices, _pjrt_compiler.deserialize(devices[0], code), signature, num_replicas)
+    return _assemble(plugin, devices, _pjrt.deserialize(devices[0], code), signature, num_replicas)

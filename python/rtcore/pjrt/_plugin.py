@@ -8,8 +8,8 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from rtcore import _pjrt_client, _pjrt_custom_calls, _pjrt_plugin, _process
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native import _base, _pjrt
+from rtcore._native._base import reraise_interrupt
 from rtcore.pjrt import _discovery, _environment, _libraries, _options
 from rtcore.pjrt._device import Device
 from rtcore.pjrt._errors import (
@@ -48,15 +48,15 @@ class Plugin:
     _had_client: bool
     _path: Path
     _size: int
-    _table: _pjrt_plugin.Table
+    _table: _pjrt.Table
 
     def __new__(cls, plugin: str | os.PathLike[str] = "cpu") -> Self:
-        _process.check_usable()
+        _base.check_usable()
         path = _discovery.locate(plugin)
         with _lock, _environment.for_loading():
             try:
                 entry = _libraries.function_address(path, "GetPjrtApi")
-                table = _pjrt_plugin.Table(entry, translate)
+                table = _pjrt.Table(entry, translate)
             except (OSError, ValueError) as cause:
                 reraise_interrupt(cause)
                 code = Code.INVALID_ARGUMENT if os.path.exists(path) else Code.NOT_FOUND
@@ -65,15 +65,15 @@ class Plugin:
                 _loaded[entry] = super().__new__(cls)._start(table, Path(path).absolute())
             return _loaded[entry]  # type: ignore[return-value]
 
-    def _start(self, table: _pjrt_plugin.Table, path: Path) -> Self:
+    def _start(self, table: _pjrt.Table, path: Path) -> Self:
         major, minor = table.version
-        if major != _pjrt_plugin.API_MAJOR or minor < OLDEST_MINOR:
+        if major != _pjrt.API_MAJOR or minor < OLDEST_MINOR:
             raise refusal(
                 PjrtUnavailableError,
                 Code.FAILED_PRECONDITION,
                 f"{path} has PJRT API version {major}.{minor}, and rtcore needs "
-                f"{_pjrt_plugin.API_MAJOR}.{OLDEST_MINOR} or a later minor version. "
-                f"Upgrade {'rtcore' if major > _pjrt_plugin.API_MAJOR else 'the plugin'}.",
+                f"{_pjrt.API_MAJOR}.{OLDEST_MINOR} or a later minor version. "
+                f"Upgrade {'rtcore' if major > _pjrt.API_MAJOR else 'the plugin'}.",
             )
         table.initialize()
         self._table, self._path, self._custom_calls, self._attributes = table, path, {}, {}
@@ -87,9 +87,9 @@ class Plugin:
             # It would take three quarters of a GPU that rtcore's own buffers share.
             options = {b"preallocate": False} | options
         if self._had_client:
-            return _pjrt_client.create(self._table, options, Device)
+            return _pjrt.create(self._table, options, Device)
         with _lock, _environment.for_first_client(self._path):
-            devices = _pjrt_client.create(self._table, options, Device)
+            devices = _pjrt.create(self._table, options, Device)
         self._had_client = True
         return devices
 
@@ -123,7 +123,7 @@ class Plugin:
         extension for "cpu". Naming a `platform` picks the FFI extension. The function is an XLA FFI handler,
         or with `typed=False` has XLA's older signature, which only the GPU extension takes.
         """
-        _process.check_usable()
+        _base.check_usable()
         _check_name(name, "name")
         symbol = name if symbol is None else _check_name(symbol, "symbol")
         path = os.fsdecode(library)
@@ -145,20 +145,20 @@ class Plugin:
 
     def _route(self, platform: str | None, typed: bool) -> str | None:
         """The platform to name to the FFI extension, or None for the GPU extension."""
-        if platform is None and _pjrt_custom_calls.has_gpu_extension(self._table):
+        if platform is None and _pjrt.has_gpu_extension(self._table):
             return None
         if not typed:
             message = "Only a GPU plugin takes an untyped custom call. Write it as an XLA FFI handler."
             raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
-        if not _pjrt_custom_calls.has_ffi_extension(self._table):
+        if not _pjrt.has_ffi_extension(self._table):
             message = f"{self._path} has no extension for custom calls that rtcore can use."
             raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
         return "cpu" if platform is None else _check_name(platform, "platform")
 
     def _register(self, name: str, function: int, platform: str | None, typed: bool) -> None:
         request = self._table, name.encode(), function, None if platform is None else platform.encode()
-        _pjrt_custom_calls.register(*request, typed)
-        reason, version = _pjrt_custom_calls.refusal(*request) if typed else (None, None)
+        _pjrt.register(*request, typed)
+        reason, version = _pjrt.refusal(*request) if typed else (None, None)
         if reason is None or version is None:
             return
         message = f"The plugin refused the custom call {name!r}: {reason}"

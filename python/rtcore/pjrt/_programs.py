@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rtcore._pjrt_array import Form
+from rtcore._native._pjrt import Form
 from rtcore.pjrt import _elements, _protobuf, _stored
 from rtcore.pjrt._errors import Code, PjrtCompileError, refusal
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import rtcore
-from rtcore import _pjrt_dlpack, _pjrt_transfer
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native import _pjrt
+from rtcore._native._base import reraise_interrupt
 from rtcore.pjrt import _array, _elements
 from rtcore.pjrt._array import HOST, Array
 from rtcore.pjrt._errors import PjrtError
@@ -16,7 +16,7 @@ from rtcore.pjrt._errors import PjrtError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from rtcore._pjrt_array import Form
+    from rtcore._native._pjrt import Form
     from rtcore.pjrt._device import Device
 
 _PINNED_HOST = 3
@@ -48,7 +48,7 @@ def _describe(source: Any) -> _Memory:
     if isinstance(source, np.ndarray):
         return _of_numpy(source)
     if isinstance(source, Array):
-        address, pin = _pjrt_dlpack.hold(source)
+        address, pin = _pjrt.hold(source)
         return _Memory(source._share(), source.__dlpack_device__(), address, True, source._form, pin)
     try:
         buffer = rtcore.from_dlpack(source)
@@ -81,7 +81,7 @@ def _view(memory: _Memory, device: Device) -> Array | str:
     if memory.address % alignment:
         return f"its address is not a multiple of {alignment}"
     try:
-        array = _pjrt_transfer.view(device, memory.form, memory.address, memory, memory.readonly)
+        array = _pjrt.view(device, memory.form, memory.address, memory, memory.readonly)
     except PjrtError as error:
         return str(error)
     array._is_view = True

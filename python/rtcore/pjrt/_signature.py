@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rtcore._pjrt_array import Form
+from rtcore._native._pjrt import Form
 from rtcore.pjrt import _elements
 from rtcore.pjrt._errors import Code, PjrtError, PjrtUnsupportedError, refusal
 from rtcore.pjrt._protobuf import Message

@@ -7,19 +7,17 @@ from libc.string cimport memcpy
 
 cimport cuda.bindings.cydriver as cu
 
-from rtcore._backend cimport (
+from rtcore._native._backend cimport (
     RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_FAULT_ENDS_DEVICE,
     RT_NOT_FOUND, RT_NOT_READY, RT_OK, rt_backend, rt_host_function, rt_launch, rt_pointer_info,
     rt_stream_options,
 )
-from rtcore._cuda_copies cimport add_copy_slots
-from rtcore._cuda_devices cimport (
-    Gpu, Scope, add_device_slots, enter, enter_relaxed, leave, load_flag, load_handle, named, pool_of,
-    relax, replace_handle,
-)
-from rtcore._cuda_graphs cimport add_graph_slots
-from rtcore._cuda_modules cimport add_module_slots
-from rtcore._cuda_pool cimport add_pool_slots, trim_unused
+
+include "devices.pxi"
+include "copies.pxi"
+include "graphs.pxi"
+include "modules.pxi"
+include "pool.pxi"
 
 
 # Memory

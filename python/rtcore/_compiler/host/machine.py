@@ -7,7 +7,7 @@ import re
 from rtcore import _shortage
 from rtcore._compiler.program import Program
 from rtcore._errors import UnsupportedError
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 KERNEL_ABI = "1"  # RT_CPU_KERNEL_ABI in cpu_kernel.h
 

@@ -28,7 +28,7 @@ from rtcore._compiler.includes import scan
 from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request
 from rtcore._errors import CompileError
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 _OWN_INCLUDE_CHAIN = re.compile(rf"^(?:In file included| +) from {workspace.MAIN}:.*\n", re.M)
 

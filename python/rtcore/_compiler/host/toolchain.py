@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rtcore import _shortage
 from rtcore._compiler.toolkit import stamp
 from rtcore._errors import CompileError
-from rtcore._interrupts import reraise_interrupt
+from rtcore._native._base import reraise_interrupt
 
 _CANDIDATES = ("g++", "clang++", "c++")
 _INSTALL = (

@@ -1,3 +1,0 @@
-from rtcore._pool import PoolAllocator
-
-def compact(allocator: PoolAllocator) -> int: ...

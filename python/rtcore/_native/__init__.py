@@ -1,0 +1,1 @@
+"""The compiled modules, one for each layer of src/, and their stubs."""

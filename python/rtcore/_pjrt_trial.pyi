@@ -1,3 +1,0 @@
-from typing import NoReturn
-
-def read_and_exit(plugin: bytes, code: bytes, options: bytes) -> NoReturn: ...

@@ -1,0 +1,124 @@
+cimport cuda.bindings.cydriver as cu
+from libc.stdint cimport uint64_t
+
+from rtcore._native._backend cimport RT_DEINITIALIZED, RT_OK, rt_backend, rt_host_function, rt_status_is_fatal
+
+
+# devices.pxi
+
+# Callers may hold the GIL, so shared state is kept with atomics, and no lock is held across a driver call.
+cdef extern from * nogil:
+    """
+    #define rt_load(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
+    #define rt_store(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    #define rt_set_bits(place, bits) __atomic_fetch_or(place, bits, __ATOMIC_ACQ_REL)
+    #define rt_replace(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
+    """
+    bint load_flag "rt_load"(bint* place)
+    uint64_t load_number "rt_load"(uint64_t* place)
+    void* load_handle "rt_load"(void* place)
+    void store_flag "rt_store"(bint* place, bint value)
+    void store_number "rt_store"(uint64_t* place, uint64_t value)
+    void set_bits "rt_set_bits"(uint64_t* place, uint64_t bits)
+    bint replace_number "rt_replace"(uint64_t* place, uint64_t expected, uint64_t value)
+    bint replace_handle "rt_replace"(void** place, void* expected, void* value)
+
+
+cdef struct Gpu:
+    cu.CUdevice device
+    cu.CUcontext context
+    cu.CUmemoryPool pool  # NULL until its first use
+    bint pool_is_shared  # another GPU may have been given access to it
+    uint64_t next_trim_ns, trim_period_ns
+    uint64_t trimmed_to  # what the last periodic trim left; 0 if it gave nothing back
+    uint64_t peers_tried  # a bit for each GPU to which access has been asked for
+    bint may_print
+    cu.CUstream idle_stream  # never gets work; NULL until its first use
+    Gpu* next
+
+
+cdef struct Scope:
+    bint pushed
+    bint relaxed
+    cu.CUstreamCaptureMode mode
+
+
+cdef void add_device_slots(rt_backend* table) noexcept
+cdef void note_failure(const char* call) noexcept nogil
+cdef Gpu* open_gpus() noexcept nogil
+
+
+cdef inline cu.CUmemoryPool pool_of(void* gpu) noexcept nogil:
+    return <cu.CUmemoryPool>load_handle(&(<Gpu*>gpu).pool)
+
+
+cdef inline int if_lasting(int status) noexcept nogil:
+    """For a call that rtcore can do without: its status if no later call could succeed, or else RT_OK."""
+    return status if status == RT_DEINITIALIZED or rt_status_is_fatal(status) else RT_OK
+
+
+cdef inline int named(int status, const char* call) noexcept nogil:
+    if status != RT_OK:
+        note_failure(call)
+    return status
+
+
+cdef inline int enter(void* gpu, Scope* scope) except? -1 nogil:
+    """Makes the context current. A thread with none keeps ours; any other is put back by `leave`."""
+    cdef cu.CUcontext current = NULL, ours = (<Gpu*>gpu).context
+    cdef int status = named(cu.cuCtxGetCurrent(&current), "cuCtxGetCurrent")
+    scope.pushed = scope.relaxed = False
+    if status != RT_OK or current == ours:
+        return status
+    if current == NULL:
+        return named(cu.cuCtxSetCurrent(ours), "cuCtxSetCurrent")
+    status = named(cu.cuCtxPushCurrent(ours), "cuCtxPushCurrent")
+    scope.pushed = status == RT_OK
+    return status
+
+
+cdef inline int enter_relaxed(void* gpu, Scope* scope) except? -1 nogil:
+    """As `enter`, for calls that would otherwise invalidate a capture on this or another thread."""
+    return enter(gpu, scope) or relax(scope)
+
+
+cdef inline int relax(Scope* scope) except? -1 nogil:
+    scope.mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED
+    cdef int status = cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
+    if status != RT_OK:
+        return leave(scope, status, "cuThreadExchangeStreamCaptureMode")
+    scope.relaxed = True
+    return RT_OK
+
+
+cdef inline int leave(Scope* scope, int status, const char* call) except? -1 nogil:
+    # The call's own status is what counts: it may have queued work or made a handle.
+    cdef cu.CUcontext popped
+    if scope.relaxed:
+        cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
+    if scope.pushed:
+        cu.cuCtxPopCurrent(&popped)
+    return status if call == NULL else named(status, call)
+
+
+# copies.pxi
+
+cdef void add_copy_slots(rt_backend* table) noexcept
+
+
+# graphs.pxi
+
+cdef void add_graph_slots(rt_backend* table) noexcept
+cdef int capture_find(void* gpu, void* stream, int* active, uint64_t* id) except? -1 nogil
+cdef int capture_attach(void* gpu, void* stream, rt_host_function release, void* argument) except? -1 nogil
+
+
+# modules.pxi
+
+cdef void add_module_slots(rt_backend* table) noexcept
+
+
+# pool.pxi
+
+cdef void add_pool_slots(rt_backend* table) noexcept
+cdef int trim_unused(Gpu* gpu) except? -1 nogil

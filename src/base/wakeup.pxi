@@ -1,0 +1,100 @@
+"""Wakes an event loop from any thread, without the GIL."""
+
+cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport uint64_t
+
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum:
+        EFD_CLOEXEC, EFD_NONBLOCK
+    int eventfd(unsigned int initial, int flags)
+    int eventfd_read(int fd, uint64_t* value)
+    int eventfd_write(int fd, uint64_t value)
+
+
+@cython.final
+@cython.no_gc
+cdef class Mailbox:
+    """Where one loop's signals arrive. It is reused and never closed, as a late signal may still ring it."""
+
+    def __cinit__(self):
+        self.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if self.fd < 0:
+            PyErr_SetFromErrno(OSError)
+        Py_INCREF(self)
+
+    def deliver(self) -> None:
+        """Gives each fired signal's status to its future, or to all those of its watch."""
+        cdef uint64_t rings
+        cdef Signal signal
+        eventfd_read(self.fd, &rings)
+        cdef rt_link* link = rt_take_all(&self.fired)
+        try:
+            while link != NULL:
+                signal = <Signal>link.owner
+                if type(signal.future) is Watch:
+                    (<Watch>signal.future).end(signal.status)
+                else:
+                    complete(signal.future, signal.status)
+                link = link.next
+                Py_DECREF(signal)
+                signal.future = signal.payload = None
+        finally:
+            while link != NULL:  # after Ctrl-C the loop may go on, and must still get the rest
+                signal, link = <Signal>link.owner, link.next
+                fire(<void*>signal, signal.status)
+
+
+cdef int complete(object future, int status) except -1:
+    if not future.done() and not future.get_loop().is_closed():
+        future.set_result(status)
+    return 0
+
+
+@cython.final
+cdef class Watch:
+    """The futures that share a signal. It takes itself out of `watches` when that is delivered."""
+
+    cdef dict watches
+    cdef object point
+    cdef readonly dict futures  # as keys: a set that keeps its order
+
+    def __cinit__(self, dict watches not None, point):
+        self.watches, self.point, self.futures = watches, point, {}
+
+    cdef int end(self, int status) except -1:
+        if self.watches.get(self.point) is self:
+            del self.watches[self.point]
+        for future in tuple(self.futures):
+            complete(future, status)
+        return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Signal:
+    """One wake-up: `fire(signal.arm(), status)` completes the future."""
+
+    def __cinit__(self, Mailbox mailbox not None, future):
+        self.mailbox, self.future = mailbox, future
+
+    cdef void* arm(self) except NULL:
+        if self.armed:
+            raise RuntimeError("a signal fires only once")
+        self.armed, self.link.owner = True, <void*>self
+        Py_INCREF(self)
+        return <void*>self
+
+    cdef void disarm(self) noexcept:
+        """For a ticket that nobody will fire."""
+        self.armed = False
+        Py_DECREF(self)
+
+
+cdef void fire(void* ticket, int status) noexcept nogil:
+    cdef int fd = (<Signal>ticket).mailbox.fd
+    (<Signal>ticket).status = status
+    if rt_hand_in(&(<Signal>ticket).mailbox.fired, &(<Signal>ticket).link):
+        eventfd_write(fd, 1)

@@ -1,0 +1,142 @@
+"""rtcore's own threads. Each sleeps until it is rung for, and then does one chore.
+
+A signal handler can raise or re-enter anywhere inside `Thread.start` and `Thread.join`. So a short-lived
+thread, which runs no handlers, does the first, and a flag replaces the second.
+"""
+
+cimport cython
+
+import _thread
+import threading
+
+from rtcore import _shortage
+
+# A thread that is still inside the driver after this long is left behind at exit.
+cdef double EXIT_GRACE_SECONDS = 1.0
+
+cdef set started = set()
+cdef object this_thread = threading.local()
+
+
+@cython.final
+@cython.no_gc
+cdef class PostOnExit:
+    """Posts when the thread that got it lets go, even if that thread never ran its function."""
+
+    cdef sem_t* semaphore
+
+    def __dealloc__(self):
+        if self.semaphore != NULL:
+            sem_post(self.semaphore)
+
+
+def _call_and_report(function, list errors, PostOnExit poster):
+    try:
+        function()
+        errors.clear()
+    except Exception as error:
+        errors[0] = error.with_traceback(None)
+
+
+def call_uninterrupted(function) -> None:
+    """Calls a short function on a thread of its own, where no signal handler runs, and waits for it."""
+    cdef sem_t finished
+    cdef PostOnExit poster = PostOnExit.__new__(PostOnExit)
+    errors = [MemoryError("there is no memory for a new thread")]
+    _thread.start_new_thread(_call_and_report, (function, errors, poster))
+    sem_init(&finished, 0, 0)
+    poster.semaphore = &finished
+    poster = None
+    with nogil:
+        while sem_wait(&finished):
+            pass
+    sem_destroy(&finished)
+    if errors:
+        raise errors.pop()
+
+
+@cython.final
+@cython.no_gc
+cdef class MarkOnExit:
+    """Dies with its thread's state, when `threading` no longer lists the thread."""
+
+    cdef Janitor janitor
+
+    def __dealloc__(self):
+        if self.janitor is not None:
+            self.janitor.running = False
+
+
+@cython.final
+cdef class Janitor:
+    def __cinit__(self, str name, chore, uint64_t delay_ns):
+        sem_init(&self.bell, 0, 0)
+        self.name, self.chore, self.delay_ns = name, chore, delay_ns
+
+    cdef int start(self) except -1:
+        if not self.started:
+            # Thread.start waits for ever for a thread that gets its stack and then no more memory.
+            room = 2 * _shortage.thread_bytes()
+            _shortage.require(f"The thread {self.name} cannot be started", nbytes=room)
+        if self.started or process.exiting:
+            return 0
+        self.started = self.running = True
+        try:
+            call_uninterrupted(self._start)
+        except BaseException:
+            self.started = self.running = False
+            raise
+        started.add(self)
+        return 0
+
+    def _start(self):
+        threading.Thread(target=self._serve, name=self.name, daemon=True).start()
+
+    cdef void ring(self) noexcept:
+        if not self.rung:
+            self.rung = True
+            sem_post(&self.bell)
+
+    cdef void stop(self) noexcept:
+        self.stopped = True
+        sem_post(&self.bell)
+
+    cdef int join(self, Patience* patience) except -1:
+        """Waits for a stopped thread to end, or until time is up."""
+        while self.running and not expired(patience):
+            nap_until_deadline(patience)
+        return 0
+
+    def _serve(self):
+        cdef MarkOnExit mark = MarkOnExit.__new__(MarkOnExit)
+        mark.janitor, this_thread.mark = self, mark
+        while True:
+            with nogil:
+                sem_wait(&self.bell)
+                if self.delay_ns and not process.exiting:
+                    sleep_ns(self.delay_ns)
+            self.rung = False
+            if process.exiting:
+                return
+            if self.stopped:
+                started.discard(self)
+                self.chore = None
+                return
+            process.gil_hazards += 1
+            try:
+                self.chore()
+            finally:
+                process.gil_hazards -= 1
+
+
+def stop_all() -> None:
+    """Called at exit, once `process.exiting` is set."""
+    cdef Janitor janitor
+    cdef Patience patience
+    begin_wait(&patience, EXIT_GRACE_SECONDS)
+    running = tuple(started)
+    for janitor in running:
+        sem_post(&janitor.bell)
+    for janitor in running:
+        janitor.join(&patience)
+    stop_pollers()

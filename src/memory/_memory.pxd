@@ -1,0 +1,278 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+
+from rtcore._native._base cimport Anchor, Capture, DeviceCore, Hold, Owner, Resource, Timeline, Turn, classes
+
+
+# allocation.pxi
+
+cdef class Ledger:
+    cdef void credit(self, uint64_t nbytes) noexcept
+
+
+cdef class Memory(Resource):
+    cdef uint64_t pointer
+    cdef bint on_host    # the CPU can address it
+    cdef bint pinned
+    cdef bint movable
+    cdef bint moving
+    cdef bint in_cycles  # it refers to a user's object, which may refer to one of its buffers
+    cdef Py_ssize_t locks
+    cdef object semantic
+    cdef Ledger ledger
+    cdef Timeline home   # the stream in whose order it was allocated
+
+    cdef int recycle(self) except -1
+    cdef int stand_still(self) except -1
+
+
+cdef class Loan(Memory):
+    pass
+
+
+cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bint pinned)
+cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignment)
+cdef uint64_t to_alignment(object alignment) except? 0
+cdef tuple memory_info(DeviceCore device)
+cdef int wait_for_parked(DeviceCore device) except -1
+cdef str describe_size(uint64_t nbytes)
+
+
+cdef inline uint64_t align_up(uint64_t pointer, uint64_t alignment) noexcept:
+    return (pointer + alignment - 1) & ~(alignment - 1) if alignment else pointer
+
+
+# allocator.pxi
+
+@cython.final
+cdef class Tags:
+    cdef object semantic, key, subkey
+
+
+cdef class Allocator:
+    cdef DeviceCore home  # None until it is known
+    cdef bint pinned
+    cdef bint scripted    # a subclass has its own `allocate` or `free`
+    cdef dict lent        # what `allocate` gave out, by address
+    cdef int depth        # how many allocators are under it; -1 while it still needs an upstream
+    cdef Py_ssize_t unreturned  # allocations that are let go of, and that its `free` has yet to get
+
+    cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
+    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
+    cdef int bind(self, DeviceCore device) except -1
+    cdef int stack_on(self, object upstream) except -1
+
+
+@cython.final
+cdef class DeviceAllocator(Allocator):
+    pass
+
+
+cdef DeviceAllocator backend_allocator(DeviceCore device, bint pinned)
+cdef Tags to_tags(object semantic, object key, object subkey)
+cdef uint64_t to_size(object nbytes, str what) except? 0
+
+
+# function_allocator.pxi
+
+ctypedef uint64_t (*Allocate)(void* context, uint64_t nbytes, uint64_t alignment) noexcept nogil
+ctypedef void (*Free)(void* context, uint64_t pointer, uint64_t nbytes) noexcept nogil
+
+
+cdef object from_functions(DeviceCore device, Allocate allocate, Free free, void* context, object owner)
+
+
+# arena.pxi
+
+cdef extern from "memory/blocks.h" namespace "rtcore" nogil:
+    cppclass Bins
+
+    cppclass Block:
+        uint64_t start, size, count
+        void* chunk
+        void* tenant
+        Block* before
+        Block* after
+        Bins* bins
+        uint64_t padding(uint64_t alignment)
+        bint fits(uint64_t size, uint64_t alignment)
+        bint is_whole_chunk()
+
+    cppclass Bins:
+        uint64_t bytes
+        Block* put(Block* block, uint64_t count)
+        void remove(Block* block)
+        Block* find(uint64_t size, uint64_t alignment)
+        Block* search(uint64_t size, uint64_t alignment)
+        Block* carve(Block* block, uint64_t size, uint64_t alignment) except +
+        Block* large()
+        void hand_over(Bins& other, uint64_t reached, uint64_t count)
+        Block* widen(Bins& idle, uint64_t size, uint64_t alignment, uint64_t tries) except +
+
+    Block* new_chunk_block(uint64_t start, uint64_t size, void* chunk) except +
+
+
+@cython.final
+cdef class Chunk(Anchor):
+    cdef Block* first
+    cdef uint64_t size
+
+
+cdef class Arena:
+    cdef DeviceCore device
+    cdef Bins idle  # blocks that no work can be using
+    cdef dict chunks  # as an ordered set
+    cdef uint64_t reserved
+
+    cdef Block* add_chunk(self, Memory memory) except NULL
+    cdef Chunk detach(self, Block* block)
+    cdef list detach_free_chunks(self, Bins* bins)
+
+
+cdef class Piece(Memory):
+    cdef Arena arena
+    cdef Block* block
+
+    cdef void occupy(self, Arena arena, Block* block, uint64_t nbytes) noexcept
+    cdef Block* vacate(self) noexcept
+
+
+cdef inline Memory memory_under(Block* block):
+    return <Memory>(<Chunk>block.chunk).resource
+
+
+# pool.pxi
+
+cdef enum:
+    # Each small size has a rack of its own. The first is for one piece of any larger size.
+    RACKS = 128
+    RACK_DEPTH = 63
+
+
+cdef struct Rack:
+    Py_ssize_t count
+    PyObject* pieces[RACK_DEPTH]
+
+
+@cython.final
+cdef class Lane:
+    cdef Timeline timeline
+    cdef Bins bins
+    cdef uint64_t latest  # no block has a higher count
+    cdef uint64_t swept   # nor one this low
+
+
+@cython.final
+cdef class Pool(Arena):
+    cdef Allocator upstream
+    cdef uint64_t limit, block_size, max_idle
+    cdef uint64_t used, growing
+    cdef dict lanes
+    cdef Lane recent
+    cdef set leaving   # pieces that are let go of, and parked until their work is done
+    cdef set homeless  # pieces that have only a shelter, as their chunk is being replaced
+    cdef list growers  # the threads that are asking upstream
+    cdef Turn compacting
+    cdef Rack racks[RACKS]
+    cdef Py_ssize_t racked
+
+    cdef int clear_racks(self, int count) except -1
+    cdef Lane lane_of(self, Timeline timeline)
+    cdef int put_idle(self, Block* block) except -1
+    cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1
+    cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL
+    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL
+    cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL
+    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL
+    cdef bint wait_for_rivals(self) except -1
+    cdef bint may_grow(self, uint64_t size) noexcept
+    cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL
+    cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL
+    cdef int sweep(self) except -1
+    cdef int take_over_lanes(self, Timeline timeline) except -1
+    cdef int gather(self) except -1
+    cdef uint64_t trim(self) except? 0
+    cdef object exhausted(self, uint64_t size, object cause)
+
+
+@cython.final
+cdef class Pooled(Piece):
+    cdef uint64_t alignment
+    cdef Hold shelter  # host memory that has its contents, if a move failed half-way
+    cdef bint revealed  # its address was given out, so other libraries may have queued work on it
+
+
+cdef class PoolAllocator(Allocator):
+    cdef Pool pool
+
+    cdef Pool open(self)
+
+
+# scratch.pxi
+
+@cython.final
+cdef class Stack(Arena):
+    cdef Memory take(self, Owner stream, uint64_t nbytes, uint64_t alignment)
+
+
+# temporaries.pxi
+
+@cython.final
+cdef class GraphArena(Arena):
+    cdef Capture capture
+    cdef dict shelves      # by stream: freed in this capture, behind all that the stream records next
+    cdef Bins in_branches  # freed in this capture, where another branch may be using them
+
+    cdef int serve(self, Capture capture, Timeline origin) except -1
+    cdef Memory take(self, Timeline timeline, uint64_t nbytes, uint64_t alignment, Tags tags)
+
+
+cdef class Temporaries:
+    cdef GraphArena arena
+
+    cdef GraphArena open(self)
+
+
+# buffer.pxi
+
+@cython.final
+cdef class Element:
+    cdef object dtype
+    cdef uint64_t size
+    cdef uint64_t alignment
+
+    cdef bint equals(self, Element other) except -1
+
+
+cdef class Buffer(Owner):
+    cdef object home  # its device, still known after close()
+    cdef Element element
+    cdef tuple extents  # None: one dimension
+    cdef uint64_t offset
+    cdef uint64_t size
+    cdef bint frozen
+
+    cdef Memory memory(self)
+    cdef Export export(self)
+    cdef int lay_out(self, object shape, Element element) except -1
+    cdef Buffer attach(self, Memory memory, uint64_t offset)
+    cdef Buffer part(self, object shape, Element element, uint64_t offset)
+
+
+@cython.final
+cdef class Export(Anchor):
+    cdef uint64_t offset, size
+    cdef bint frozen
+
+
+cdef Element BYTE
+
+cdef Element to_element(object dtype)
+cdef Buffer plan_buffer(object shape, object dtype)
+cdef Memory memory_behind(object array)
+cdef bint is_foreign_array(object value) except -1
+
+
+cdef inline bint is_buffer(object value) noexcept:
+    return type(value) is classes.buffer or isinstance(value, Buffer)

@@ -1,0 +1,12 @@
+"""The memory layer: allocations, allocators and buffers."""
+
+include "allocation.pxi"
+include "allocator.pxi"
+include "function_allocator.pxi"
+include "tracking.pxi"
+include "arena.pxi"
+include "pool.pxi"
+include "compaction.pxi"
+include "scratch.pxi"
+include "temporaries.pxi"
+include "buffer.pxi"

@@ -1,0 +1,390 @@
+"""Typed, contiguous views of memory."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
+from cpython.object cimport PyObject, PyTypeObject, traverseproc, visitproc
+
+from rtcore._native._base cimport (
+    Patience, begin_wait, classes, in_callback, intercept, intercepting, new, process, read_small_int,
+    to_index, uses_done, wait_for_uses,
+)
+
+import threading
+
+import numpy as np
+
+from rtcore._errors import ClosedError, Error
+
+cdef extern from "Python.h":
+    void PyObject_GC_Track(void* target)
+    void PyObject_GC_UnTrack(void* target)
+
+cdef enum:
+    MAX_DIMENSIONS = 32
+    MAX_CACHED_ELEMENTS = 1024
+
+cdef uint64_t MAX_BYTES = (<uint64_t>1 << 63) - 1
+cdef object ndarray = np.ndarray
+cdef dict elements = {}
+cdef object latest_export = threading.local()
+
+
+@cython.final
+@cython.no_gc
+cdef class Element:
+    """A dtype that a buffer can have. Equal ones are nearly always one object."""
+
+    cdef bint equals(self, Element other) except -1:
+        return self is other or self.dtype == other.dtype
+
+
+cdef tuple ML_DTYPES = (
+    "bfloat", "float4_", "float6_", "float8_", "int1", "int2", "int4", "uint1", "uint2", "uint4", "complex32",
+    "bcomplex32",
+)
+
+
+cdef object to_dtype(object spec):
+    if spec is None:
+        raise TypeError("dtype must name a type, not None")
+    if isinstance(spec, str) and spec.startswith(ML_DTYPES) and spec not in np.sctypeDict:
+        try:
+            __import__("ml_dtypes")
+        except ImportError:
+            raise TypeError(f"dtype {spec!r} needs the ml_dtypes package: pip install ml_dtypes") from None
+    dtype = np.dtype(spec)
+    if dtype.hasobject:
+        raise TypeError(f"dtype {dtype} holds Python objects, which a device cannot")
+    if not dtype.isnative:
+        raise TypeError(f"dtype {dtype} is byte-swapped; buffers hold values in native byte order")
+    if dtype.itemsize == 0 or dtype.subdtype is not None:
+        raise TypeError(f"dtype {dtype} is not one element of a fixed size; put extents in the shape")
+    return dtype
+
+
+cdef Element to_element(object spec):
+    cdef Element element
+    cdef bint hashable = True
+    try:
+        found = elements.get(spec)
+        if found is not None:
+            return <Element>found
+    except TypeError:
+        hashable = False
+    dtype = to_dtype(spec)
+    element = elements.get(dtype)
+    if element is None:
+        element = Element.__new__(Element)
+        element.dtype, element.size, element.alignment = dtype, dtype.itemsize, dtype.alignment
+    if len(elements) < MAX_CACHED_ELEMENTS:
+        elements[dtype] = element
+        if hashable and isinstance(spec, (str, type)):
+            elements[spec] = element
+    return element
+
+
+cdef object DEFAULT_DTYPE = "uint8"
+cdef Element BYTE = to_element(DEFAULT_DTYPE)
+
+
+cdef tuple to_extents(object shape):
+    if not isinstance(shape, (tuple, list)):
+        try:
+            return (to_index(shape, "shape"),)
+        except TypeError:
+            raise TypeError(
+                f"shape must be an integer or a tuple of integers, not {type(shape).__name__}") from None
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"a buffer has at most {<int>MAX_DIMENSIONS} dimensions, not {len(shape)}")
+    return tuple([to_index(extent, "each extent of a shape") for extent in shape])
+
+
+cdef tuple infer_extent(tuple extents, uint64_t count):
+    """Replaces one -1 with what makes `count` elements."""
+    if extents.count(-1) != 1:
+        return extents
+    known = 1
+    for extent in extents:
+        known *= 1 if extent == -1 else extent
+    if known <= 0 or count % known:
+        raise ValueError(f"{count} elements do not fill shape {extents}")
+    return tuple([count // known if extent == -1 else extent for extent in extents])
+
+
+@cython.final
+@cython.no_gc
+cdef class Export(Anchor):
+    """Owns memory for another library, apart from the buffer, which may be closed first."""
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        if self.resource is None or not (<Memory>self.resource).on_host:
+            raise BufferError("this object exports nothing")
+        PyBuffer_FillInfo(
+            view, self, <void*>((<Memory>self.resource).pointer + self.offset), self.size, self.frozen, flags)
+
+
+cdef Memory memory_behind(object array):
+    """The rtcore memory that a NumPy array views, or None."""
+    while True:
+        if isinstance(array, ndarray):
+            array = array.base
+        elif type(array) is memoryview:
+            array = array.obj
+        else:
+            return <Memory>(<Export>array).resource if type(array) is Export else None
+
+
+cdef bint is_foreign_array(object value) except -1:
+    """Whether it is another library's array, to be imported as a buffer. NumPy's are host arrays instead."""
+    if value is None or isinstance(value, (Buffer, ndarray, bytes)):
+        return False
+    return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+@cython.no_gc
+cdef class Buffer(Owner):
+
+    cdef Memory memory(self):
+        if self.resource is None:
+            raise ClosedError("The buffer is closed.")
+        return <Memory>self.resource
+
+    cdef Export export(self):
+        cdef Export export = Export.__new__(Export)
+        self.memory().stand_still()
+        export.anchor(self.memory())
+        export.offset, export.size, export.frozen = self.offset, self.size, self.frozen
+        return export
+
+    cdef int lay_out(self, object shape, Element element) except -1:
+        cdef long long count = 0
+        self.element = element
+        if read_small_int(shape, &count) and count >= 0:
+            self.size = count * element.size
+            return 0
+        extents = to_extents(shape)
+        size = reach = <object>element.size
+        for extent in extents:
+            if extent < 0:
+                raise ValueError(f"shape {extents} has a negative extent")
+            size, reach = size * extent, reach * (extent or 1)
+        if reach > MAX_BYTES:
+            raise OverflowError(f"shape {extents} of {element.dtype} does not fit in 2**63 bytes")
+        self.extents, self.size = extents, size
+        return 0
+
+    cdef Buffer attach(self, Memory memory, uint64_t offset):
+        self.own(memory)
+        self.home, self.offset = memory.device, offset
+        if memory.in_cycles:
+            PyObject_GC_Track(<void*>self)
+        return self
+
+    cdef Buffer part(self, object shape, Element element, uint64_t offset):
+        cdef Buffer view = new_buffer()
+        view.lay_out(shape, element)
+        if view.size > self.size - offset:
+            raise ValueError(
+                f"a view of {view.size} bytes at offset {offset} does not fit in a buffer of "
+                f"{self.size} bytes"
+            )
+        view.frozen = self.frozen
+        return view.attach(self.memory(), self.offset + offset)
+
+    @property
+    def ptr(self) -> int:
+        """The address of the first byte. A movable buffer has one only while it is locked."""
+        cdef Memory memory = self.memory()
+        if memory.movable and not memory.locks:
+            raise Error("A movable buffer has no fixed address. Read .ptr inside `with buf.locked():`.")
+        return memory.pointer + self.offset
+
+    @property
+    def movable(self) -> bool:
+        """Whether a pool's `compact` may move it."""
+        return self.memory().movable
+
+    @property
+    def readonly(self) -> bool:
+        """Whether work may only read it."""
+        return self.frozen
+
+    def lock(self) -> None:
+        """Keeps the memory where it is until `unlock`. Calls nest, and views share the lock."""
+        self.memory().stand_still()
+        cdef Memory memory = self.memory()
+        memory.locks += 1
+
+    def unlock(self) -> None:
+        """Undoes one `lock`."""
+        cdef Memory memory = self.memory()
+        if not memory.locks:
+            raise Error("The buffer is not locked: each unlock() needs a lock() before it.")
+        memory.locks -= 1
+
+    @property
+    def nbytes(self) -> int:
+        """Its size in bytes."""
+        return self.size
+
+    @property
+    def shape(self) -> tuple:
+        """Its extents, in C order."""
+        if self.extents is None:
+            return (self.size // self.element.size if self.size else 0,)
+        return self.extents
+
+    @property
+    def dtype(self):
+        """The NumPy dtype of its elements."""
+        return None if self.element is None else self.element.dtype
+
+    @property
+    def device(self):
+        """The device that it belongs to."""
+        return self.home
+
+    @property
+    def semantic(self):
+        """What the memory is for, as given when it was allocated."""
+        return self.memory().semantic
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self.resource is None
+
+    @property
+    def _pinned(self) -> bool:
+        return self.memory().pinned
+
+    @property
+    def array(self):
+        """A NumPy view of pinned or CPU memory. Reading it waits for nothing."""
+        if not self.memory().on_host:
+            raise AttributeError("device memory has no host view; numpy() copies it, and pinned() has one")
+        return ndarray(self.shape, self.element.dtype, self.export() if self.size else None)
+
+    @property
+    def _on_host(self) -> bool:
+        return self.memory().on_host
+
+    def _settled_array(self):
+        """`array`, after the queued work. A stream callback is in its stream's order already."""
+        if not in_callback():
+            self.synchronize()
+        return self.array
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        latest_export.failure = None
+        if not self.memory().on_host:
+            raise BufferError("device memory has no host view; numpy() copies it, and pinned() has one")
+        try:
+            array = self._settled_array()
+        except BaseException as error:
+            latest_export.failure = id(self), error
+            raise
+        try:
+            PyObject_GetBuffer(array, view, flags)
+        except ValueError as error:
+            raise BufferError(f"{self.dtype} memory cannot be exported that way: {error}") from None
+
+    def _raise_export_failure(self) -> None:
+        """NumPy drops an error of the buffer protocol, Ctrl-C too, and then calls `__array__`."""
+        failure = vars(latest_export).pop("failure", None)
+        if failure is not None and failure[0] == id(self):
+            raise failure[1]
+
+    def __len__(self):
+        shape = self.shape
+        if not shape:
+            raise TypeError("a buffer with no dimensions has no length")
+        return shape[0]
+
+    def __bool__(self):
+        return True
+
+    def __getitem__(self, key):
+        self.memory()
+        shape = self.shape
+        if not shape:
+            raise IndexError("a buffer with no dimensions cannot be indexed")
+        rows = shape[0]
+        row_bytes = self.size // rows if rows else 0
+        if isinstance(key, slice):
+            start, stop, step = key.indices(rows)
+            if step != 1:
+                raise ValueError(f"views are contiguous, so a slice's step must be 1, not {step}")
+            return self.part((max(stop - start, 0),) + shape[1:], self.element, start * row_bytes)
+        try:
+            row = to_index(key, "index")
+        except TypeError:
+            raise TypeError(
+                f"a buffer's index is an integer or a slice of its first axis, not {type(key).__name__}"
+            ) from None
+        if not -rows <= row < rows:
+            raise IndexError(f"index {row} is out of range for {rows} rows")
+        return self.part(shape[1:], self.element, row % rows * row_bytes)
+
+    def view(self, dtype=None, shape=None, offset=0):
+        """The same memory from `offset` bytes on. With no shape, or a -1 in it, the view runs to the end."""
+        start = self.memory().pointer + self.offset
+        cdef Element element = self.element if dtype is None else to_element(dtype)
+        offset = to_index(offset, "offset")
+        if not 0 <= offset <= self.size:
+            raise ValueError(f"offset {offset} is outside a buffer of {self.size} bytes")
+        if (start + offset) % element.alignment:
+            raise ValueError(
+                f"offset {offset} would misalign {element.dtype}, which needs "
+                f"{element.alignment}-byte alignment"
+            )
+        rest = self.size - offset
+        if shape is None and offset == 0 and element.size == self.element.size:
+            return self.part(self.shape, element, 0)
+        extents = (-1,) if shape is None else to_extents(shape)
+        if -1 in extents and rest % element.size:
+            raise ValueError(f"{rest} bytes are not a whole number of {element.dtype} elements")
+        return self.part(infer_extent(extents, rest // element.size), element, offset)
+
+    def query(self) -> bool:
+        """Whether all work queued on this buffer's memory is done."""
+        if process.observed and intercepting(self):
+            return intercept("Buffer.query", self, (), None)
+        return uses_done(self.memory())
+
+    def synchronize(self, timeout=None) -> None:
+        """Waits for the work queued on this buffer's memory, on every stream."""
+        if process.observed and intercepting(self):
+            return intercept("Buffer.synchronize", self, (timeout,), None)
+        cdef Patience patience
+        begin_wait(&patience, timeout)
+        wait_for_uses(self.memory(), &patience)
+
+    def close(self) -> None:
+        """Lets go of the memory, which is freed once no view, graph or queued work uses it."""
+        self.disown()
+
+
+cdef int traverse_buffer(PyObject* buffer, visitproc visit, void* argument) noexcept:
+    return visit(<PyObject*>(<Buffer>buffer).resource, argument)
+
+
+(<PyTypeObject*>Buffer).tp_traverse = <traverseproc>traverse_buffer
+
+
+cdef inline Buffer new_buffer():
+    """It is kept out of the cycle collector's passes, unless it gets memory that can be in a cycle."""
+    buffer = new(classes.buffer)
+    PyObject_GC_UnTrack(<void*>buffer)
+    return <Buffer>buffer
+
+
+cdef Buffer plan_buffer(object shape, object dtype):
+    """A buffer with its layout checked, to be attached to memory."""
+    cdef Buffer buffer = new_buffer()
+    buffer.lay_out(shape, BYTE if dtype is DEFAULT_DTYPE else to_element(dtype))
+    return buffer
+
+
+def needs_import(value) -> bool:
+    return is_foreign_array(value)

@@ -1,0 +1,433 @@
+"""Moves a pool's movable buffers together.
+
+Every copy goes to memory apart from its source, and a buffer's address changes only once its copy is
+known to be whole and nobody has used the original meanwhile. So a failure at any point loses nothing.
+"""
+
+cimport cython
+from libc.stdint cimport UINT64_MAX, uint64_t
+
+from rtcore._native._backend cimport RT_OK
+from rtcore._native._base cimport (
+    DeviceCore, Hold, Patience, Progress, Timeline, begin_wait, capture_is_open, hold, keep_waiting, nap,
+    pthread_self,
+)
+
+from bisect import bisect_right
+
+from rtcore._errors import CaptureError, Error
+
+cdef enum:
+    # A buffer that other threads keep queuing work on stays where it is after this many waits.
+    ATTEMPTS = 3
+    # Chunks are cut down until at most this share of what is in use, plus one block, is spare.
+    SPARE_SHARE = 16
+
+
+cdef bint can_move(Pooled piece) noexcept:
+    return piece.movable and piece.owners and not (piece.retired or piece.locks or piece.anchors)
+
+
+cdef list tenants(Chunk chunk):
+    cdef list found = []
+    cdef Block* block = chunk.first
+    while block != NULL:
+        if block.tenant != NULL:
+            found.append(<Pooled>block.tenant)
+        block = block.after
+    return found
+
+
+cdef uint64_t bytes_of(list pieces) noexcept:
+    cdef uint64_t total = 0
+    for piece in pieces:
+        if (<Pooled>piece).block != NULL:
+            total += (<Pooled>piece).block.size
+    return total
+
+
+cdef bint all_can_move(list pieces) noexcept:
+    for piece in pieces:
+        if not can_move(<Pooled>piece):
+            return False
+    return True
+
+
+@cython.final
+@cython.no_gc
+cdef class Mover:
+    """Carries out single moves."""
+
+    cdef Pool pool
+    cdef DeviceCore device
+    cdef Timeline service
+    cdef Hold staging
+
+    cdef bint wait_until_idle(self, Pooled piece) except -1:
+        cdef Patience patience
+        cdef Timeline timeline
+        begin_wait(&patience, None)
+        for _ in range(ATTEMPTS):
+            if not can_move(piece):
+                return False
+            revealed, piece.revealed = piece.revealed, False
+            try:
+                uses = piece.uses()
+                for timeline in tuple(self.device.timelines) if revealed else ():
+                    if timeline.exposed:
+                        uses.append((timeline, timeline.so_far()))
+                for timeline, count in uses:
+                    timeline.wait(count, &patience)
+                revealed = False
+            except CaptureError:
+                return False
+            finally:
+                piece.revealed |= revealed
+            while self.device.paused_by:  # by another pool's move
+                self.device.check_usable()
+                nap(&patience)
+            if piece.is_idle() and not piece.revealed:
+                return can_move(piece)
+        return False
+
+    cdef bint begin(self, Pooled piece) except -1:
+        """Waits for a buffer's work. Until `end`, locks and exports wait, and new work calls a move off."""
+        cdef Patience patience
+        if piece.shelter is None:
+            begin_wait(&patience, None)
+            keep_waiting(&patience)
+        if not self.wait_until_idle(piece):
+            return False
+        piece.owners += 1
+        piece.moving = True
+        return True
+
+    cdef void end(self, Pooled piece) noexcept:
+        piece.moving = False
+        piece.drop()
+
+    cdef bint copy(self, Pooled piece, uint64_t target, Memory also_used) except -1:
+        """Copies a buffer's bytes to `target`. True if nobody used it meanwhile, so that it may follow."""
+        cdef Patience patience
+        cdef int status = RT_OK
+        cdef uint64_t source = piece.pointer, size = piece.nbytes, last_count = piece.count, count
+        cdef Progress last_user = piece.progress
+        if not piece.is_idle():
+            return False
+        self.service.enter()
+        count = self.service.current
+        try:
+            if also_used is not None:
+                self.service.use(also_used)
+            with nogil:
+                status = self.device.table.copy(self.device.native, self.service.native, target, source, size)
+        except BaseException:
+            self.service.leave()
+            raise
+        try:
+            self.service.finish(status, "move a buffer")
+            begin_wait(&patience, None)
+            self.service.wait(count, &patience)
+            if self.service.fault is not None:
+                self.service.raise_fault()
+        except BaseException:
+            piece.note(self.service, count)
+            raise
+        if piece.anchors or not piece.moving:
+            return False
+        return piece.progress is last_user and piece.count == last_count
+
+    cdef bint move_into(self, Pooled piece, Bins* bins, Block* hole) except -1:
+        """Between `begin` and `end`: moves a buffer to the start of a free block that it fits."""
+        cdef Block* target = bins.carve(hole, piece.block.size, piece.alignment)
+        cdef Block* old = piece.block
+        try:
+            moved = self.copy(piece, target.start, None)
+        except BaseException:
+            self.pool.put_busy(target, self.service, self.service.submitted)
+            raise
+        if not moved:
+            self.pool.idle.put(target, 0)
+            return False
+        piece.occupy(self.pool, target, piece.nbytes)
+        self.pool.idle.put(old, 0)
+        piece.shelter = None
+        return True
+
+    cdef int slide(self, Pooled piece) except -1:
+        """Moves a buffer down into the free block below it, by way of the host if its places overlap."""
+        if can_move(piece) and has_room_below(self.pool, piece):
+            if piece.shelter is not None or fits_below(piece) or self.stage(piece.nbytes, piece.alignment):
+                if self.begin(piece):
+                    try:
+                        self.move_down(piece)
+                    finally:
+                        self.end(piece)
+        return self.bring_home(piece)
+
+    cdef int move_down(self, Pooled piece) except -1:
+        cdef uint64_t size = piece.block.size
+        if not has_room_below(self.pool, piece):
+            return 0
+        if fits_below(piece):
+            self.move_into(piece, &self.pool.idle, piece.block.before)
+        elif piece.shelter is not None or (
+            self.can_stage(piece.nbytes, piece.alignment) and self.shelter(piece, 0)
+        ):
+            piece.block = self.pool.idle.carve(self.pool.idle.put(piece.block, 0), size, piece.alignment)
+            piece.block.tenant = <void*>piece
+        return 0
+
+    cdef bint can_stage(self, uint64_t size, uint64_t alignment) noexcept:
+        if self.staging is None or self.staging.resource.owners > 1 or self.staging.resource.nbytes < size:
+            return False
+        return (<Memory>self.staging.resource).pointer % alignment == 0
+
+    cdef bint stage(self, uint64_t size, uint64_t alignment) except -1:
+        """Gets pinned memory that shelters nobody. Not inside a move, as it may wait for any work."""
+        if not self.can_stage(size, alignment):
+            self.staging = None
+            try:
+                self.staging = hold(allocate(self.device, size, alignment, True), None)
+            except MemoryError:
+                return False
+        return True
+
+    cdef bint shelter(self, Pooled piece, uint64_t offset) except -1:
+        """Moves a buffer to pinned host memory, where it stays usable."""
+        cdef Memory staging = <Memory>self.staging.resource
+        if not self.copy(piece, staging.pointer + offset, staging):
+            return False
+        piece.pointer, piece.shelter = staging.pointer + offset, hold(staging, None)
+        return True
+
+    cdef int bring_home(self, Pooled piece) except -1:
+        """Holds back other threads' work meanwhile, as it would leave the buffer on the host."""
+        for _ in range(ATTEMPTS):
+            if piece.shelter is None or not self.begin(piece):
+                break
+            try:
+                self.device.paused_by = pthread_self()
+                for timeline in self.device.timelines:
+                    (<Timeline>timeline).checkpoint = 0
+                if self.copy(piece, piece.block.start, None):
+                    piece.pointer = piece.block.start
+                    piece.shelter = None
+            finally:
+                self.device.paused_by = 0
+                self.end(piece)
+        return 0
+
+    cdef int fill(self, Chunk chunk, list sizes, list donors, set finished) except -1:
+        """Moves the largest donors that fit into a chunk's holes. Both lists are sorted by size."""
+        cdef Bins holes
+        cdef Pooled piece
+        cdef Block* hole = chunk.first
+        while hole != NULL:
+            if hole.bins == &self.pool.idle:
+                self.pool.idle.remove(hole)
+                hole = holes.put(hole, 0)
+            hole = hole.after
+        try:
+            while donors and holes.bytes:
+                hole = holes.large()
+                index = bisect_right(sizes, hole.size) - 1
+                if index < 0:
+                    holes.remove(hole)
+                    self.pool.idle.put(hole, 0)
+                    continue
+                del sizes[index]
+                piece = donors.pop(index)
+                if piece.block == NULL or <Chunk>piece.block.chunk in finished:
+                    continue
+                if hole.fits(piece.block.size, piece.alignment) and self.begin(piece):
+                    try:
+                        self.move_into(piece, &holes, hole)
+                    finally:
+                        self.end(piece)
+        finally:
+            holes.hand_over(self.pool.idle, UINT64_MAX, 0)
+        return 0
+
+    cdef int cut_down(self, Chunk chunk) except -1:
+        """Moves a chunk's buffers to a new one of just their size, if that can be had."""
+        cdef Bins holes
+        cdef Pooled piece
+        cdef Block* block
+        cdef uint64_t size = 0, alignment = 1
+        pieces = tenants(chunk)
+        if not (pieces and all_can_move(pieces)):
+            return 0
+        for piece in pieces:
+            size = align_up(size, piece.alignment) + piece.block.size
+            alignment = max(alignment, piece.alignment)
+        if size >= chunk.size:
+            return 0
+        if not self.pool.may_grow(size):
+            return self.replace(chunk, pieces, size, alignment)
+        try:
+            block = self.pool.grow(size, alignment)
+        except MemoryError:
+            return 0
+        self.pool.idle.remove(block)
+        holes.put(block, 0)
+        try:
+            for piece in pieces:
+                if self.begin(piece):
+                    try:
+                        block = holes.search(piece.block.size, piece.alignment)
+                        if block != NULL:
+                            self.move_into(piece, &holes, block)
+                    finally:
+                        self.end(piece)
+        finally:
+            holes.hand_over(self.pool.idle, UINT64_MAX, 0)
+        return 0
+
+    cdef int replace(self, Chunk chunk, list pieces, uint64_t size, uint64_t alignment) except -1:
+        """Where the limit has no room for both chunks, the buffers wait on the host between them."""
+        cdef Pool pool = self.pool
+        cdef Pooled piece
+        cdef uint64_t offset = 0
+        # During a capture the old chunk would not really be freed.
+        if capture_is_open() or pool.reserved - chunk.size + size > pool.limit:
+            return 0
+        if not self.stage(size, alignment):
+            return 0
+        for piece in pieces:
+            if piece.shelter is not None or not self.begin(piece):
+                continue
+            try:
+                offset = align_up(offset, piece.alignment)
+                self.shelter(piece, offset)
+                offset += piece.block.size
+            finally:
+                self.end(piece)
+        if chunk not in pool.chunks or not is_deserted(pool, chunk):
+            for piece in pieces:
+                self.bring_home(piece)
+            return 0
+        for piece in pieces:
+            if piece.block != NULL:
+                pool.homeless.add(piece)
+                pool.used -= piece.block.size
+                pool.idle.put(piece.vacate(), 0)
+        pool.growing += size  # keeps other threads from using up the limit
+        try:
+            pool.detach(chunk.first)
+            chunk.resource.anchors -= 1
+            chunk.disown()
+        finally:
+            pool.growing -= size
+        try:
+            pool.grow(size, alignment)
+        except MemoryError:
+            pass  # they may fit elsewhere, and if not that raises
+        return self.rehouse(pieces)
+
+    cdef int rehouse(self, list pieces) except -1:
+        cdef Pooled piece
+        cdef Block* block
+        cdef uint64_t size
+        for piece in pieces:
+            if piece in self.pool.homeless:
+                size = align_up(piece.nbytes, self.device.info.alignment)
+                block = self.pool.make_room(None, size, piece.alignment)
+                if piece not in self.pool.homeless:
+                    self.pool.idle.put(block, 0)
+                    continue
+                self.pool.homeless.remove(piece)
+                self.pool.used += size
+                piece.block, block.tenant = block, <void*>piece
+        for piece in pieces:
+            self.bring_home(piece)
+        return 0
+
+
+cdef bint is_deserted(Pool pool, Chunk chunk) noexcept:
+    """Whether all its buffers are on the host, and no work touches the rest."""
+    cdef Block* block = chunk.first
+    while block != NULL:
+        if block.bins != &pool.idle:
+            if block.tenant == NULL or (<Pooled>block.tenant).shelter is None:
+                return False
+            if not (<Pooled>block.tenant).is_idle():
+                return False
+        block = block.after
+    return True
+
+
+cdef bint has_room_below(Pool pool, Pooled piece) noexcept:
+    if piece.block == NULL or piece.block.before == NULL:
+        return False
+    cdef Block* hole = piece.block.before
+    return hole.bins == &pool.idle and hole.padding(piece.alignment) < hole.size
+
+
+cdef inline bint fits_below(Pooled piece) noexcept:
+    return piece.block.before.fits(piece.block.size, piece.alignment)
+
+
+cdef int pack(Mover mover, Pool pool) except -1:
+    """Fills the chunks that must stay, and then the fullest, from the others. It needs no new chunk."""
+    cdef Chunk chunk
+    cdef Pooled piece
+    ranked, donors = [], []
+    for position, chunk in enumerate(list(pool.chunks)):
+        pieces = tenants(chunk)
+        loose = all_can_move(pieces)
+        ranked.append((loose, -<double>bytes_of(pieces) / chunk.size, position, chunk))
+        for piece in pieces if loose else ():
+            if piece.block != NULL:
+                donors.append((piece.block.size, len(donors), piece))
+    ranked.sort(reverse=True)
+    donors.sort()
+    sizes, donors, finished = [entry[0] for entry in donors], [entry[2] for entry in donors], set()
+    while ranked:
+        chunk = ranked.pop()[3]
+        pieces = tenants(chunk)
+        if not pieces or chunk not in pool.chunks:
+            continue
+        finished.add(chunk)
+        for piece in pieces:
+            mover.slide(piece)
+        if chunk in pool.chunks:
+            mover.fill(chunk, sizes, donors, finished)
+    return 0
+
+
+cdef int shrink(Mover mover, Pool pool) except -1:
+    cdef Chunk chunk
+    spare = sorted([
+        (chunk.size - bytes_of(tenants(chunk)), position, chunk)
+        for position, chunk in enumerate(list(pool.chunks))
+    ])
+    while spare and pool.reserved - pool.used > pool.used // SPARE_SHARE + pool.block_size:
+        mover.cut_down(spare.pop()[2])
+        pool.trim()
+    return 0
+
+
+def compact(PoolAllocator allocator not None) -> int:
+    cdef Pool pool = allocator.open()
+    cdef Mover mover = Mover.__new__(Mover)
+    if pool.device is None:
+        return 0
+    pool.device.check_usable()
+    mover.pool, mover.device, mover.service = pool, pool.device, pool.device.service
+    if pool.device.paused_by == pthread_self():
+        raise Error("A finalizer or signal handler called compact() in the middle of another.")
+    pool.compacting.take(NULL)
+    cdef uint64_t before = pool.reserved
+    try:
+        pool.gather()
+        pool.trim()
+        pack(mover, pool)
+        pool.trim()
+        mover.rehouse(list(pool.homeless))
+        shrink(mover, pool)
+        pool.sweep()
+        pool.trim()
+    finally:
+        pool.compacting.give()
+    return before - min(before, pool.reserved)

@@ -1,0 +1,509 @@
+"""The stream-aware pool.
+
+A freed block that one stream may still be using waits in that stream's lane. The same stream can have it
+at once; others get it when that work is done, or behind an event when the pool cannot grow.
+
+The latest pieces of each small size wait whole in a rack, so that the next request of that size neither
+splits a block nor makes an object. Racks are cleared before the pool grows, so they cost no memory.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport UINT64_MAX
+
+from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY
+from rtcore._native._base cimport (
+    DeviceCore, Fence, Owner, Patience, begin_wait, nap, process, pthread_self, streams_with_parked_work,
+)
+
+from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
+
+cdef extern from *:
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
+    int trailing_zeros "__builtin_ctz"(unsigned int)
+
+cdef enum:
+    DEFAULT_BLOCK_SIZE = 16 << 20
+    SMALLEST_BLOCK_SIZE = 4096
+    # Under a low limit, blocks shrink so that there are this many, and some can be given back.
+    BLOCKS_IN_LIMIT = 16
+    # Past this, what a stream did not allocate itself is parked on it, which holds back its producer.
+    MAX_LANE_BYTES = 256 << 20
+    QUICK_SEARCH_TRIES = 64
+    # Other threads may take what one has waited for. It starts over this many times.
+    ROUNDS = 16
+
+
+@cython.final
+@cython.no_gc
+cdef class Lane:
+    pass
+
+
+@cython.final
+@cython.no_gc
+cdef class Pooled(Piece):
+
+    cdef int recycle(self) except -1:
+        cdef Pool pool = <Pool>self.arena
+        cdef bint idle = (self.progress is None and self.earlier.empty()) or not self.pending()
+        if (idle or self.progress is self.home) and put_in_rack(self, pool, idle):
+            return 0
+        if idle:
+            return self.dispose()
+        if not suits_a_lane(self, pool):
+            pool.leaving.add(self)
+            return self.settle()
+        pool.used -= self.block.size
+        pool.put_busy(self.vacate(), <Timeline>self.progress, self.count)
+        self.arena = None
+        return 0
+
+    cdef int dispose(self) except -1:
+        cdef Pool pool = <Pool>self.arena
+        if pool.leaving:
+            pool.leaving.discard(self)
+        if self.block == NULL:
+            pool.homeless.discard(self)
+        else:
+            pool.used -= self.block.size
+            pool.put_idle(self.vacate())
+        self.arena = self.shelter = None
+        return 0
+
+    cdef int stand_still(self) except -1:
+        if self.moving and (<Pool>self.arena).compacting.holder == pthread_self():
+            self.moving = False  # a finalizer or signal handler inside the move, which is called off
+        Piece.stand_still(self)
+        self.revealed = True
+        return 0
+
+
+cdef inline bint suits_a_lane(Pooled piece, Pool pool) except -1:
+    if not piece.pending_on_one_stream() or piece.shelter is not None:
+        return False
+    return piece.progress is piece.home or (
+        not piece.pinned and piece.progress.device is piece.device
+        and pool.lane_of(<Timeline>piece.progress).bins.bytes + piece.nbytes <= MAX_LANE_BYTES
+    )
+
+
+cdef inline Rack* rack_for(Pool pool, uint64_t size) noexcept:
+    cdef uint64_t index = size >> trailing_zeros(pool.device.info.alignment)
+    return &pool.racks[index if index < RACKS else 0]
+
+
+cdef inline bint put_in_rack(Pooled piece, Pool pool, bint idle) noexcept:
+    cdef uint64_t size = align_up(piece.nbytes, pool.device.info.alignment)
+    cdef Rack* rack = rack_for(pool, size)
+    if rack.count == (1 if rack == pool.racks else RACK_DEPTH) or not piece.earlier.empty():
+        return False
+    if pool.max_idle != UINT64_MAX or pool.compacting.holder or piece.shelter is not None:
+        return False
+    Py_INCREF(piece)
+    rack.pieces[rack.count] = <PyObject*>piece
+    rack.count += 1
+    pool.racked += 1
+    pool.used -= size
+    piece.arena = None
+    if idle:
+        piece.progress = None
+    else:
+        memory_under(piece.block).note(piece.progress, piece.count)  # in case the pool dies first
+    return True
+
+
+cdef inline bint suits(Pooled piece, Timeline timeline, uint64_t size, uint64_t alignment) noexcept:
+    return (
+        align_up(piece.nbytes, piece.device.info.alignment) == size and not piece.pointer & (alignment - 1)
+        and (piece.progress is None or piece.progress is timeline)
+    )
+
+
+cdef inline Pooled take_from_rack(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
+    """A piece as good as new, or None."""
+    cdef Rack* rack = rack_for(pool, size)
+    if not rack.count:
+        return None
+    cdef PyObject* top = rack.pieces[rack.count - 1]
+    if reference_count(top) != 1 or not suits(<Pooled>top, timeline, size, alignment):
+        return None
+    cdef Pooled piece = <Pooled>top
+    Py_DECREF(piece)
+    rack.count -= 1
+    pool.racked -= 1
+    piece.retired = piece.movable = piece.revealed = False
+    piece.locks = piece.anchors = 0
+    piece.arena, piece.semantic = pool, None
+    return piece
+
+
+@cython.final
+@cython.no_gc
+cdef class Pool(Arena):
+
+    def __dealloc__(self):
+        cdef int index, place
+        for index in range(RACKS):
+            for place in range(self.racks[index].count):
+                (<Pooled>self.racks[index].pieces[place]).vacate()
+                Py_DECREF(<object>self.racks[index].pieces[place])
+
+    cdef int clear_racks(self, int count) except -1:
+        """Frees the pieces in the first `count` racks."""
+        cdef Pooled piece
+        cdef Rack* rack
+        cdef int index
+        for index in range(count if self.racked else 0):
+            rack = &self.racks[index]
+            while rack.count:
+                rack.count -= 1
+                self.racked -= 1
+                piece = <Pooled>rack.pieces[rack.count]
+                Py_DECREF(piece)
+                if piece.pending():
+                    self.put_busy(piece.vacate(), <Timeline>piece.progress, piece.count)
+                else:
+                    self.put_idle(piece.vacate())
+                piece = None
+        return 0
+
+    cdef Lane lane_of(self, Timeline timeline):
+        cdef Lane lane = self.recent
+        if lane is None or lane.timeline is not timeline:
+            lane = self.lanes.get(timeline)
+            if lane is None:
+                lane = self.lanes[timeline] = Lane.__new__(Lane)
+                lane.timeline = timeline
+            self.recent = lane
+        return lane
+
+    cdef int put_idle(self, Block* block) except -1:
+        block = self.idle.put(block, 0)
+        if self.idle.bytes > self.max_idle and block.is_whole_chunk():
+            self.detach(block)
+        return 0
+
+    cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1:
+        memory_under(block).note(timeline, count)  # in case the pool dies first
+        cdef Lane lane = self.lane_of(timeline)
+        lane.latest = max(lane.latest, count)
+        lane.bins.put(block, count)
+        return 0
+
+    cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL:
+        cdef Block* block = NULL
+        cdef Lane lane = self.recent
+        if timeline is not None and self.lanes:
+            if lane is None or lane.timeline is not timeline:
+                lane = self.lanes.get(timeline)
+            if lane is not None:
+                block = lane.bins.find(size, alignment)
+        return self.idle.find(size, alignment) if block == NULL else block
+
+    # These return a block that is taken already, which stays good whatever Python code runs next.
+
+    cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL:
+        self.clear_racks(RACKS)
+        cdef Lane lane = self.lanes.get(timeline)
+        cdef Block* block = self.find(timeline, size, alignment)
+        if block == NULL and tries > QUICK_SEARCH_TRIES:
+            block = self.idle.search(size, alignment)
+        if block == NULL and lane is not None:
+            block = lane.bins.widen(self.idle, size, alignment, tries)
+        return block if block == NULL else block.bins.carve(block, size, alignment)
+
+    cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL:
+        """After a miss."""
+        cdef list errors = []
+        cdef uint64_t most = UINT64_MAX if self.upstream.pinned else self.device.info.total_memory
+        self.sweep()
+        cdef Block* block = self.claim(timeline, size, alignment, QUICK_SEARCH_TRIES)
+        try:
+            if block == NULL:
+                block = self.grow_for(size, alignment, errors)
+            for _ in range(ROUNDS if block == NULL and size <= min(most, self.limit) else 0):
+                block = self.squeeze(timeline, size, alignment, errors)
+                if block != NULL or not self.wait_for_rivals():
+                    break
+            if block == NULL:
+                raise self.exhausted(size, errors[-1] if errors else None)
+        finally:
+            errors.clear()
+        return block
+
+    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL:
+        """When the pool cannot simply grow. Each step costs more than the one before."""
+        cdef Block* block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL and self.trim():
+            block = self.grow_for(size, alignment, errors)
+        if block == NULL and timeline is not None and self.reserved - self.used >= size:
+            self.take_over_lanes(timeline)
+            block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL:
+            self.gather()
+            block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL and self.trim():
+            block = self.grow_for(size, alignment, errors)
+        if block == NULL:
+            wait_for_parked(self.device)  # host arrays, callbacks and other allocators may hold its memory
+            self.sweep()
+            block = self.claim(timeline, size, alignment, UINT64_MAX)
+        if block == NULL:
+            self.trim()
+            block = self.grow_for(size, alignment, errors)
+        return self.claim(timeline, size, alignment, UINT64_MAX) if block == NULL else block
+
+    cdef bint wait_for_rivals(self) except -1:
+        """Whether another try may succeed: other threads hide free blocks while they grow, move or free."""
+        cdef Patience patience
+        if pthread_self() in self.growers or self.compacting.holder == pthread_self():
+            return False
+        if not (self.growers or self.compacting.holder):
+            return len(self.leaving) or any([(<Lane>lane).bins.bytes for lane in list(self.lanes.values())])
+        begin_wait(&patience, None)
+        while self.growers or self.compacting.holder:
+            self.device.check_usable()
+            nap(&patience)
+        return True
+
+    cdef bint may_grow(self, uint64_t size) noexcept:
+        return size <= self.limit and self.reserved + self.growing <= self.limit - size
+
+    cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL:
+        """A new idle chunk of exactly this size, or NULL if the limit forbids it."""
+        if not self.may_grow(size):
+            return NULL
+        self.growers.append(pthread_self())
+        self.growing += size
+        try:
+            memory = self.upstream.obtain(self.device, size, alignment, None, None)
+            return self.idle.put(self.add_chunk(memory), 0)
+        finally:
+            self.growing -= size
+            self.growers.remove(pthread_self())
+
+    cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL:
+        """A large request gets a chunk to itself, rounded up so that it suits slightly larger ones later."""
+        cdef Block* block = NULL
+        cdef uint64_t step = self.device.info.alignment
+        while step <= size // 64:
+            step *= 2
+        cdef uint64_t roomy = align_up(size, step)
+        if size <= self.block_size // 2:
+            roomy = align_up(self.block_size, self.device.info.alignment)
+        for wanted in sorted({roomy, size}, reverse=True):
+            try:
+                block = self.grow(wanted, alignment)
+            except MemoryError as error:
+                errors.append(error)
+            if block != NULL:
+                return self.idle.carve(block, size, alignment)
+        return NULL
+
+    cdef int sweep(self) except -1:
+        """Makes idle what finished work has let go of, without waiting."""
+        cdef Lane lane
+        cdef Timeline timeline
+        for timeline in streams_with_parked_work() if self.leaving else ():
+            timeline.tend()
+            timeline.collect()
+        self.clear_racks(RACKS)
+        for lane in list(self.lanes.values()):
+            timeline = lane.timeline
+            if lane.bins.bytes:
+                timeline.reached(lane.latest)
+                timeline.collect()
+            if timeline.completed > lane.swept or timeline.completed >= lane.latest:
+                lane.bins.hand_over(self.idle, timeline.completed, 0)
+                lane.swept = timeline.completed
+            if not lane.bins.bytes and self.lanes.get(timeline) is lane:
+                del self.lanes[timeline]
+                self.recent = None
+        if self.idle.bytes > self.max_idle:
+            for chunk in list(self.chunks):
+                if self.idle.bytes > self.max_idle and (<Chunk>chunk).first.bins == &self.idle:
+                    if (<Chunk>chunk).first.is_whole_chunk():
+                        self.detach((<Chunk>chunk).first)
+        return 0
+
+    cdef int take_over_lanes(self, Timeline timeline) except -1:
+        """Orders this stream behind the last use of every other lane's blocks, and gives them to it."""
+        cdef Lane lane, own
+        cdef Fence fence
+        cdef uint64_t count
+        cdef int status = RT_OK
+        if timeline.runs_inline:
+            return 0
+        for lane in list(self.lanes.values()):
+            if lane.timeline is timeline or not lane.bins.bytes:
+                continue
+            count = lane.latest
+            try:
+                fence = lane.timeline.mark(count)
+            except (CaptureError, ClosedError):
+                continue
+            timeline.enter()
+            try:
+                if timeline.capture is None and fence is not None:
+                    with nogil:
+                        status = self.device.table.stream_wait(
+                            self.device.native, timeline.native, fence.event)
+                if timeline.capture is None and status == RT_OK:
+                    own = self.lane_of(timeline)
+                    own.latest = max(own.latest, timeline.current)
+                    lane.bins.hand_over(own.bins, count, timeline.current)
+            except BaseException:
+                timeline.leave()
+                raise
+            timeline.finish(status, "reuse another stream's memory")
+        return 0
+
+    cdef int gather(self) except -1:
+        """Waits for the work, on any device, on what users have let go of."""
+        cdef Patience patience
+        cdef Timeline timeline
+        self.clear_racks(RACKS)
+        uses = [((<Lane>lane).timeline, (<Lane>lane).latest) for lane in list(self.lanes.values())
+                if (<Lane>lane).bins.bytes]
+        for piece in list(self.leaving):
+            uses += (<Pooled>piece).uses()
+        begin_wait(&patience, None)
+        for timeline, count in uses:
+            try:
+                timeline.wait(count, &patience)
+            except CaptureError:
+                pass  # another library is capturing it
+        return self.sweep()
+
+    cdef uint64_t trim(self) except? 0:
+        return sum([(<Chunk>chunk).size for chunk in self.detach_free_chunks(&self.idle)])
+
+    cdef object exhausted(self, uint64_t size, object cause):
+        cdef uint64_t spare = self.reserved - self.used
+        text = (
+            f"The {'pinned ' if self.upstream.pinned else ''}pool on {self.device.label} could not allocate "
+            f"{describe_size(size)}. It has {describe_size(self.used)} in use and "
+            f"{describe_size(spare)} spare."
+        )
+        name = self.device.error(RT_OUT_OF_MEMORY, "allocate").name
+        error = OutOfMemoryError(code=RT_OUT_OF_MEMORY, name=name, call="PoolAllocator")
+        error.requested, error.free, error.__cause__ = size, spare, cause
+        if spare >= size:
+            text += " Its compact() may join the spare parts."
+        if cause is None:
+            error.free = max(self.reserved, self.limit) - self.used
+            text += (
+                f" Its limit of {describe_size(self.limit)} leaves {describe_size(error.free)}: close "
+                "buffers or raise the limit."
+            )
+        else:
+            text += f" Its upstream said: {cause if isinstance(cause, Error) else repr(cause)}"
+        if isinstance(cause, OutOfMemoryError) and cause.code is not None:
+            error.name, error.call, error.free = cause.name, cause.call, cause.free
+        error.args = (text,)
+        return error
+
+
+cdef Pooled cut_piece(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
+    cdef Pooled piece = Pooled.__new__(Pooled)
+    pool.clear_racks(1)  # a large block must be merged before a place is chosen
+    cdef Block* block = pool.find(timeline, size, alignment)
+    if block == NULL:
+        block = pool.make_room(timeline, size, alignment)
+    else:
+        block = block.bins.carve(block, size, alignment)
+    piece.occupy(pool, block, size)
+    if block.count:
+        piece.progress, piece.count = timeline, block.count
+    return piece
+
+
+cdef uint64_t to_bound(object nbytes, str what) except? 0:
+    return UINT64_MAX if nbytes is None else to_size(nbytes, what)
+
+
+cdef class PoolAllocator(Allocator):
+
+    def __cinit__(self):
+        self.depth = -1
+
+    def __init__(self, upstream, *, limit=None, block_size=None, max_idle=None):
+        cdef Pool pool = Pool.__new__(Pool)
+        pool.limit, pool.max_idle = to_bound(limit, "limit"), to_bound(max_idle, "max_idle")
+        if block_size is None:
+            pool.block_size = min(<uint64_t>DEFAULT_BLOCK_SIZE, pool.limit // BLOCKS_IN_LIMIT)
+            pool.block_size = max(<uint64_t>SMALLEST_BLOCK_SIZE, pool.block_size & ~<uint64_t>4095)
+        else:
+            pool.block_size = to_size(block_size, "block_size")
+            if pool.block_size < SMALLEST_BLOCK_SIZE:
+                raise ValueError(f"block_size must be at least {<int>SMALLEST_BLOCK_SIZE}, not {block_size}")
+        if self.pool is not None:
+            raise TypeError("this pool is set up already")
+        self.stack_on(upstream)
+        pool.upstream, pool.compacting = upstream, Turn.__new__(Turn)
+        pool.lanes, pool.leaving, pool.homeless, pool.growers = {}, set(), set(), []
+        self.pool = pool
+
+    cdef Pool open(self):
+        if self.pool is None:
+            raise TypeError(f"{type(self).__name__}.__init__ must call PoolAllocator.__init__")
+        return self.pool
+
+    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+        cdef Pool pool = self.pool
+        cdef Timeline timeline = None if stream is None or self.pinned else <Timeline>stream.resource
+        cdef uint64_t size = align_up(nbytes, device.info.alignment)
+        if pool is None or pool.device is not device:
+            self.bind(device)
+            self.open().device = device
+        if process.unusual or device.fault is not None:
+            device.check_usable()
+        alignment = max(alignment, <uint64_t>device.info.alignment)
+        cdef Pooled piece = take_from_rack(pool, timeline, size, alignment)
+        if piece is None:
+            piece = cut_piece(pool, timeline, size, alignment)
+        piece.nbytes, piece.alignment, piece.home = nbytes, alignment, timeline
+        pool.used += size
+        return piece
+
+    @property
+    def upstream(self):
+        """The allocator that its blocks come from."""
+        return self.open().upstream
+
+    @property
+    def used_bytes(self) -> int:
+        """What buffers, graphs and queued work hold, each rounded up to the device's alignment."""
+        return self.open().used
+
+    @property
+    def reserved_bytes(self) -> int:
+        """What it holds of its upstream."""
+        return self.open().reserved
+
+    @property
+    def block_size(self) -> int:
+        """What it asks its upstream for at a time. A request of over half that gets a block of its own."""
+        return self.open().block_size
+
+    @property
+    def limit(self):
+        """The most that it reserves, or None. Lowering it takes nothing away, and only stops growth."""
+        return None if self.open().limit == UINT64_MAX else self.pool.limit
+
+    @limit.setter
+    def limit(self, limit) -> None:
+        self.open().limit = to_bound(limit, "limit")
+
+    def trim(self) -> int:
+        """Gives back the blocks that nothing uses, without waiting for work, and returns their bytes."""
+        cdef Pool pool = self.open()
+        if pool.device is None:
+            return 0
+        pool.device.check_usable()
+        cdef uint64_t before = pool.reserved
+        pool.sweep()
+        pool.trim()
+        return before - min(before, pool.reserved)

@@ -1,0 +1,119 @@
+"""Memory that captured graphs take turns with. A graph holds the chunks, not the pieces that it used."""
+
+cimport cython
+from libc.stdint cimport UINT64_MAX
+
+from rtcore._native._base cimport Resource, pthread_self
+
+from rtcore._errors import CaptureError, ClosedError
+
+
+@cython.final
+@cython.no_gc
+cdef class Shelf:
+    cdef Bins bins
+
+
+@cython.final
+@cython.no_gc
+cdef class Temporary(Piece):
+    cdef Capture capture
+    cdef Timeline maker
+    cdef Shelf shelf  # its maker's; None once another branch has used it
+
+    cdef Resource stand_in(self, object capture):
+        # In a later capture it carries data from one graph to another, and must stay its own.
+        if capture is not self.capture:
+            return self
+        for member in self.capture.members:
+            if member is not self.maker and (<Timeline>member).turn.holder == pthread_self():
+                self.shelf = None  # that stream is the one recording this use
+        return memory_under(self.block)
+
+    cdef bint may_have_unseen_uses(self) noexcept:
+        for member in self.capture.members:
+            if member is not self.maker and (<Timeline>member).exposed:
+                return True
+        return False
+
+    cdef list uses(self):
+        own = Piece.uses(self)
+        return own if self.block == NULL else own + memory_under(self.block).uses()
+
+    cdef int dispose(self) except -1:
+        cdef GraphArena arena = <GraphArena>self.arena
+        if self.capture.ended:
+            arena.idle.put(self.vacate(), 0)
+        elif self.shelf is None or self.may_have_unseen_uses():
+            arena.in_branches.put(self.vacate(), 0)
+        else:
+            self.shelf.bins.put(self.vacate(), 0)
+        self.arena = self.capture = self.maker = self.shelf = None
+        return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class GraphArena(Arena):
+
+    def __cinit__(self):
+        self.shelves = {}
+
+    cdef int serve(self, Capture capture, Timeline origin) except -1:
+        if self.device is not None and self.device is not origin.device:
+            raise ValueError(
+                f"temporaries of {self.device.label} cannot serve a capture on {origin.device.label}")
+        if self.capture is not None and not self.capture.ended:
+            raise CaptureError("Another capture is using these temporaries. Capture one graph at a time.")
+        for shelf in self.shelves.values():
+            (<Shelf>shelf).bins.hand_over(self.idle, UINT64_MAX, 0)
+        self.in_branches.hand_over(self.idle, UINT64_MAX, 0)
+        self.device, self.capture = origin.device, capture
+        self.shelves.clear()
+        return 0
+
+    cdef Memory take(self, Timeline timeline, uint64_t nbytes, uint64_t alignment, Tags tags):
+        cdef Temporary temporary = Temporary.__new__(Temporary)
+        cdef Capture capture = self.capture
+        cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
+        cdef Allocator source = <Allocator>self.device.memory_source
+        cdef Shelf shelf = self.shelves.get(timeline)
+        if shelf is None:
+            shelf = self.shelves[timeline] = Shelf.__new__(Shelf)
+        alignment = max(alignment, <uint64_t>self.device.info.alignment)
+        cdef Block* block = shelf.bins.search(size, alignment)
+        if block == NULL:
+            block = self.idle.search(size, alignment)
+        if block == NULL:
+            block = shelf.bins.widen(self.idle, size, alignment, UINT64_MAX)
+        if block == NULL:
+            block = self.add_chunk(source.obtain(self.device, size, alignment, None, tags))
+            block = self.idle.put(block, 0)
+        temporary.occupy(self, block.bins.carve(block, size, alignment), nbytes)
+        temporary.capture, temporary.maker, temporary.shelf = capture, timeline, shelf
+        return temporary
+
+
+cdef class Temporaries:
+
+    def __cinit__(self):
+        self.arena = GraphArena.__new__(GraphArena)
+
+    cdef GraphArena open(self):
+        if self.arena is None:
+            raise ClosedError("The temporaries are closed.")
+        return self.arena
+
+    @property
+    def reserved_bytes(self) -> int:
+        """What all its captures need together."""
+        return self.open().reserved
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self.arena is None
+
+    def close(self) -> None:
+        """Lets go of the memory, which lasts as long as the graphs that use it."""
+        self.arena = None

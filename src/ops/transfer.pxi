@@ -1,0 +1,330 @@
+"""Copies and fills: their checks, and the host arrays that take part in them."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from libc.stdint cimport uint32_t, uint64_t
+
+from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
+from rtcore._native._memory cimport (
+    BYTE, Buffer, Element, Memory, is_buffer, memory_behind, plan_buffer, to_element,
+)
+from rtcore._native._base cimport (
+    DeviceCore, Keep, Patience, Resource, begin_wait, enter, finish, keep_arrays, use,
+)
+
+import numbers
+
+import numpy as np
+from numpy import ndarray
+
+from rtcore._errors import CaptureError, ClosedError
+
+cdef enum:
+    MAX_PATTERN_BYTES = 256
+
+
+cdef int copy(Timeline timeline, object target, object source) except -1:
+    if is_buffer(target) and is_buffer(source):
+        if is_native(<Buffer>target, timeline) and is_native(<Buffer>source, timeline):
+            return copy_native(timeline, <Buffer>target, <Buffer>source)
+    return copy_any(timeline, Side(target, True), Side(source, False))
+
+
+cdef inline bint is_native(Buffer buffer, Timeline timeline) noexcept:
+    return buffer.home is timeline.device
+
+
+cdef inline int check_match(
+    Element target, uint64_t target_size, Element source, uint64_t source_size,
+) except -1:
+    if not (target is source or target is BYTE or source is BYTE or target.equals(source)):
+        raise TypeError(
+            f"cannot copy {source.dtype} into {target.dtype}: a copy does not convert. Use astype() to "
+            "convert, or view() to keep the bytes."
+        )
+    if target_size != source_size:
+        raise ValueError(f"cannot copy {source_size} bytes into {target_size} bytes: the sizes must be equal")
+    return 0
+
+
+cdef inline int check_apart(uint64_t target, uint64_t size, uint64_t low, uint64_t high) except -1:
+    if size and target < high and low < target + size:
+        raise ValueError("the source and the destination of a copy overlap")
+    return 0
+
+
+cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) except -1:
+    """The hot path: two buffers of the stream's own device."""
+    cdef int status = RT_OK
+    cdef uint64_t to, start, size = target.size
+    if target.element is not source.element or size != source.size:
+        check_match(target.element, size, source.element, source.size)
+    if target.frozen:
+        raise ValueError("the destination of a copy is read-only")
+    enter(timeline)
+    try:
+        if target.resource is None or source.resource is None:
+            raise ClosedError("The buffer is closed.")
+        to = (<Memory>target.resource).pointer + target.offset
+        start = (<Memory>source.resource).pointer + source.offset
+        check_apart(to, size, start, start + size)
+        use(timeline, <void*>target.resource)
+        use(timeline, <void*>source.resource)
+        if size:
+            with nogil:
+                status = timeline.device.table.copy(timeline.device.native, timeline.native, to, start, size)
+    except BaseException:
+        timeline.leave()
+        raise
+    return finish(timeline, status, "queue a copy")
+
+
+@cython.final
+@cython.no_gc
+cdef class Side:
+    """One end of a copy: a buffer, or a host array that may view rtcore's memory."""
+
+    cdef Buffer buffer
+    cdef object array
+    cdef Memory memory
+    cdef Element element
+    cdef uint64_t size
+    cdef bint packed
+
+    def __cinit__(self, operand, bint written):
+        role = "destination" if written else "source"
+        if isinstance(operand, Buffer):
+            self.buffer = operand
+            self.memory = self.buffer.memory()
+            self.element, self.size, self.packed = self.buffer.element, self.buffer.size, True
+            if written and self.buffer.frozen:
+                raise ValueError("the destination of a copy is read-only")
+            return
+        array = to_array(operand, role)
+        dtype = array.dtype
+        self.element = to_element(dtype if dtype.isnative else dtype.newbyteorder("="))
+        self.array, self.memory, self.size = array, memory_behind(array), array.nbytes
+        flags = array.flags
+        self.packed = flags.c_contiguous and dtype.isnative
+        if written and not (self.packed and flags.writeable):
+            flaw = (
+                "read-only" if not flags.writeable
+                else "byte-swapped" if flags.c_contiguous
+                else "not contiguous in C order"
+            )
+            raise ValueError(f"the destination of a copy cannot be written in place: it is {flaw}")
+
+    cdef uint64_t address(self) except? 0:
+        cdef Py_buffer view
+        if self.buffer is not None:
+            return self.buffer.memory().pointer + self.buffer.offset
+        PyObject_GetBuffer(self.array, &view, PyBUF_SIMPLE)
+        cdef uint64_t address = <uint64_t>view.buf
+        PyBuffer_Release(&view)
+        return address
+
+    cdef Buffer whole(self):
+        """A buffer to wait on for the work on this side's memory."""
+        return plan_buffer(0, "uint8").attach(self.memory, 0) if self.buffer is None else self.buffer
+
+    cdef DeviceCore device_holding(self):
+        """The device whose own memory this is; None for host memory."""
+        return None if self.memory is None or self.memory.on_host else self.memory.device
+
+    cdef bint is_pageable_for(self, DeviceCore device) noexcept:
+        return self.memory is None or self.memory.device.backend is not device.backend
+
+
+cdef object to_array(object operand, str role):
+    if type(operand) is ndarray:
+        return operand
+    if isinstance(operand, (ndarray, np.generic)):
+        array = np.asarray(operand)
+        if not isinstance(operand, ndarray):
+            array.flags.writeable = False
+        return array
+    if not PyObject_CheckBuffer(operand):
+        raise TypeError(
+            f"the {role} of a copy must be a buffer, a NumPy array or bytes, not {type(operand).__name__}"
+        )
+    view = memoryview(operand)
+    if view.format.lstrip("@=<>!") == "c" and view.c_contiguous:
+        return np.frombuffer(view, np.uint8)
+    return np.asarray(view)
+
+
+def as_array(operand):
+    """What `upload` takes, as an array: bytes are uint8, and sequences convert as NumPy has it."""
+    return to_array(operand, "source") if PyObject_CheckBuffer(operand) else np.asarray(operand)
+
+
+cdef tuple byte_bounds(object array):
+    low = high = array.__array_interface__["data"][0]
+    for extent, stride in zip(array.shape, array.strides):
+        low += min(0, (extent - 1) * stride)
+        high += max(0, (extent - 1) * stride)
+    return low, high + array.itemsize
+
+
+cdef int check_sides(Side target, Side source) except -1:
+    cdef uint64_t low, high
+    check_match(target.element, target.size, source.element, source.size)
+    if not target.size:
+        return 0
+    if source.packed:
+        low = source.address()
+        high = low + source.size
+    else:
+        low, high = byte_bounds(source.array)
+    return check_apart(target.address(), target.size, low, high)
+
+
+cdef int wait_for_stream(Timeline timeline) except -1:
+    cdef Patience patience
+    begin_wait(&patience, None)
+    return timeline.wait(timeline.everything() if timeline.exposed else timeline.submitted, &patience)
+
+
+cdef int copy_any(Timeline timeline, Side target, Side source) except -1:
+    cdef DeviceCore device = timeline.device, holder
+    check_sides(target, source)
+    device.check_usable()
+    if not target.size:
+        timeline.enter()
+        return timeline.finish(RT_OK, "")
+    cdef bint capturing = timeline.capturing()
+    for holder in (target.device_holding(), source.device_holding()):
+        if holder is not None and holder.backend is not device.backend:
+            if capturing:
+                raise CaptureError(f"A copy of {holder.label} memory cannot be captured on {device.label}.")
+            return copy_by_proxy(timeline, holder, target, source)
+    if not source.packed:
+        if capturing:
+            raise ValueError(
+                "a captured copy rereads its source at each launch, so the source must be contiguous in C "
+                "order and in native byte order"
+            )
+        wait_for_stream(timeline)  # earlier work may still write the source
+        source = Side(np.ascontiguousarray(source.array, source.element.dtype), False)
+    elif not (capturing or device.traits & RT_HOST_DEVICE):
+        # The driver may read pageable memory at once, and its own wait for the stream ignores Ctrl-C.
+        if target.is_pageable_for(device) or source.is_pageable_for(device):
+            wait_for_stream(timeline)
+    return queue_copy(timeline, target, source)
+
+
+cdef int queue_copy(Timeline timeline, Side target, Side source) except -1:
+    cdef DeviceCore device = timeline.device
+    cdef DeviceCore to_device = target.device_holding(), from_device = source.device_holding()
+    cdef bint peer = to_device is not None and from_device is not None and to_device is not from_device
+    cdef uint64_t to, start, size = target.size
+    cdef int status = RT_OK
+    cdef Keep arrays = None
+    if target.memory is None or source.memory is None:
+        arrays = keep_arrays(
+            device, [(<Side>side).array for side in (target, source) if (<Side>side).memory is None], size,
+            None,
+        )
+    try:
+        timeline.enter()
+        try:
+            to, start = target.address(), source.address()
+            timeline.use(<Resource>arrays if target.memory is None else <Resource>target.memory)
+            timeline.use(<Resource>arrays if source.memory is None else <Resource>source.memory)
+            with nogil:
+                if peer:
+                    status = device.table.copy_peer(
+                        device.native, timeline.native, to_device.native, to, from_device.native, start, size)
+                else:
+                    status = device.table.copy(device.native, timeline.native, to, start, size)
+        except BaseException:
+            timeline.leave()
+            raise
+        timeline.finish(status, "queue a copy")
+    finally:
+        if arrays is not None:
+            arrays.drop()
+    return 0
+
+
+cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Side target, Side source) except -1:
+    """This stream cannot reach that memory, so waits while a stream that can does the copy."""
+    cdef DeviceCore other = source.device_holding()
+    wait_for_stream(timeline)
+    if timeline.fault is not None:
+        timeline.raise_fault()
+    if other is not None and other.backend is not holder.backend:
+        staged = np.empty(source.size, np.uint8)
+        copy_by_proxy(timeline, other, Side(staged, True), source)
+        source = Side(staged, False)
+    copy_any(holder.service, target, source)
+    return wait_for_stream(holder.service)
+
+
+def prepare_blocking_copy(target, source):
+    """Checks a copy, and waits for the work on both ends. Returns the device that should do it, or None."""
+    cdef Side side, to = Side(target, True), start = Side(source, False)
+    check_sides(to, start)
+    device = None
+    for side in (start, to):
+        if side.memory is not None:
+            side.whole().synchronize()
+            device = side.memory.device
+    return to.device_holding() or start.device_holding() or device
+
+
+cdef bytes to_pattern(object value, object dtype):
+    if isinstance(value, (np.generic, ndarray)) and value.shape == ():
+        if value.dtype == dtype:
+            return value.tobytes()
+        value = value.item()
+    cdef bint numeric = dtype.kind in "biufc" or (dtype.kind == "V" and dtype.type is not np.void)
+    if numeric and not isinstance(value, numbers.Complex if dtype.kind == "c" else numbers.Real):
+        raise TypeError(f"cannot fill a {dtype} buffer with {type(value).__name__}")
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if not limits.min <= int(value) <= limits.max:
+            raise OverflowError(f"{value!r} is out of range for {dtype}")
+    element = np.zeros((), dtype)
+    with np.errstate(over="ignore"):
+        element[()] = value
+    if numeric and not np.isfinite(element) and np.isfinite(complex(value)):
+        raise OverflowError(f"{value!r} is out of range for {dtype}")
+    return element.tobytes()
+
+
+cdef int fill(Timeline timeline, object target, object value) except -1:
+    if not isinstance(target, Buffer):
+        raise TypeError(f"only a buffer can be filled, not {type(target).__name__}")
+    cdef Buffer buffer = <Buffer>target
+    cdef Memory memory = buffer.memory()
+    cdef DeviceCore device = timeline.device
+    if memory.device is not device and not (memory.on_host and device.traits & RT_HOST_DEVICE):
+        raise TypeError(f"a stream of {device.label} cannot fill memory of {memory.device.label}")
+    if buffer.frozen:
+        raise ValueError("the buffer is read-only")
+    cdef bytes pattern = to_pattern(value, buffer.element.dtype)
+    cdef const char* start = pattern
+    cdef uint32_t width = len(pattern)
+    cdef bint uniform = pattern.count(pattern[0]) == width
+    cdef uint64_t to
+    cdef int status = RT_OK
+    if width > MAX_PATTERN_BYTES and not uniform:
+        raise ValueError(f"a fill repeats at most {<int>MAX_PATTERN_BYTES} bytes, and this dtype has {width}")
+    timeline.enter()
+    try:
+        if buffer.resource is None:
+            raise ClosedError("The buffer is closed.")
+        # A graph's shape must not depend on the value, or it could not be updated with another.
+        if uniform and (timeline.capture is None or width > MAX_PATTERN_BYTES):
+            width = 1
+        to = memory.pointer + buffer.offset
+        timeline.use(memory)
+        if buffer.size:
+            with nogil:
+                status = device.table.fill(
+                    device.native, timeline.native, to, start, width, buffer.size // width)
+    except BaseException:
+        timeline.leave()
+        raise
+    return timeline.finish(status, "queue a fill")

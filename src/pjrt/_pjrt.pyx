@@ -1,0 +1,13 @@
+"""The compiled part of the PJRT client."""
+
+include "plugin.pxi"
+include "lifetime.pxi"
+include "completion.pxi"
+include "client.pxi"
+include "compiler.pxi"
+include "array.pxi"
+include "transfer.pxi"
+include "executable.pxi"
+include "dlpack.pxi"
+include "custom_calls.pxi"
+include "trial.pxi"

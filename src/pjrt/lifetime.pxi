@@ -1,0 +1,150 @@
+"""Who releases what: the plugin's handles, and the Python objects that its threads are using."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libcpp cimport bool as boolean
+from libcpp.atomic cimport atomic
+from posix.unistd cimport getpid
+
+from rtcore._native cimport _pjrt_abi as abi
+from rtcore._native._base cimport (
+    Janitor, capture_is_open, in_callback, process, rt_hand_in, rt_link, rt_take_all, sem_post, sem_t,
+)
+from rtcore._native._pjrt_abi cimport invoke
+
+
+cdef extern from "Python.h":
+    int Py_AtExit(void (*)() noexcept nogil)
+
+cdef extern from "pjrt_exit.h" namespace "pjrt" nogil:
+    atomic[long] work_in_flight
+    int working_process
+    void guard_exit() noexcept
+
+cdef enum:
+    # Releases are gathered, since each visit takes the GIL from a thread that is serving requests.
+    COLLECTOR_DELAY_NS = 10_000_000
+
+cdef rt_link* returned = NULL
+cdef atomic[boolean] rung
+cdef list postponed = []
+
+
+def _tidy():
+    rung.store(False)
+    collect()
+    if capture_is_open() and postponed:
+        ring()
+    else:
+        del postponed[:]
+
+
+cdef Janitor collector = Janitor("rtcore-pjrt-release", _tidy, COLLECTOR_DELAY_NS)
+cdef sem_t* bell = &collector.bell
+
+
+cdef int note_client_started() except -1:
+    global working_process
+    if not working_process:
+        working_process = getpid()
+        Py_AtExit(guard_exit)
+    return collector.start()
+
+
+cdef void begin_work() noexcept nogil:
+    """Until `end_work`, some thread is inside the plugin, which must not be torn down under it at exit."""
+    work_in_flight.fetch_add(1)
+
+
+cdef void end_work() noexcept nogil:
+    work_in_flight.fetch_sub(1)
+
+
+cdef void ring() noexcept nogil:
+    if not rung.exchange(True):
+        sem_post(bell)
+
+
+cdef void* lend(object kept) except NULL:
+    """Keeps an object alive until `give_back`."""
+    cdef rt_link* loan = <rt_link*>PyMem_Malloc(sizeof(rt_link))
+    if loan == NULL:
+        raise MemoryError()
+    Py_INCREF(kept)
+    loan.owner = <void*>kept
+    return loan
+
+
+cdef void give_back(void* loan) noexcept nogil:
+    """For any thread. The object goes at the next `collect`, so a plugin's thread never takes the GIL."""
+    rt_hand_in(&returned, <rt_link*>loan)
+    ring()
+
+
+cdef void collect() noexcept:
+    cdef rt_link* following
+    cdef rt_link* loan = rt_take_all(&returned)
+    while loan != NULL:
+        following = loan.next
+        Py_DECREF(<object>loan.owner)
+        PyMem_Free(loan)
+        loan = following
+
+
+cdef void destroy(const Api* api, Kind kind, void* native) noexcept:
+    """Errors are dropped: the handle is gone either way, and a fault is reported by the work it spoils."""
+    cdef abi.Buffer_Destroy buffer
+    cdef abi.Buffer_DecreaseExternalReferenceCount reference
+    cdef abi.LoadedExecutable_Destroy executable
+    cdef abi.Executable_Destroy description
+    cdef abi.Client_Destroy client
+    if kind == BUFFER:
+        buffer.buffer = native
+        discard(api, invoke(api, &buffer))
+    elif kind == EXTERNAL_REFERENCE:
+        reference.buffer = native
+        discard(api, invoke(api, &reference))
+    elif kind == EXECUTABLE_DESCRIPTION:
+        description.executable = native
+        discard(api, invoke(api, &description))
+    elif kind == EXECUTABLE:
+        executable.executable = native
+        with nogil:
+            discard(api, invoke(api, &executable))
+    else:
+        client.client = native
+        with nogil:
+            discard(api, invoke(api, &client))
+
+
+cdef Handle own_client(const Api* api, void* native):
+    cdef Handle handle = Handle.__new__(Handle)
+    handle.api, handle.kind, handle.native = api, CLIENT, native
+    return handle
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(32)
+cdef class Handle:
+    """Owns one of the plugin's handles, and keeps alive the one that it was made from."""
+
+    cdef Handle child(self, Kind kind, void* native):
+        cdef Handle handle = Handle.__new__(Handle)
+        handle.api, handle.kind, handle.native, handle.parent = self.api, kind, native, self
+        return handle
+
+    def __dealloc__(self):
+        cdef Handle heir
+        if self.native == NULL or process.forked or process.exiting:
+            return
+        # A GPU plugin's release calls CUDA, which could break a capture and is forbidden in a callback.
+        if capture_is_open() or (process.unusual and in_callback()):
+            heir = Handle.__new__(Handle)
+            heir.api, heir.kind, heir.native, heir.parent = self.api, self.kind, self.native, self.parent
+            postponed.append(heir)
+            ring()
+        else:
+            destroy(self.api, self.kind, self.native)
+            collect()

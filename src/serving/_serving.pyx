@@ -1,0 +1,4 @@
+"""The compiled part of `Pipeline`."""
+
+include "request.pxi"
+include "scheduler.pxi"

@@ -1,0 +1,590 @@
+"""A pipeline's slots: who gets one, the call that stages, launches and waits, and when one is free again.
+
+A caller that finds a slot free launches on it. A slot that is still busy when that caller must go, and all
+requests that had to queue, belong to the slot's thread. So nothing that befalls a caller, such as a cancel, a
+signal or the end of its event loop, frees a slot early or holds up anybody else.
+
+The GIL guards this state, and no step that changes it runs Python code. A free slot implies empty lines.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+
+from rtcore._native._backend cimport RT_NOT_READY, RT_OK, rt_query
+from rtcore._native._memory cimport Buffer
+from rtcore._native._base cimport (
+    DeviceCore, Flag, Janitor, Patience, Signal, Timeline, begin_wait, call_backend, check_caller, expired,
+    fire, nap_until_deadline, now_ns, poll_released, process, pthread_self, sleep_ns,
+)
+from rtcore._native._rt cimport Executable, GraphHandle, Stream
+
+from rtcore._errors import ClosedError, Error, OverloadedError
+
+cdef enum:
+    LATENCY_SAMPLES = 4096
+    # How often a slot's thread looks up from a long wait, to see whether the interpreter is exiting.
+    EXIT_CHECK_NS = 100_000_000
+    # A slot whose stream cannot be queried this many times running is not counted on any more.
+    RETRIES_UNTIL_LOST = 100
+    RETRY_NS = 10_000_000
+
+
+cdef struct Move:
+    char* target
+    const char* source
+    size_t nbytes
+
+
+cdef struct Member:
+    PyObject* request
+    size_t rows
+
+
+cdef struct Stage:
+    char* start
+    size_t row_bytes
+    const char* pad
+    size_t pad_bytes
+
+
+cdef struct Counts:
+    uint64_t requests, completed, failed, cancelled, timed_out, rejected, rows, padded_rows
+
+
+cdef inline void move_all(vector[Move]& moves) noexcept nogil:
+    cdef size_t index
+    for index in range(moves.size()):
+        memcpy(moves[index].target, moves[index].source, moves[index].nbytes)
+
+
+cdef void pad_rows(Stage* stage, size_t first, size_t end) noexcept nogil:
+    cdef char* start = stage.start + first * stage.row_bytes
+    cdef size_t filled = stage.pad_bytes, total = (end - first) * stage.row_bytes
+    memcpy(start, stage.pad, filled)
+    while filled < total:
+        memcpy(start + filled, start, min(filled, total - filled))
+        filled *= 2
+
+
+cdef class Scheduler
+
+
+@cython.final
+cdef class Slot:
+    """A stream, its pinned staging memory and an executable per bucket, for one batch at a time."""
+
+    cdef Scheduler scheduler
+    cdef Stream stream
+    cdef Timeline timeline
+    cdef tuple executables
+    cdef tuple staging
+    cdef vector[Stage] stages  # the inputs, then the outputs
+    cdef size_t input_count
+    cdef size_t dirty_rows     # the staged inputs hold padding from this row on
+    cdef Janitor janitor
+    cdef unsigned long thread, caller
+    cdef bint busy
+    cdef bint delegated        # it is its thread's, not a caller's
+    cdef bint lost
+
+    # The batch
+    cdef vector[Member] members, former_members
+    cdef vector[Move] moves_in, moves_out
+    cdef size_t rows
+    cdef uint64_t count_before  # the stream's operations before its launch
+    cdef bint launched
+    cdef bint answered
+
+    cdef int equip(self, Scheduler scheduler, Stream stream, tuple staging, tuple executables) except -1:
+        cdef Field field
+        cdef Buffer buffer
+        cdef uint64_t start
+        self.scheduler, self.stream, self.staging, self.executables = scheduler, stream, staging, executables
+        self.timeline, self.input_count = stream.timeline(), len(scheduler.inputs)
+        self.dirty_rows = scheduler.largest
+        stream.stacks = None  # the warm-up's scratch memory; the graphs have their own
+        for field, buffer in zip(scheduler.inputs + scheduler.outputs, staging, strict=True):
+            start = buffer.memory().pointer + buffer.offset
+            self.stages.push_back(Stage(<char*>start, field.row_bytes, field.pad, len(field.pad)))
+        self.janitor = Janitor(f"rtcore-pipeline-{scheduler.device.label}", self._work, 0)
+        return self.janitor.start()
+
+    cdef int take(self, Request request) except -1:
+        """Adds to the batch as many of the request's rows as fit."""
+        cdef size_t index, size
+        cdef size_t count = min(request.rows - request.taken, self.scheduler.largest - <Py_ssize_t>self.rows)
+        cdef char* ours
+        cdef char* theirs
+        self.members.push_back(Member(<PyObject*>request, count))
+        Py_INCREF(request)
+        for index in range(self.stages.size()):
+            size = self.stages[index].row_bytes
+            ours = self.stages[index].start + self.rows * size
+            theirs = request.arrays[index].data + request.taken * size
+            if index < self.input_count:
+                self.moves_in.push_back(Move(ours, theirs, count * size))
+            else:
+                self.moves_out.push_back(Move(theirs, ours, count * size))
+        self.busy = True
+        self.rows += count
+        request.taken += count
+        return 0
+
+    cdef void stage(self, size_t bucket) noexcept nogil:
+        cdef size_t index
+        move_all(self.moves_in)
+        if self.rows < min(self.dirty_rows, bucket):
+            for index in range(self.input_count):
+                pad_rows(&self.stages[index], self.rows, min(self.dirty_rows, bucket))
+        if self.dirty_rows <= bucket:
+            self.dirty_rows = self.rows
+
+    cdef bint launch(self, Patience* patience) except -1:
+        """Stages and launches; with `patience`, also waits for one slice. True if the results are out.
+
+        It lets go of the GIL once, as getting it back can take milliseconds beside a busy thread.
+        """
+        cdef Scheduler scheduler = self.scheduler
+        cdef DeviceCore device = scheduler.device
+        cdef size_t choice = 0
+        cdef int status, progress = RT_NOT_READY
+        while scheduler.buckets[choice] < self.rows:
+            choice += 1
+        cdef size_t bucket = scheduler.buckets[choice]
+        cdef Executable executable = <Executable>self.executables[choice]
+        cdef GraphHandle handle = <GraphHandle>executable.resource
+        self.launched, self.count_before = True, self.timeline.submitted
+        cdef Timeline timeline = self.stream.timeline()  # `forward` could have kept the stream, and closed it
+        scheduler.batches[choice] += 1
+        scheduler.counts.rows += self.rows
+        scheduler.counts.padded_rows += bucket - self.rows
+        # Observers, callbacks and foreign captures need the bookkeeping of the public call.
+        if process.observed or executable.objects is not None or (timeline.exposed and timeline.capturing()):
+            with nogil:
+                self.stage(bucket)
+            (<object>executable).launch(self.stream)
+            return False
+        cdef rt_query query = device.table.stream_query
+        cdef bint exposed = timeline.exposed
+        cdef Flag* wanted = &timeline.turn.contended
+        timeline.enter()
+        cdef uint64_t count = timeline.current
+        try:
+            timeline.use(handle)
+            with nogil:
+                self.stage(bucket)
+                status = device.table.executable_launch(device.native, timeline.native, handle.native)
+                if status == RT_OK and patience != NULL:
+                    progress = query(device.native, timeline.native, 0)
+                    if progress == RT_NOT_READY:
+                        progress = poll_released(device, query, timeline.native, patience, wanted)
+                    if progress == RT_OK:
+                        device.table.device_flush(device.native, exposed)
+                        move_all(self.moves_out)
+        except BaseException:
+            timeline.leave()
+            raise
+        timeline.finish(status, "launch a graph")
+        timeline.absorb(progress, count)
+        return progress == RT_OK
+
+    cdef void answer(self, object error) noexcept:
+        """Tells the batch's requests how it went, once."""
+        cdef Request request
+        cdef Member member
+        if self.answered:
+            return
+        self.answered = True
+        for member in self.members:
+            request = <Request>member.request
+            request.answered += member.rows
+            if error is not None:
+                self.scheduler.end(request, error, &self.scheduler.counts.failed)
+            elif request.answered == request.rows:
+                self.scheduler.complete(request)
+
+    cdef int move_on(self) except -1:
+        """Takes the next batch or becomes free. The device has finished, or the slot is lost and closed."""
+        cdef Member member
+        for member in self.members:
+            self.former_members.push_back(member)
+        self.members.clear()
+        self.moves_in.clear()
+        self.moves_out.clear()
+        self.rows = 0
+        self.busy = self.launched = self.answered = False
+        if not self.lost:
+            self.scheduler.fill(self)
+        if self.busy:
+            self.delegate()
+        else:
+            self.delegated = False
+            if self.scheduler.closed:
+                self.retire()
+                self.scheduler.tell_closers()
+        while not self.former_members.empty():  # last, as that can run any finalizer
+            member = self.former_members.back()
+            self.former_members.pop_back()
+            Py_XDECREF(member.request)
+        return 0
+
+    cdef void delegate(self) noexcept:
+        if not self.delegated:
+            self.delegated = True
+            self.janitor.ring()
+
+    cdef void retire(self) noexcept:
+        self.janitor.stop()
+        _resources = self.stream, self.executables, self.staging
+        self.stream = self.timeline = self.executables = self.staging = None
+
+    cdef int start(self, Patience* patience) except -1:
+        """The part of a batch that its caller does."""
+        self.caller = pthread_self()
+        try:
+            finished = self.launch(patience)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # Ctrl-C, in an observer's Python code
+                self.scheduler.end(<Request>self.members[0].request, error, &self.scheduler.counts.cancelled)
+            self.answer(error)
+            finished = False
+        if not finished:
+            self.delegate()
+            return 0
+        self.answer(None)
+        return self.move_on()
+
+    # The slot's thread
+
+    def _work(self):
+        cdef Patience patience
+        cdef DeviceCore device = self.scheduler.device
+        if not self.thread:
+            self.thread = pthread_self()
+            call_backend(device, device.table.device_adopt_thread)
+        while self.delegated and not process.exiting:
+            begin_wait(&patience, None)
+            finished = False
+            try:
+                finished = not self.launched and self.launch(&patience)
+            except BaseException as error:
+                self.answer(error)
+            if not finished:
+                if not self.wait_for_device(&patience):
+                    return
+                try:
+                    self.collect()
+                except BaseException as error:
+                    self.answer(error)
+            self.answer(None)
+            self.move_on()
+
+    cdef bint wait_for_device(self, Patience* patience) except -1:
+        """False if the slot is given up with its work unfinished."""
+        cdef Timeline timeline = self.timeline
+        cdef uint64_t count = timeline.submitted
+        cdef int failures = 0
+        while not process.exiting:
+            patience.deadline, patience.timeout = now_ns() + EXIT_CHECK_NS, 0
+            try:
+                timeline.wait(count, patience)
+                self.lost = False
+                return True
+            except TimeoutError:
+                failures, self.lost = 0, False
+            except Exception as error:
+                self.answer(error)
+                if self.scheduler.device.fault is not None:  # nothing runs after a fault
+                    self.lost = False
+                    return True
+                failures += 1
+                self.lost = failures >= RETRIES_UNTIL_LOST
+                if self.lost:
+                    self.scheduler.give_up(error)
+                    self.scheduler.tell_closers()
+                if self.lost and self.scheduler.closed:  # the executable keeps what its launch uses
+                    self.move_on()
+                    break
+                with nogil:
+                    sleep_ns(RETRY_NS)
+        return False
+
+    cdef int collect(self) except -1:
+        """Copies out the results of finished work, or raises what went wrong with it."""
+        cdef Timeline timeline = self.timeline
+        try:
+            if process.observed or timeline.troubled or timeline.fault is not None:
+                (<object>self.stream).synchronize()
+        finally:
+            if timeline.fault is not None:  # on the CPU that ends only the stream
+                self.stream = (<object>self.scheduler.device).stream()
+                self.timeline = self.stream.timeline()
+        if timeline.error_count > self.count_before:
+            raise Error("A call in this batch failed, and another wait on the device raised its exception.")
+        if not self.answered:
+            with nogil:
+                move_all(self.moves_out)
+        return 0
+
+
+@cython.final
+cdef class Scheduler:
+    """The slots, and the requests that wait for one."""
+
+    cdef DeviceCore device
+    cdef tuple inputs, outputs
+    cdef vector[size_t] buckets  # ascending
+    cdef Py_ssize_t largest
+    cdef Py_ssize_t max_queue
+    cdef list slots
+    cdef Line singles, wholes
+    cdef bint closed
+    cdef vector[void*] closers  # the tickets of tasks that wait for it to drain
+
+    cdef Counts counts
+    cdef vector[uint64_t] batches  # by bucket
+    cdef vector[uint64_t] latencies
+
+    cdef int check_open(self) except -1:
+        self.device.check_usable()
+        if self.closed:
+            raise ClosedError("The pipeline is closed.")
+        if process.exiting:
+            raise ClosedError("The interpreter is exiting, and no longer runs a pipeline's requests.")
+        return 0
+
+    cdef Slot free_slot(self):
+        for slot in self.slots:
+            if not (<Slot>slot).busy:
+                return <Slot>slot
+        return None
+
+    cdef Slot find_room(self, Request request):
+        """A free slot, or None if the request needs none or must queue."""
+        self.check_open()
+        if not request.rows:
+            return None
+        cdef Slot slot = self.free_slot()
+        if slot is None and self.singles.length + self.wholes.length >= self.max_queue:
+            self.counts.rejected += 1
+            raise OverloadedError(
+                f"The pipeline's slots are busy and its queue is full (max_queue={self.max_queue}). Try "
+                "again later, or raise max_queue."
+            )
+        return slot
+
+    cdef int admit(self, Request request, Slot slot) except -1:
+        """`slot` is what `find_room` has just returned. The caller must start it."""
+        self.counts.requests += 1
+        if not request.rows:
+            self.complete(request)
+            return 0
+        if slot is not None:
+            slot.take(request)
+        if request.taken < request.rows:
+            self.line_of(request).append(request)
+            while request.queued and (slot := self.free_slot()) is not None:
+                self.fill(slot)
+                slot.delegate()
+        return 0
+
+    cdef inline Line line_of(self, Request request):
+        return self.singles if request.single else self.wholes
+
+    cdef int fill(self, Slot slot) except -1:
+        """Gives an empty slot the oldest request, and with a single row all the others that fit."""
+        cdef Request request = self.wholes.first, single = self.singles.first
+        if request is not None and (single is None or request.arrived <= single.arrived):
+            slot.take(request)
+            if request.taken == request.rows:
+                self.wholes.remove(request)
+            return 0
+        while self.singles.first is not None and <Py_ssize_t>slot.rows < self.largest:
+            request = self.singles.first
+            slot.take(request)
+            self.singles.remove(request)
+        return 0
+
+    cdef void end(self, Request request, object error, uint64_t* counter) noexcept:
+        """Rows that a slot has taken still run, and their results go nowhere."""
+        if request.done:
+            return
+        if request.queued:
+            self.line_of(request).remove(request)
+        counter[0] += 1
+        request.finish(error)
+
+    cdef void complete(self, Request request) noexcept:
+        if not request.done:
+            self.latencies[self.counts.completed % LATENCY_SAMPLES] = now_ns() - request.arrived
+            self.end(request, None, &self.counts.completed)
+
+    cdef int expire(self, Request request, double timeout) except -1:
+        error = TimeoutError(f"The request was not answered within {timeout:g} s, and has been dropped.")
+        self.end(request, error, &self.counts.timed_out)
+        return 0
+
+    cdef bint working(self) noexcept:
+        for slot in self.slots:
+            if (<Slot>slot).busy and not (<Slot>slot).lost:
+                return True
+        return False
+
+    cdef void give_up(self, object error) noexcept:
+        """Fails the requests in line if no slot is left that could come free."""
+        while not self.working() and self.singles.length + self.wholes.length:
+            line = self.singles if self.singles.length else self.wholes
+            self.end(line.first, error, &self.counts.failed)
+
+    cdef void tell_closers(self) noexcept:
+        while not (self.closers.empty() or self.working()):
+            fire(self.closers.back(), 0)
+            self.closers.pop_back()
+
+    cdef void shut(self) noexcept:
+        """Refuses new requests. Each busy slot retires when it runs out of work."""
+        self.closed = True
+        if process.forked or process.exiting:
+            return
+        for slot in self.slots:
+            if not (<Slot>slot).busy and (<Slot>slot).janitor is not None:
+                (<Slot>slot).retire()
+
+
+@cython.no_gc_clear
+cdef class Front:
+    """The compiled part of `Pipeline`. The slots' threads do not refer to it, so it can be collected."""
+
+    cdef Scheduler scheduler
+
+    def __dealloc__(self):
+        # Until it is closed, its threads keep the cycle collector from clearing it.
+        if self.scheduler is not None and not self.scheduler.closed:
+            self.scheduler.shut()
+
+    cdef inline Scheduler open(self):
+        if self.scheduler is None:
+            raise ClosedError("The pipeline was never set up.")
+        return self.scheduler
+
+    def _set_up(
+        self, DeviceCore device not None, tuple inputs not None, tuple outputs not None, buckets, max_queue,
+        slots,
+    ) -> None:
+        """Each of `slots` is a stream, a pinned buffer per field, and an executable per bucket."""
+        cdef Scheduler scheduler = Scheduler.__new__(Scheduler)
+        cdef Slot slot
+        if self.scheduler is not None:
+            raise TypeError("a pipeline is set up only once")
+        scheduler.device, scheduler.inputs, scheduler.outputs = device, inputs, outputs
+        scheduler.buckets, scheduler.largest, scheduler.max_queue = buckets, buckets[-1], max_queue
+        scheduler.singles, scheduler.wholes, scheduler.slots = Line.__new__(Line), Line.__new__(Line), []
+        scheduler.batches.resize(len(buckets))
+        scheduler.latencies.resize(LATENCY_SAMPLES)
+        try:
+            for stream, staging, executables in slots:
+                slot = Slot.__new__(Slot)
+                scheduler.slots.append(slot)
+                slot.equip(scheduler, stream, staging, executables)
+        except BaseException:
+            scheduler.shut()
+            raise
+        self.scheduler = scheduler
+
+    def run(self, *, timeout=None, **inputs):
+        """Runs a batch of any number of rows, waits, and returns a dict of new arrays.
+
+        After a timeout or Ctrl-C the request is dropped, and the pipeline stays usable.
+        """
+        cdef Patience patience
+        cdef Scheduler scheduler = self.open()
+        begin_wait(&patience, timeout)
+        cdef Request request = make_request(scheduler.inputs, scheduler.outputs, inputs, False)
+        cdef Slot slot = scheduler.find_room(request)
+        scheduler.admit(request, slot)
+        if slot is not None:
+            slot.start(&patience)
+        if not request.done:
+            try:
+                if not request.wait(&patience):
+                    scheduler.expire(request, patience.timeout)
+            finally:
+                scheduler.end(request, None, &scheduler.counts.cancelled)
+        return request.outcome()
+
+    def _submit(self, dict inputs not None, bint single, timeout, Signal signal not None):
+        """Starts or queues a request, which fires `signal` when it is done. It never waits for the device."""
+        cdef Patience patience
+        cdef Scheduler scheduler = self.open()
+        begin_wait(&patience, timeout)
+        cdef Request request = make_request(scheduler.inputs, scheduler.outputs, inputs, single)
+        cdef Slot slot = scheduler.find_room(request)
+        if slot is None or request.rows > scheduler.largest:
+            request.copy_inputs(len(scheduler.inputs))
+            slot = scheduler.find_room(request)  # other threads may have run
+        request.ticket = signal.arm()
+        scheduler.admit(request, slot)
+        if slot is not None:
+            slot.start(NULL)
+        return request
+
+    def _expire(self, Request request not None, double timeout) -> None:
+        self.open().expire(request, timeout)
+
+    def _cancel(self, Request request not None) -> None:
+        cdef Scheduler scheduler = self.open()
+        if not process.forked:
+            scheduler.end(request, None, &scheduler.counts.cancelled)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it refuses new requests."""
+        return self.scheduler is None or self.scheduler.closed
+
+    def _shut(self, Signal drained not None) -> None:
+        """Fires `drained` when every accepted request has finished."""
+        cdef Scheduler scheduler = self.open()
+        check_caller()
+        scheduler.shut()
+        scheduler.closers.push_back(drained.arm())
+        scheduler.tell_closers()
+
+    def _drain(self, timeout) -> None:
+        """Shuts, and waits for every accepted request. Then waits for the slots' threads to end."""
+        cdef Patience patience
+        cdef Slot slot
+        cdef Scheduler scheduler = self.scheduler
+        begin_wait(&patience, timeout)
+        if scheduler is None or process.forked:
+            return
+        check_caller()
+        scheduler.shut()
+        for slot in scheduler.slots:
+            launching = slot.busy and not slot.delegated and slot.caller == pthread_self()
+            if launching or (slot.thread == pthread_self() and slot.janitor.running):
+                return  # a finalizer or a signal handler, which would wait for itself
+        while scheduler.working() and not process.exiting:
+            if expired(&patience):
+                raise TimeoutError(
+                    f"The pipeline's requests did not finish within {patience.timeout:g} s. They go on, and "
+                    "close() can be called again."
+                )
+            nap_until_deadline(&patience)
+        begin_wait(&patience, None)
+        for slot in () if process.exiting else scheduler.slots:
+            slot.janitor.join(&patience)
+
+    def _snapshot(self) -> tuple:
+        """The counts, the batches by bucket, and the latest latencies in nanoseconds."""
+        cdef Scheduler scheduler = self.open()
+        cdef Counts counts = scheduler.counts
+        cdef vector[uint64_t] batches = scheduler.batches, latencies = scheduler.latencies
+        cdef Py_ssize_t in_flight = 0, queued = scheduler.singles.length + scheduler.wholes.length
+        for slot in scheduler.slots:
+            in_flight += (<Slot>slot).busy
+        latencies.resize(min(counts.completed, <uint64_t>LATENCY_SAMPLES))
+        return {**<dict>counts, "queued": queued, "in_flight": in_flight}, batches, latencies
