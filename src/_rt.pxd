@@ -3,8 +3,8 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
-from rtcore._native._memory cimport Buffer, Element, Memory
-from rtcore._native._base cimport Capture, DeviceCore, Owner, Patience, Resource, StreamCore, Timeline, Turn
+from rtcore._native._memory cimport Buffer, ElementType, Memory
+from rtcore._native._base cimport Capture, DeviceCore, Owner, Deadline, Resource, StreamCore, Timeline, FairLock
 from rtcore._native._backend cimport rt_executor, rt_function_info
 
 
@@ -25,7 +25,7 @@ cdef class Parameter:
     cdef object ctype
     cdef str place          # "kernel 'saxpy', argument 2"
     cdef Parameter lane     # of a vector or a complex number
-    cdef Element pointee    # the usual dtype of a pointer's buffer, if there is one
+    cdef ElementType pointee    # the usual dtype of a pointer's buffer, if there is one
     cdef uint64_t misalignment_mask
     cdef bint writes
 
@@ -36,7 +36,7 @@ cdef class Parameter:
     cdef int pack_vector(self, object value, char* into) except -1
     cdef int pack_bytes(self, object value, char* into) except -1
     cdef int check_buffer(self, Buffer buffer, DeviceCore device) except -1
-    cdef bint points_to(self, Element element) except -1
+    cdef bint points_to(self, ElementType element) except -1
     cdef object mismatch(self, object value, str hint)
     cdef object out_of_range(self, object value)
 
@@ -60,7 +60,7 @@ cdef class Module(Owner):
 
 
 cdef class Kernel(Owner):
-    cdef DeviceCore home
+    cdef DeviceCore device
     cdef void* native
     cdef rt_function_info info
     cdef tuple parameters
@@ -93,7 +93,7 @@ cdef int fill(Timeline timeline, object target, object value) except -1
 
 cdef class NativeEvent(Resource):
     cdef void* native
-    cdef Turn turn  # keeps what the front knows of its capture in step with the backend
+    cdef FairLock lock  # keeps what the front knows of its capture in step with the backend
     cdef uint32_t flags
     cdef void* polled  # the PolledRecord of `native`, if a task awaits it
     cdef vector[void*] spares
@@ -123,7 +123,7 @@ cdef class Event(Owner):
     cdef NativeEvent open(self)
     cdef int check_uncaptured(self) except -1
     cdef bint is_reached(self) except -1
-    cdef int wait(self, Patience* patience) except -1
+    cdef int wait(self, Deadline* deadline) except -1
     cdef int fail(self, int status, str doing) except -1
 
 
@@ -166,9 +166,9 @@ cdef int parallel(Timeline timeline, object function, object parallelism) except
 
 cdef class GraphHandle(Resource):
     cdef void* native
-    cdef bint executable
+    cdef bint is_executable
     cdef bint borrowed
-    cdef Turn turn  # a driver's graph objects are not thread-safe
+    cdef FairLock lock  # a driver's graph objects are not thread-safe
 
     cdef int take(self) except -1
     cdef void give(self) noexcept
@@ -199,7 +199,7 @@ cdef class Executable(Owner):
 
 
 @cython.final
-cdef class Recording:
+cdef class OpenCapture:
     cdef Capture capture
     cdef readonly Graph graph
     cdef unsigned long thread  # the one that must end it; 0: any
@@ -207,7 +207,7 @@ cdef class Recording:
     cdef int end(self, void** graph) except -1
 
 
-cdef Recording begin_capture(Timeline timeline, int mode, tuple keep, object temporaries)
+cdef OpenCapture begin_capture(Timeline timeline, int mode, tuple keep, object temporaries)
 cdef int abandon_dropped() except -1
 
 
@@ -226,6 +226,6 @@ cdef class Stream(StreamCore):
     """What runs a CPU stream's work; otherwise None."""
     cdef unsigned int native_flags
     cdef bint wraps     # it counts among its timeline's wrappers
-    cdef object lender  # of a wrapped stream
+    cdef object stream_owner  # of a wrapped stream
     cdef object recording
     cdef object stacks  # of scratch, by thread

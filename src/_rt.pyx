@@ -7,7 +7,7 @@ from cpython.tuple cimport PyTuple_GET_SIZE
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t, uintptr_t
 
 from rtcore._native._memory cimport (
-    Allocator, Buffer, GraphArena, Memory, Stack, Tags, allocate, backend_allocator, is_foreign_array,
+    Allocator, Buffer, GraphArena, Memory, ScratchArena, Tags, allocate, backend_allocator, is_foreign_array,
     memory_info, plan_buffer, to_alignment, to_tags,
 )
 from rtcore._native._backend cimport (
@@ -15,7 +15,7 @@ from rtcore._native._backend cimport (
     rt_status_is_fatal, rt_stream_options,
 )
 from rtcore._native._base cimport (
-    Backend, Capture, Disposer, Patience, begin_wait, borrow_timeline, call_backend, classes, in_callback,
+    Backend, Capture, Disposer, Deadline, start_deadline, borrow_timeline, call_backend, hooks, in_callback,
     intercept, intercepting, new, open_timeline, process, start_threads, timeline_of, to_index,
 )
 
@@ -57,8 +57,8 @@ cdef inline Memory obtain(
 cdef inline Capture capture_on(Timeline timeline):
     if timeline.exposed:
         timeline.device.check_usable()
-        timeline.lock(NULL)  # finds out about another library's capture
-        timeline.turn.give()
+        timeline.lock_if_open(NULL)  # finds out about another library's capture
+        timeline.lock.release()
     return timeline.capture
 
 
@@ -93,7 +93,7 @@ cdef Allocator check_allocator(DeviceCore device, object allocator, bint pinned)
             "a pinned allocator is a pool or a tracker on top of the device's own pinned allocator"
             if pinned else "this allocator gives pinned host memory; set it as pinned_allocator"
         )
-    if (<Allocator>allocator).home is not None:
+    if (<Allocator>allocator).device is not None:
         (<Allocator>allocator).bind(device)
     return allocator
 
@@ -106,8 +106,8 @@ cdef class Device(DeviceCore):
     def _open(self, Backend backend not None, int index) -> None:
         cdef rt_stream_options options = rt_stream_options(0, False, NULL)
         self.open(backend, index)
-        self.service = open_timeline(self, &options, None)
-        (<Timeline>self.service).owners += 1
+        self.internal = open_timeline(self, &options, None)
+        (<Timeline>self.internal).owners += 1
         self.memory_source, self.pinned_source = backend_allocator(self, False), backend_allocator(self, True)
         start_threads(self)
 
@@ -196,8 +196,8 @@ cdef class Device(DeviceCore):
         stream.native_flags = NON_BLOCKING
         return stream
 
-    def _wrap_stream(self, uintptr_t handle, lender):
-        cdef Stream stream = <Stream>new(classes.stream)
+    def _wrap_stream(self, uintptr_t handle, stream_owner):
+        cdef Stream stream = <Stream>new(hooks.stream)
         cdef Timeline timeline = None, known
         cdef uint32_t flags = NON_BLOCKING
         self.check_usable()
@@ -207,14 +207,14 @@ cdef class Device(DeviceCore):
             self.check(status, "wrap a stream")
         # All wrappers of one stream share its bookkeeping.
         for known in tuple(self.timelines):
-            if known.native == <void*>handle and known.owners and not (known.retired or known.returned):
+            if known.native == <void*>handle and known.owners and not (known.retired or known.detached):
                 timeline = known
         if timeline is None:
             if status != RT_OK:
                 raise ValueError(f"{handle:#x} is not a stream of {self.label}")
-            timeline = borrow_timeline(self, <void*>handle, lender)
+            timeline = borrow_timeline(self, <void*>handle, stream_owner)
         stream.own(timeline)
-        stream.device, stream.lender, stream.native_flags = self, lender, flags
+        stream.device, stream.stream_owner, stream.native_flags = self, stream_owner, flags
         timeline.wrappers += 1
         stream.wraps = True
         return stream
@@ -249,26 +249,26 @@ cdef class Device(DeviceCore):
 
     def memory_info(self) -> tuple:
         """(free, total) in bytes."""
-        cdef Patience patience
+        cdef Deadline deadline
         self.check_usable()
-        begin_wait(&patience, None)
-        (<Disposer>self.disposer).flush(&patience, MEMORY_INFO_FLUSH_SECONDS)
+        start_deadline(&deadline, None)
+        (<Disposer>self.disposer).flush(&deadline, MEMORY_INFO_FLUSH_SECONDS)
         return memory_info(self)
 
     def synchronize(self, timeout=None) -> None:
         """Waits for all work queued through rtcore; with no timeout, then for other libraries' work too."""
         if process.observed and intercepting(self):
             return intercept("Device.synchronize", self, (timeout,), None)
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Timeline timeline
         cdef int status
-        begin_wait(&patience, timeout)
+        start_deadline(&deadline, timeout)
         self.check_usable()
         refuse_if_capturing(self)
-        waits = [(timeline, timeline.everything()) for timeline in tuple(self.timelines) if not timeline.gone]
+        waits = [(timeline, timeline.count_for_wait()) for timeline in tuple(self.timelines) if not timeline.destroyed]
         for timeline, count in waits:
-            if not timeline.gone:
-                timeline.wait(count, &patience)
+            if not timeline.destroyed:
+                timeline.wait(count, &deadline)
         if timeout is None:
             refuse_if_capturing(self)
             self.synchronizing += 1
@@ -278,11 +278,11 @@ cdef class Device(DeviceCore):
             finally:
                 self.synchronizing -= 1
             self.check(RT_OK if status == RT_NOT_SUPPORTED else status, "finish queued work")
-        (<Disposer>self.disposer).flush(&patience, SYNCHRONIZE_FLUSH_SECONDS)
+        (<Disposer>self.disposer).flush(&deadline, SYNCHRONIZE_FLUSH_SECONDS)
         for timeline, count in waits:
             timeline.report(count)
-        while self.orphans:
-            (<Timeline>self.orphans.popleft()).report(UINT64_MAX)
+        while self.failed_timelines:
+            (<Timeline>self.failed_timelines.popleft()).report(UINT64_MAX)
 
 
 cdef int refuse_if_capturing(DeviceCore device) except -1:
@@ -296,7 +296,7 @@ cdef int refuse_if_capturing(DeviceCore device) except -1:
     return 0
 
 
-cdef int return_to_lender(Stream stream) except -1:
+cdef int close_wrapper(Stream stream) except -1:
     """The last wrapper is closing. A waiter or a graph may still own the timeline, but not the stream."""
     cdef Timeline timeline = <Timeline>stream.resource
     stream.wraps = False
@@ -305,15 +305,15 @@ cdef int return_to_lender(Stream stream) except -1:
         return 0
     if process.unusual and (process.forked or in_callback()) or process.exiting:
         return 0
-    timeline.turn.take(NULL)
+    timeline.lock.acquire(NULL)
     try:
         return timeline.detach()
     finally:
-        timeline.turn.give()
+        timeline.lock.release()
 
 
 cdef object import_argument(Stream stream, object value):
-    return classes.import_array(value, stream, False) if is_foreign_array(value) else value
+    return hooks.import_array(value, stream, False) if is_foreign_array(value) else value
 
 
 cdef class Stream(StreamCore):
@@ -351,9 +351,9 @@ cdef class Stream(StreamCore):
     def _close(self) -> None:
         self.recording = self.stacks = None
         if self.wraps:
-            return_to_lender(self)
+            close_wrapper(self)
         self.disown()
-        self.lender = None
+        self.stream_owner = None
 
     def empty(
         self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None,
@@ -394,32 +394,32 @@ cdef class Stream(StreamCore):
         stacks = self.stacks
         stack = getattr(stacks, "stack", None)
         if stack is None:
-            stack = stacks.stack = Stack.__new__(Stack)
+            stack = stacks.stack = ScratchArena.__new__(ScratchArena)
         timeline_of(self)
-        return buffer.attach((<Stack>stack).take(self, buffer.size, aligned), 0)
+        return buffer.attach((<ScratchArena>stack).take(self, buffer.size, aligned), 0)
 
     @cython.binding(False)
     def copy(self, dst, src) -> None:
         """Queues a copy between buffers, host arrays or other libraries' arrays of equal size and dtype."""
-        if type(dst) is not classes.buffer and is_foreign_array(dst):
-            dst = classes.import_array(dst, self, True)
-        if type(src) is not classes.buffer and is_foreign_array(src):
-            src = classes.import_array(src, self, True)
+        if type(dst) is not hooks.buffer and is_foreign_array(dst):
+            dst = hooks.import_array(dst, self, True)
+        if type(src) is not hooks.buffer and is_foreign_array(src):
+            src = hooks.import_array(src, self, True)
         if process.observed and intercepting(self):
             return intercept("Stream.copy", self, (dst, src), None)
         copy(timeline_of(self), dst, src)
         if process.captures:
-            note_journal(self.resource, "Stream.copy", (dst, src))
+            add_to_log(self.resource, "Stream.copy", (dst, src))
 
     def fill(self, buffer, value) -> None:
         """Queues setting every element to `value`, converted to the buffer's dtype."""
         if is_foreign_array(buffer):
-            buffer = classes.import_array(buffer, self, False)
+            buffer = hooks.import_array(buffer, self, False)
         if process.observed and intercepting(self):
             return intercept("Stream.fill", self, (buffer, value), None)
         fill(timeline_of(self), buffer, value)
         if process.captures:
-            note_journal(self.resource, "Stream.fill", (buffer,))
+            add_to_log(self.resource, "Stream.fill", (buffer,))
 
     def launch(self, kernel, grid, block, *args, shared=0) -> None:
         """Queues a kernel, with its arguments checked against its signature."""
@@ -438,7 +438,7 @@ cdef class Stream(StreamCore):
                 break
             args = (*args[:foreign - 1], import_argument(self, args[foreign - 1]), *args[foreign:])
         if process.captures:
-            note_journal(self.resource, "Stream.launch", args, kernel, grid)
+            add_to_log(self.resource, "Stream.launch", args, kernel, grid)
 
     def call(self, fn, *args) -> None:
         """Queues `fn(*args)`. It must not call CUDA or rtcore. The next wait raises its exception."""
@@ -459,7 +459,7 @@ cdef class Stream(StreamCore):
         cdef Timeline timeline = timeline_of(self)
         if event is None:
             event = create_event(timeline.device, True, False)
-        elif type(event) is not classes.event and not isinstance(event, Event):
+        elif type(event) is not hooks.event and not isinstance(event, Event):
             raise TypeError(f"record takes an event, not {type(event).__name__}")
         record_event(timeline, <Event>event)
         return event
@@ -487,7 +487,7 @@ cdef class Stream(StreamCore):
         if process.observed and intercepting(self):
             return intercept("Stream.query", self, (), None)
         cdef Timeline timeline = timeline_of(self)
-        cdef bint done = timeline.reached(timeline.everything())
+        cdef bint done = timeline.reached(timeline.count_for_wait())
         timeline.collect()
         timeline.device.check_usable()
         if timeline.fault is not None:
@@ -498,12 +498,12 @@ cdef class Stream(StreamCore):
         """Waits for all queued work, and raises the exception of a call that failed."""
         if process.observed and intercepting(self):
             return intercept("Stream.synchronize", self, (timeout,), None)
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Timeline timeline = timeline_of(self)
-        begin_wait(&patience, timeout)
-        cdef uint64_t count = timeline.everything()
-        timeline.wait(count, &patience)
-        if timeline.troubled:
+        start_deadline(&deadline, timeout)
+        cdef uint64_t count = timeline.count_for_wait()
+        timeline.wait(count, &deadline)
+        if timeline.has_unreported_error:
             timeline.report(count)
         if timeline.fault is not None:
             timeline.raise_fault()
@@ -519,7 +519,7 @@ cdef class Stream(StreamCore):
     def end_capture(self):
         """Ends the capture that `begin_capture` began on this stream, and returns its graph."""
         cdef Timeline timeline = timeline_of(self)
-        cdef Recording recording = self.recording
+        cdef OpenCapture recording = self.recording
         if recording is None or recording.capture.ended:
             raise CaptureError(
                 "This stream's capture was not begun by its begin_capture(), so it ends where it began."

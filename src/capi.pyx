@@ -96,7 +96,7 @@ cdef int borrow_buffer(Batch* batch, object buffer, Span* span) except -1:
         )
     state.use(memory)
     span[0] = Span(memory.pointer + view.offset, view.size)
-    state.loans.push_back(Borrowed(span.pointer, span.nbytes, view.frozen))
+    state.loans.push_back(Borrowed(span.pointer, span.nbytes, view.read_only))
     return 0
 
 
@@ -106,9 +106,9 @@ cdef Function* borrow_kernel(Batch* batch, object kernel) except NULL:
     cdef OpenBatch state = <OpenBatch><PyObject*>batch
     cdef Kernel loaded = <Kernel>kernel
     loaded.check_open()
-    if loaded.home is not state.timeline.device:
+    if loaded.device is not state.timeline.device:
         raise TypeError(
-            f"kernel {loaded.name!r} is loaded on {loaded.home.label}, not on {state.timeline.device.label}"
+            f"kernel {loaded.name!r} is loaded on {loaded.device.label}, not on {state.timeline.device.label}"
         )
     state.use(loaded.resource)
     state.held.append(loaded)

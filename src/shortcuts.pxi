@@ -7,7 +7,7 @@ from cpython.object cimport PyObject, PyTypeObject
 
 from rtcore._native._memory cimport Allocator, Buffer, DeviceAllocator, Memory, allocate_ordered, plan_buffer
 from rtcore._native._backend cimport RT_OK, RT_PYTHON_ERROR
-from rtcore._native._base cimport Timeline, classes, drop, finish, give_turn, is_clear, process
+from rtcore._native._base cimport Timeline, hooks, drop, finish, release, is_clear, process
 
 from types import MethodType
 
@@ -60,7 +60,7 @@ cdef inline bint record_again(Timeline timeline, Event event) except -1:
     if event.recorded_on is not timeline or event.capture is not None or not is_clear(timeline):
         return False
     cdef NativeEvent handle = <NativeEvent>event.resource
-    if handle is None or handle.turn.holder or handle.polled != NULL:
+    if handle is None or handle.lock.holder or handle.polled != NULL:
         return False
     cdef RecordSlot slot = <RecordSlot>timeline.device.table.event_record
     cdef void* device = timeline.device.native
@@ -68,14 +68,14 @@ cdef inline bint record_again(Timeline timeline, Event event) except -1:
     handle.owners += 1
     timeline.submitted += 1
     event.recorded_count = timeline.current = timeline.submitted
-    handle.turn.holder = timeline.turn.holder = SOME_THREAD
+    handle.lock.holder = timeline.lock.holder = SOME_THREAD
     with nogil:
         status = slot(device, timeline.native, handle.native)
-    give_turn(handle.turn)
+    release(handle.lock)
     if status == RT_OK and handle.owners > 1 and not timeline.runs_inline:
         handle.owners -= 1
         timeline.current = 0
-        give_turn(timeline.turn)
+        release(timeline.lock)
         return True
     if status == RT_PYTHON_ERROR:
         timeline.leave()
@@ -91,7 +91,7 @@ cdef inline bint record_again(Timeline timeline, Event event) except -1:
 cdef object record_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if count != 1 or keywords != NULL or stream.resource is None or process.observed:
         return in_general("record", stream, arguments, count, keywords)
-    if <void*>arguments[0].ob_type != <void*>classes.event:
+    if <void*>arguments[0].ob_type != <void*>hooks.event:
         return in_general("record", stream, arguments, count, keywords)
     cdef Timeline timeline = <Timeline>stream.resource
     if not record_again(timeline, <Event>arguments[0]):
@@ -113,7 +113,7 @@ cdef object empty_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count
             else:
                 memory = (<Allocator>source).obtain(timeline.device, buffer.size, 0, stream, None)
             memory.owners += 1
-            buffer.resource, buffer.home = memory, memory.device
+            buffer.resource, buffer.device = memory, memory.device
             return buffer
     return in_general("empty", stream, arguments, count, keywords)
 
@@ -127,7 +127,7 @@ cdef object device_empty_shortcut(Device device, PyObject** arguments, Py_ssize_
         if buffer.size and source is not None:
             memory = (<Allocator>source).obtain(device, buffer.size, 0, None, None)
             memory.owners += 1
-            buffer.resource, buffer.home = memory, memory.device
+            buffer.resource, buffer.device = memory, memory.device
             return buffer
     return in_general("empty", device, arguments, count, keywords)
 

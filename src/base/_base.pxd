@@ -16,7 +16,7 @@ cdef extern from "base/handoff.h" nogil:
         rt_link* next
         void* owner
 
-    bint rt_hand_in(rt_link** first, rt_link* link)
+    bint rt_push(rt_link** first, rt_link* link)
     rt_link* rt_take_all(rt_link** first)
 
 
@@ -82,14 +82,14 @@ cdef extern from "base/small_int.h":
     bint read_small_int "rt_read_small_int"(object value, long long* into)
 
 
-cdef class Classes:
+cdef class Hooks:
     cdef type buffer, stream, event, graph, executable, module, kernel
     cdef object translate
     cdef object import_array, current_device
 
 
 # The public subclasses, and the error translator, that the Python layer hands down.
-cdef Classes classes
+cdef Hooks hooks
 
 cdef object new(type cls)
 cdef object to_index(object value, str what)
@@ -121,9 +121,9 @@ cdef class DeviceCore:
     cdef object fault
     # Kept here for _lifetime, which gives them their meaning.
     cdef set timelines
-    cdef object orphans
+    cdef object failed_timelines
     cdef object disposer
-    cdef object service
+    cdef object internal
     cdef object handover
     cdef int synchronizing
     cdef unsigned long paused_by  # a thread that moves memory, and that other threads' work waits for
@@ -155,9 +155,9 @@ cdef extern from "<pthread.h>" nogil:
     unsigned long pthread_self()
 
 
-cdef struct Patience:
+cdef struct Deadline:
     uint64_t started   # 0 until the first real wait
-    uint64_t deadline  # 0: none
+    uint64_t expires  # 0: none
     double timeout
     bint sleep_at_once
 
@@ -167,68 +167,68 @@ cdef struct Waiter:
     unsigned long thread
 
 
-cdef class Turn:
+cdef class FairLock:
     cdef unsigned long holder  # 0: free
     cdef Flag contended
     cdef cpp_deque[Waiter*] waiters
 
-    cdef int take(self, Patience* patience) except -1
-    cdef int try_take(self, Patience* patience) except -1
-    cdef void give(self) noexcept
+    cdef int acquire(self, Deadline* deadline) except -1
+    cdef int try_acquire(self, Deadline* deadline) except -1
+    cdef void release(self) noexcept
 
 
-cdef inline int take_turn(Turn turn) except -1:
-    if turn.holder:
-        return turn.take(NULL)
-    turn.holder = pthread_self()
+cdef inline int acquire(FairLock lock) except -1:
+    if lock.holder:
+        return lock.acquire(NULL)
+    lock.holder = pthread_self()
     return 0
 
 
-cdef inline void give_turn(Turn turn) noexcept:
-    if turn.contended:
-        turn.give()
+cdef inline void release(FairLock lock) noexcept:
+    if lock.contended:
+        lock.release()
     else:
-        turn.holder = 0
+        lock.holder = 0
 
 
-cdef int begin_wait(Patience* patience, object timeout) except -1
-cdef bint expired(Patience* patience) noexcept
-cdef int keep_waiting(Patience* patience) except -1
-cdef int nap(Patience* patience) except -1
-cdef int nap_until_deadline(Patience* patience) except -1
-cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1
+cdef int start_deadline(Deadline* deadline, object timeout) except -1
+cdef bint expired(Deadline* deadline) noexcept
+cdef int check_deadline(Deadline* deadline) except -1
+cdef int sleep_or_raise(Deadline* deadline) except -1
+cdef int sleep_briefly(Deadline* deadline) except -1
+cdef int poll(DeviceCore device, rt_query query, void* target, Deadline* deadline, Flag* stop) except -1
 cdef int poll_released(
-    DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1 nogil
+    DeviceCore device, rt_query query, void* target, Deadline* deadline, Flag* stop) except -1 nogil
 
 
 # worker.pxi
 
-cdef class Janitor:
-    cdef sem_t bell
-    cdef bint rung, stopped
+cdef class Worker:
+    cdef sem_t semaphore
+    cdef bint woken, stopped
     cdef bint started, running
     cdef uint64_t delay_ns
     cdef str name
-    cdef object chore
+    cdef object task
 
     cdef int start(self) except -1
-    cdef void ring(self) noexcept
+    cdef void wake(self) noexcept
     cdef void stop(self) noexcept
-    cdef int join(self, Patience* patience) except -1
+    cdef int join(self, Deadline* deadline) except -1
 
 
 # wakeup.pxi
 
 @cython.final
-cdef class Mailbox:
+cdef class WakeupQueue:
     cdef readonly int fd
     cdef rt_link* fired
 
 
 @cython.final
-cdef class Signal:
+cdef class Wakeup:
     cdef rt_link link
-    cdef Mailbox mailbox
+    cdef WakeupQueue wakeups
     cdef object future
     cdef object payload  # kept until it has fired
     cdef int status
@@ -238,13 +238,13 @@ cdef class Signal:
     cdef void disarm(self) noexcept
 
 
-cdef void fire(void* ticket, int status) noexcept nogil
+cdef void wake_up(void* token, int status) noexcept nogil
 
 
 # poller.pxi
 
 cdef int poll_event(
-    DeviceCore device, void* event, uint64_t lane, uint64_t order, bint blocking, Signal signal) except -1
+    DeviceCore device, void* event, uint64_t sequence, uint64_t order, bint blocking, Wakeup wakeup) except -1
 
 
 # observers.pxi
@@ -267,44 +267,44 @@ cdef class Resource:
     cdef DeviceCore device
     cdef uint64_t nbytes  # what it counts for against a stream's bound
     cdef Py_ssize_t owners
-    cdef Py_ssize_t anchors  # those of them that rely on its address: graphs and exports
+    cdef Py_ssize_t address_owners  # those of them that rely on its address: graphs and exports
     cdef bint retired
     # The latest use, and the last one on each other stream.
     cdef Progress progress
     cdef uint64_t count
-    cdef vector[Use] earlier
+    cdef vector[Use] other_uses
     cdef size_t prune_at  # past a few streams, `earlier` may repeat one until it has grown to this
-    cdef dict replayers  # executables whose launches are uses of this too, by the address of their hold
+    cdef dict executables  # executables whose launches are uses of this too, by the address of their hold
 
-    cdef void note(self, Progress progress, uint64_t count) noexcept
+    cdef void note_use(self, Progress progress, uint64_t count) noexcept
     cdef void prune(self) noexcept
     cdef bint is_idle(self) noexcept
     cdef bint pending(self) noexcept
     cdef bint pending_on_one_stream(self) noexcept
     cdef list uses(self)
     cdef void note_uses_of(self, Resource other) noexcept
-    cdef Resource stand_in(self, object capture)
+    cdef Resource held_by_capture(self, object capture)
     cdef void drop(self) noexcept
     cdef int retire(self) except -1
-    cdef int settle(self) except -1
+    cdef int dispose_when_idle(self) except -1
     cdef int dispose(self) except -1
-    cdef void release_now(self) noexcept
-    cdef int release(self) except -1
+    cdef void destroy_now(self) noexcept
+    cdef int destroy(self) except -1
 
 
 cdef class Progress(Resource):
     cdef uint64_t submitted
     cdef uint64_t completed
     cdef uint64_t checkpoint  # the count at which the next operation stops to catch up
-    cdef bint troubled        # it has an error that nobody has been told of
-    cdef priority_queue[pair[uint64_t, uintptr_t]] parked
-    cdef uint64_t parked_bytes
+    cdef bint has_unreported_error        # it has an error that nobody has been told of
+    cdef priority_queue[pair[uint64_t, uintptr_t]] deferred
+    cdef uint64_t deferred_bytes
     cdef uint64_t unfenced_bytes
     cdef size_t place         # scratch for `Resource.prune`
 
-    cdef int park(self, Resource resource, uint64_t count) except -1
+    cdef int defer_release(self, Resource resource, uint64_t count) except -1
     cdef int collect(self) except -1
-    cdef int tend(self) except -1
+    cdef int poll(self) except -1
     cdef int look_for_capture(self) except -1
 
 
@@ -315,16 +315,16 @@ cdef class Owner:
     cdef void disown(self) noexcept
 
 
-cdef class Anchor(Owner):
-    cdef void anchor(self, Resource resource) noexcept
+cdef class AddressOwner(Owner):
+    cdef void own_address(self, Resource resource) noexcept
 
 
 @cython.final
-cdef class Hold(Anchor):
-    cdef Resource replayer
+cdef class Hold(AddressOwner):
+    cdef Resource executable
 
 
-cdef class Keep(Resource):
+cdef class KeepAlive(Resource):
     cdef object payload
 
 
@@ -335,24 +335,24 @@ cdef class Disposer:
     cdef uint64_t backlog_bytes
     cdef uint64_t added, done
     cdef bint adopted
-    cdef Janitor janitor
+    cdef Worker worker
 
     cdef int add(self, Resource resource) except -1
-    cdef int flush(self, Patience* patience, double longest) except -1
+    cdef int flush(self, Deadline* deadline, double longest) except -1
 
 
 cdef int warn_if_leaked(DeviceCore device, int status) except -1
-cdef Hold hold(Resource resource, Resource replayer)
-cdef Keep keep(DeviceCore device, object payload, uint64_t nbytes)
+cdef Hold hold(Resource resource, Resource executable)
+cdef KeepAlive keep_alive(DeviceCore device, object payload, uint64_t nbytes)
 cdef int start_threads(DeviceCore device) except -1
 cdef void captures_ended() noexcept
 cdef int watch_for_captures(Progress stream, bint wanted) except -1
 cdef int note_foreign_capture(Progress stream, bint active) except -1
 cdef void release_reference(PyObject* value) noexcept
 cdef void* keep_until_called(object payload) except NULL
-cdef void stop_keeping(void* ticket) noexcept nogil
-cdef void stop_keeping_now(void* ticket) noexcept
-cdef list streams_with_parked_work()
+cdef void stop_keeping(void* token) noexcept nogil
+cdef void stop_keeping_now(void* token) noexcept
+cdef list timelines_with_deferred()
 
 
 cdef inline void drop(Resource resource) noexcept:
@@ -367,7 +367,7 @@ cdef inline void drop(Resource resource) noexcept:
 cdef enum:
     # A producer waits when it is this many operations ahead, or its stream alone holds this many bytes.
     MAX_AHEAD = 4096
-    MAX_PARKED_BYTES = 256 << 20
+    MAX_DEFERRED_BYTES = 256 << 20
 
 cdef class Timeline
 
@@ -384,7 +384,7 @@ cdef class Capture:
     cdef object scratch      # an arena of its own
 
     cdef int hold(self, Resource resource) except -1
-    cdef int enrol(self, Timeline timeline) except -1
+    cdef int add_member(self, Timeline timeline) except -1
 
 
 @cython.final
@@ -398,9 +398,9 @@ cdef class Fence:
 @cython.final
 cdef class Timeline(Progress):
     cdef void* native
-    cdef Turn turn
+    cdef FairLock lock
     cdef uint64_t current  # the count of the operation being queued, else 0
-    cdef uint64_t looks    # counts that went to waits and queries, not to operations
+    cdef uint64_t query_count    # counts that went to waits and queries, not to operations
     cdef uint64_t last_free  # the count of its latest stream-ordered free
     cdef Fence free_fence    # behind the frees that the backend has not yet been told are finished
     cdef uint64_t fenced_free  # the latest free that a fence was recorded behind
@@ -410,10 +410,10 @@ cdef class Timeline(Progress):
     cdef Capture capture
     cdef bint exposed      # other libraries know the handle, so may queue on it or capture it
     cdef bint borrowed     # another library's, which rtcore must not destroy
-    cdef bint returned     # borrowed and let go of: only its fences may be touched
+    cdef bint detached     # borrowed and let go of: only its fences may be touched
     cdef bint runs_inline
     cdef bint permanent
-    cdef bint gone
+    cdef bint destroyed
     cdef object executor   # or the owner of a borrowed stream
     cdef object fences
     cdef object spare_allocation  # a freed one's Python object, for the next
@@ -424,56 +424,56 @@ cdef class Timeline(Progress):
     cdef object fault
     cdef uint64_t fault_count
     cdef bint fault_reported
-    cdef set told  # the resources whose waits have raised the fault
+    cdef set reported_to  # the resources whose waits have raised the fault
 
     cdef int enter(self) except -1
     cdef bint try_enter(self) noexcept
     cdef int use(self, Resource resource) except -1
-    cdef void withdraw(self) noexcept
+    cdef void skip_operation(self) noexcept
     cdef void leave(self) noexcept
     cdef int finish(self, int status, str doing) except -1
 
-    cdef int lock(self, Patience* patience) except -1
+    cdef int lock_if_open(self, Deadline* deadline) except -1
     cdef void wait_for_readers(self) noexcept
     cdef void wait_for_writers(self) noexcept
     cdef int expose(self) except -1
     cdef int find_capture(self, int* active, uint64_t* id) except -1
     cdef int follow_foreign_capture(self) except -1
     cdef bint capturing(self) except -1
-    cdef int catch_up(self) except -1
+    cdef int throttle(self) except -1
     cdef bint is_far_ahead(self) noexcept
     cdef Fence new_fence(self)
     cdef int fence(self) except -1
-    cdef Fence covering(self, uint64_t count)
-    cdef Fence mark(self, uint64_t count)
-    cdef uint64_t so_far(self) noexcept
-    cdef int absorb(self, int status, uint64_t count) except -1
+    cdef Fence find_fence(self, uint64_t count)
+    cdef Fence fence_behind(self, uint64_t count)
+    cdef uint64_t count_so_far(self) noexcept
+    cdef int apply_status(self, int status, uint64_t count) except -1
     cdef int check_fences(self) except -1
     cdef int check_stream(self, bint even_if_exposed) except -1
     cdef bint reached(self, uint64_t count) except -1
-    cdef int wait(self, uint64_t count, Patience* patience) except -1
-    cdef int wait_on_stream(self, uint64_t count, Patience* patience) except -1
-    cdef int confirm_frees(self, Patience* patience) except -1
-    cdef uint64_t everything(self) except 0
+    cdef int wait(self, uint64_t count, Deadline* deadline) except -1
+    cdef int wait_on_stream(self, uint64_t count, Deadline* deadline) except -1
+    cdef int confirm_frees(self, Deadline* deadline) except -1
+    cdef uint64_t count_for_wait(self) except 0
 
     cdef int fail_call(self, object error, uint64_t count) except -1
     cdef int report(self, uint64_t count) except -1
     cdef int raise_fault(self) except -1
-    cdef int give_back(self) except -1
+    cdef int try_detach(self) except -1
     cdef int detach(self) except -1
 
 
 cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor)
 cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner)
-cdef int wait_for_uses(Resource resource, Patience* patience) except -1
+cdef int wait_for_uses(Resource resource, Deadline* deadline) except -1
 cdef bint uses_done(Resource resource) except -1
-cdef int probe(DeviceCore device) except -1
+cdef int check_for_fault(DeviceCore device) except -1
 
 
 cdef inline bint is_clear(Timeline timeline) noexcept:
     """Whether an operation can start with nothing to check, wait for or capture."""
     return not (
-        process.unusual or timeline.turn.holder or timeline.exposed or timeline.gone
+        process.unusual or timeline.lock.holder or timeline.exposed or timeline.destroyed
         or timeline.submitted >= timeline.checkpoint or timeline.capture is not None
         or timeline.device.fault is not None
     )
@@ -484,7 +484,7 @@ cdef inline bint is_clear(Timeline timeline) noexcept:
 cdef inline int enter(Timeline timeline) except -1:
     if not is_clear(timeline):
         return timeline.enter()
-    timeline.turn.holder = pthread_self()
+    timeline.lock.holder = pthread_self()
     timeline.submitted += 1
     timeline.current = timeline.submitted
     return 0
@@ -498,9 +498,9 @@ cdef inline int use(Timeline timeline, void* resource) except -1:
 
 
 cdef inline int finish(Timeline timeline, int status, str doing) except -1:
-    if status != RT_OK or timeline.runs_inline or timeline.turn.contended:
+    if status != RT_OK or timeline.runs_inline or timeline.lock.contended:
         return timeline.finish(status, doing)
-    timeline.current = timeline.turn.holder = 0
+    timeline.current = timeline.lock.holder = 0
     return 0
 
 
@@ -516,7 +516,7 @@ cdef inline Timeline timeline_of(StreamCore stream):
 
 # host_arrays.pxi
 
-cdef Keep keep_arrays(DeviceCore device, object arrays, uint64_t nbytes, object payload)
+cdef KeepAlive keep_arrays(DeviceCore device, object arrays, uint64_t nbytes, object payload)
 cdef object root_of(object array)
 cdef uint64_t held_bytes(object root) except? 0
 cdef bint is_plain(object array) except -1

@@ -25,25 +25,25 @@ cdef extern from *:
     object rt_new_instance(PyTypeObject* cls, tuple arguments)
 
 # Errors of closed streams that are kept for the device's next synchronize.
-cdef int MAX_ORPHANS = 16
+cdef int MAX_FAILED_TIMELINES = 16
 cdef int64_t NO_HAZARDS = 0
 
 
 @cython.final
-cdef class Classes:
+cdef class Hooks:
     pass
 
 
-cdef Classes classes = Classes()
+cdef Hooks hooks = Hooks()
 
 
 def configure(
     *, buffer, stream, event, graph, executable, module, kernel, translate, import_array, current_device,
 ) -> None:
-    classes.buffer, classes.stream, classes.event = buffer, stream, event
-    classes.graph, classes.executable = graph, executable
-    classes.module, classes.kernel = module, kernel
-    classes.translate, classes.import_array, classes.current_device = translate, import_array, current_device
+    hooks.buffer, hooks.stream, hooks.event = buffer, stream, event
+    hooks.graph, hooks.executable = graph, executable
+    hooks.module, hooks.kernel = module, kernel
+    hooks.translate, hooks.import_array, hooks.current_device = translate, import_array, current_device
 
 
 def is_fatal(int status) -> bool:
@@ -107,7 +107,7 @@ cdef class Backend:
         memset(&failure, 0, sizeof(failure))
         with nogil:
             self.table.explain(status, &failure)
-        return classes.translate(
+        return hooks.translate(
             code=status,
             name=failure.name.decode("utf-8", "replace"),
             text=failure.text.decode("utf-8", "replace"),
@@ -135,7 +135,7 @@ cdef class DeviceCore:
         if not self.traits & RT_HOST_DEVICE:
             self.gil_hazards = &process.gil_hazards
         self.timelines = set()
-        self.orphans = deque(maxlen=MAX_ORPHANS)
+        self.failed_timelines = deque(maxlen=MAX_FAILED_TIMELINES)
         with nogil:
             status = (
                 backend.table.device_open(index, &self.native, &self.info)

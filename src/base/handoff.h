@@ -7,7 +7,7 @@ struct rt_link {
 };
 
 // Returns whether the list was empty. `link` may be gone as soon as it is in.
-inline bool rt_hand_in(rt_link** list, rt_link* link) {
+inline bool rt_push(rt_link** list, rt_link* link) {
     rt_link* first = __atomic_load_n(list, __ATOMIC_RELAXED);
     do link->next = first;
     while (!__atomic_compare_exchange_n(list, &first, link, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED));

@@ -39,7 +39,7 @@ cdef bint is_plain(object array) except -1:
 
 @cython.final
 @cython.no_gc
-cdef class HostArrays(Keep):
+cdef class HostArrays(KeepAlive):
     cdef list arrays
     cdef list roots
 
@@ -50,16 +50,16 @@ cdef class HostArrays(Keep):
                 del holders[address]
         self.arrays = [array for array in self.arrays if not is_plain(array)]
         if self.arrays:
-            return Keep.dispose(self)
+            return KeepAlive.dispose(self)
         self.nbytes = 0
-        return 0 if self.payload is None else Keep.dispose(self)
+        return 0 if self.payload is None else KeepAlive.dispose(self)
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         self.arrays = None
-        return Keep.release(self)
+        return KeepAlive.destroy(self)
 
 
-cdef Keep keep_arrays(DeviceCore device, object arrays, uint64_t nbytes, object payload):
+cdef KeepAlive keep_arrays(DeviceCore device, object arrays, uint64_t nbytes, object payload):
     """As `keep`. It counts `nbytes`, or all that its views keep alive if no earlier operation counts that."""
     cdef HostArrays kept = HostArrays.__new__(HostArrays)
     cdef uint64_t unseen = 0

@@ -47,7 +47,7 @@ cdef enum:
 cdef set watched = set()
 cdef set capturable = set()  # streams that other libraries know
 cdef set captured = set()    # those of them that were capturing when last asked
-cdef rt_link* returned_tickets = NULL
+cdef rt_link* returned_tokens = NULL
 cdef list devices = []
 cdef Py_ssize_t devices_adopted = 0
 
@@ -66,58 +66,58 @@ cdef class Resource:
 
     def __dealloc__(self):
         cdef Use use
-        for use in self.earlier:
+        for use in self.other_uses:
             Py_XDECREF(use.progress)
 
-    cdef void note(self, Progress progress, uint64_t count) noexcept:
+    cdef void note_use(self, Progress progress, uint64_t count) noexcept:
         cdef size_t index = 0
         cdef Use use
         cdef Progress other
         if self.progress is progress:
             self.count = max(self.count, count)
             return
-        if self.earlier.size() > FEW_USES:
-            if self.earlier.size() >= self.prune_at:
+        if self.other_uses.size() > FEW_USES:
+            if self.other_uses.size() >= self.prune_at:
                 self.prune()
-            index = self.earlier.size()
-        while index < self.earlier.size():
-            use = self.earlier[index]
+            index = self.other_uses.size()
+        while index < self.other_uses.size():
+            use = self.other_uses[index]
             other = <Progress>use.progress
             if other is progress:
                 count = max(count, use.count)
-            elif other.completed < use.count or other.troubled:
+            elif other.completed < use.count or other.has_unreported_error:
                 index += 1
                 continue
-            self.earlier[index] = self.earlier.back()
-            self.earlier.pop_back()
+            self.other_uses[index] = self.other_uses.back()
+            self.other_uses.pop_back()
             Py_DECREF(other)
-        if self.progress is not None and (self.progress.completed < self.count or self.progress.troubled):
+        if self.progress is not None and (self.progress.completed < self.count or self.progress.has_unreported_error):
             Py_INCREF(self.progress)
-            self.earlier.push_back(Use(<PyObject*>self.progress, self.count))
+            self.other_uses.push_back(Use(<PyObject*>self.progress, self.count))
         self.progress, self.count = progress, count
 
     cdef void prune(self) noexcept:
         """Keeps only the last use on each stream, and none that is finished."""
         cdef size_t index, place, kept = 0
         cdef Use use
-        for index in range(self.earlier.size()):
-            use = self.earlier[index]
+        for index in range(self.other_uses.size()):
+            use = self.other_uses[index]
             place = (<Progress>use.progress).place
-            if place < kept and self.earlier[place].progress == use.progress:
-                self.earlier[place].count = max(self.earlier[place].count, use.count)
+            if place < kept and self.other_uses[place].progress == use.progress:
+                self.other_uses[place].count = max(self.other_uses[place].count, use.count)
                 Py_XDECREF(use.progress)
-            elif (<Progress>use.progress).completed < use.count or (<Progress>use.progress).troubled:
-                self.earlier[kept], (<Progress>use.progress).place = use, kept
+            elif (<Progress>use.progress).completed < use.count or (<Progress>use.progress).has_unreported_error:
+                self.other_uses[kept], (<Progress>use.progress).place = use, kept
                 kept += 1
             else:
                 Py_XDECREF(use.progress)
-        self.earlier.resize(kept)
+        self.other_uses.resize(kept)
         self.prune_at = 4 * kept
 
     cdef bint is_idle(self) noexcept:
         """Unlike `pending`, it forgets no use, as one may have an error to report."""
         cdef Use use
-        for use in self.earlier:
+        for use in self.other_uses:
             if (<Progress>use.progress).completed < use.count:
                 return False
         return self.progress is None or self.progress.completed >= self.count
@@ -125,10 +125,10 @@ cdef class Resource:
     cdef bint pending(self) noexcept:
         """Whether work may still use it; if so, `progress` and `count` are such a use. Forgets the others."""
         while self.progress is None or self.progress.completed >= self.count:
-            if self.earlier.empty():
+            if self.other_uses.empty():
                 return False
-            self.progress, self.count = <Progress>self.earlier.back().progress, self.earlier.back().count
-            self.earlier.pop_back()
+            self.progress, self.count = <Progress>self.other_uses.back().progress, self.other_uses.back().count
+            self.other_uses.pop_back()
             Py_DECREF(self.progress)
         return True
 
@@ -137,7 +137,7 @@ cdef class Resource:
         cdef Use use
         if not self.pending():
             return False
-        for use in self.earlier:
+        for use in self.other_uses:
             if (<Progress>use.progress).completed < use.count:
                 return False
         return True
@@ -145,9 +145,9 @@ cdef class Resource:
     cdef list uses(self):
         """Every (stream, count) that may have touched it, through graphs too."""
         cdef Use use
-        if self.earlier.size() > FEW_USES:
+        if self.other_uses.size() > FEW_USES:
             self.prune()
-        cdef vector[Use] earlier = self.earlier
+        cdef vector[Use] earlier = self.other_uses
         found = []
         for use in earlier:
             Py_INCREF(<object>use.progress)
@@ -156,19 +156,19 @@ cdef class Resource:
             Py_DECREF(<object>use.progress)
         if self.progress is not None:
             found.append((self.progress, self.count))
-        if self.replayers:
-            for replayer in tuple(self.replayers.values()):
-                found += (<Resource>replayer).uses()
+        if self.executables:
+            for executable in tuple(self.executables.values()):
+                found += (<Resource>executable).uses()
         return found
 
     cdef void note_uses_of(self, Resource other) noexcept:
         cdef Use use
-        for use in other.earlier:
-            self.note(<Progress>use.progress, use.count)
+        for use in other.other_uses:
+            self.note_use(<Progress>use.progress, use.count)
         if other.progress is not None:
-            self.note(other.progress, other.count)
+            self.note_use(other.progress, other.count)
 
-    cdef Resource stand_in(self, object capture):
+    cdef Resource held_by_capture(self, object capture):
         """What a capture that uses this must hold."""
         return self
 
@@ -184,13 +184,13 @@ cdef class Resource:
 
     cdef int retire(self) except -1:
         """The last owner has let go."""
-        return self.settle()
+        return self.dispose_when_idle()
 
-    cdef int settle(self) except -1:
+    cdef int dispose_when_idle(self) except -1:
         if self.owners:
             self.retired = False
         elif self.pending():
-            self.progress.park(self, self.count)
+            self.progress.defer_release(self, self.count)
         else:
             self.dispose()
         return 0
@@ -198,15 +198,15 @@ cdef class Resource:
     cdef int dispose(self) except -1:
         """No work uses it any more: releases it on a thread where that is safe."""
         if self.device.traits & RT_RELEASES_ARE_SAFE:
-            self.release_now()
+            self.destroy_now()
         else:
             (<Disposer>self.device.disposer).add(self)
         return 0
 
-    cdef void release_now(self) noexcept:
-        warn_if_leaked(self.device, self.release())
+    cdef void destroy_now(self) noexcept:
+        warn_if_leaked(self.device, self.destroy())
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         """Gives it back to the backend, and returns the status."""
         return RT_OK
 
@@ -215,14 +215,14 @@ cdef class Resource:
 cdef class Progress(Resource):
     """How far a stream is known to have got, and the resources that wait for it to get further."""
 
-    cdef int park(self, Resource resource, uint64_t count) except -1:
-        if self.parked.empty():
+    cdef int defer_release(self, Resource resource, uint64_t count) except -1:
+        if self.deferred.empty():
             watched.add(self)
-            reaper.ring()
+            reaper.wake()
         Py_INCREF(resource)
         # The queue yields its greatest key first.
-        self.parked.push(pair[uint64_t, uintptr_t](~count, <uintptr_t><PyObject*>resource))
-        self.parked_bytes += resource.nbytes
+        self.deferred.push(pair[uint64_t, uintptr_t](~count, <uintptr_t><PyObject*>resource))
+        self.deferred_bytes += resource.nbytes
         self.unfenced_bytes += resource.nbytes
         if self.unfenced_bytes >= FENCE_BYTES:
             self.checkpoint = 0
@@ -231,18 +231,18 @@ cdef class Progress(Resource):
     cdef int collect(self) except -1:
         """Lets go of what finished work held. That can run any finalizer, so hold no turn."""
         cdef Resource resource
-        while not self.parked.empty() and ~self.parked.top().first <= self.completed:
-            resource = <Resource><PyObject*>self.parked.top().second
-            self.parked.pop()
+        while not self.deferred.empty() and ~self.deferred.top().first <= self.completed:
+            resource = <Resource><PyObject*>self.deferred.top().second
+            self.deferred.pop()
             Py_DECREF(resource)
-            self.parked_bytes -= resource.nbytes
-            if self.parked.empty():
+            self.deferred_bytes -= resource.nbytes
+            if self.deferred.empty():
                 watched.discard(self)
-            resource.settle()
+            resource.dispose_when_idle()
             resource = None  # its death can let other threads in, so must not come between a top and a pop
         return 0
 
-    cdef int tend(self) except -1:
+    cdef int poll(self) except -1:
         """Finds out, without waiting, how far the stream has got."""
         return 0
 
@@ -276,58 +276,58 @@ cdef class Owner:
 
 
 @cython.no_gc
-cdef class Anchor(Owner):
+cdef class AddressOwner(Owner):
     """An owner that also keeps memory from being moved."""
 
     def __dealloc__(self):
         if self.resource is not None:
-            self.resource.anchors -= 1
+            self.resource.address_owners -= 1
 
-    cdef void anchor(self, Resource resource) noexcept:
-        resource.anchors += 1
+    cdef void own_address(self, Resource resource) noexcept:
+        resource.address_owners += 1
         self.own(resource)
 
 
 @cython.final
 @cython.no_gc
-cdef class Hold(Anchor):
+cdef class Hold(AddressOwner):
     """A graph's claim on a resource. Through it, an executable's launches count as uses at no cost."""
 
     def __dealloc__(self):
-        if self.replayer is not None:
-            del self.resource.replayers[<uintptr_t><void*>self]
-            self.resource.note_uses_of(self.replayer)
+        if self.executable is not None:
+            del self.resource.executables[<uintptr_t><void*>self]
+            self.resource.note_uses_of(self.executable)
 
 
-cdef Hold hold(Resource resource, Resource replayer):
-    cdef Hold claim = Hold.__new__(Hold)
-    claim.anchor(resource)
-    if replayer is not None:
-        if resource.replayers is None:
-            resource.replayers = {}
-        resource.replayers[<uintptr_t><void*>claim] = replayer
-        claim.replayer = replayer
-    return claim
+cdef Hold hold(Resource resource, Resource executable):
+    cdef Hold held = Hold.__new__(Hold)
+    held.own_address(resource)
+    if executable is not None:
+        if resource.executables is None:
+            resource.executables = {}
+        resource.executables[<uintptr_t><void*>held] = executable
+        held.executable = executable
+    return held
 
 
 @cython.no_gc
-cdef class Keep(Resource):
+cdef class KeepAlive(Resource):
     """A Python object that queued work needs. The cycle collector cannot see in, so cannot clear it."""
 
     cdef int dispose(self) except -1:
         # Another library's destructor might make a call that breaks a capture.
         if capture_is_open():
             return (<Disposer>self.device.disposer).add(self)
-        return self.release()
+        return self.destroy()
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         self.payload = None
         return RT_OK
 
 
-cdef Keep keep(DeviceCore device, object payload, uint64_t nbytes):
+cdef KeepAlive keep_alive(DeviceCore device, object payload, uint64_t nbytes):
     """The caller is its one owner, and must drop it."""
-    cdef Keep kept = Keep.__new__(Keep)
+    cdef KeepAlive kept = KeepAlive.__new__(KeepAlive)
     kept.device, kept.payload, kept.nbytes, kept.owners = device, payload, nbytes, 1
     return kept
 
@@ -340,17 +340,17 @@ cdef class Disposer:
         self.backlog.append(resource)
         self.backlog_bytes += resource.nbytes
         self.added += 1
-        self.janitor.ring()
+        self.worker.wake()
         return 0
 
-    cdef int flush(self, Patience* patience, double longest) except -1:
+    cdef int flush(self, Deadline* deadline, double longest) except -1:
         """Waits for the releases so far, but gives up quietly during a capture or when time is up."""
         cdef uint64_t wanted = self.added, started = now_ns()
         look_for_captures(captured)
-        while self.done < wanted and not (capture_is_open() or process.exiting or expired(patience)):
+        while self.done < wanted and not (capture_is_open() or process.exiting or expired(deadline)):
             if now_ns() - started > longest * 1e9:
                 break
-            nap_until_deadline(patience)
+            sleep_briefly(deadline)
         return 0
 
     def _work(self):
@@ -366,7 +366,7 @@ cdef class Disposer:
             if capture_is_open() or process.exiting:
                 break
             resource = self.backlog.popleft()
-            resource.release_now()
+            resource.destroy_now()
             self.backlog_bytes -= resource.nbytes
             self.done += 1
 
@@ -392,7 +392,7 @@ cdef int note_foreign_capture(Progress stream, bint active) except -1:
         captured.add(stream)
         stream.owners += 1
         process.foreign_captures += 1
-        reaper.ring()
+        reaper.wake()
     elif not active and process.foreign_captures and stream in captured:
         captured.remove(stream)
         process.foreign_captures -= 1
@@ -405,12 +405,12 @@ cdef void captures_ended() noexcept:
     cdef DeviceCore device
     for device in devices:
         if (<Disposer>device.disposer).backlog:
-            (<Disposer>device.disposer).janitor.ring()
+            (<Disposer>device.disposer).worker.wake()
 
 
 @cython.final
 @cython.no_gc
-cdef class Ticket:
+cdef class Token:
     cdef object payload
     cdef rt_link link
 
@@ -418,19 +418,19 @@ cdef class Ticket:
 cdef void* keep_until_called(object payload) except NULL:
     """Keeps `payload` until `stop_keeping` gets the result, which any thread may do without the GIL."""
     reaper.start()  # a program that uses only PJRT has opened no device
-    cdef Ticket ticket = Ticket.__new__(Ticket)
-    ticket.payload, ticket.link.owner = payload, <void*>ticket
-    Py_INCREF(ticket)  # the call may come after the interpreter has gone
-    return <void*>ticket
+    cdef Token token = Token.__new__(Token)
+    token.payload, token.link.owner = payload, <void*>token
+    Py_INCREF(token)  # the call may come after the interpreter has gone
+    return <void*>token
 
 
-cdef void stop_keeping(void* ticket) noexcept nogil:
-    if rt_hand_in(&returned_tickets, &(<Ticket>ticket).link):
-        sem_post(&reaper.bell)
+cdef void stop_keeping(void* token) noexcept nogil:
+    if rt_push(&returned_tokens, &(<Token>token).link):
+        sem_post(&reaper.semaphore)
 
 
-cdef void stop_keeping_now(void* ticket) noexcept:
-    rt_release_reference(<PyObject*>ticket)
+cdef void stop_keeping_now(void* token) noexcept:
+    rt_release_reference(<PyObject*>token)
 
 
 cdef void release_reference(PyObject* value) noexcept:
@@ -438,7 +438,7 @@ cdef void release_reference(PyObject* value) noexcept:
     rt_release_reference(value)
 
 
-cdef list streams_with_parked_work():
+cdef list timelines_with_deferred():
     return list(watched)
 
 
@@ -447,35 +447,35 @@ def _reap():
     global devices_adopted
     cdef DeviceCore device
     cdef Progress progress
-    cdef rt_link* link = rt_take_all(&returned_tickets)
-    cdef void* ticket
+    cdef rt_link* link = rt_take_all(&returned_tokens)
+    cdef void* token
     while devices_adopted < len(devices):
         device = devices[devices_adopted]
         devices_adopted += 1
         call_backend(device, device.table.device_adopt_thread)
     while link != NULL:
-        ticket, link = link.owner, link.next
-        stop_keeping_now(ticket)
+        token, link = link.owner, link.next
+        stop_keeping_now(token)
     for progress in tuple(watched):
         try:
-            progress.tend()
+            progress.poll()
         except Error:
             pass  # tried again on the next pass; a lasting failure also meets the stream's users
         progress.collect()
     look_for_captures(captured)
     if watched or captured:
-        reaper.ring()
+        reaper.wake()
 
 
-cdef Janitor reaper = Janitor("rtcore-reaper", _reap, REAPER_DELAY_NS)
+cdef Worker reaper = Worker("rtcore-reaper", _reap, REAPER_DELAY_NS)
 
 
 cdef int start_threads(DeviceCore device) except -1:
     cdef Disposer disposer = Disposer.__new__(Disposer)
     disposer.device, disposer.backlog = device, deque()
-    disposer.janitor = Janitor(f"rtcore-disposer-{device.label}", disposer._work, 0)
+    disposer.worker = Worker(f"rtcore-disposer-{device.label}", disposer._work, 0)
     device.disposer = disposer
     reaper.start()
-    disposer.janitor.start()
+    disposer.worker.start()
     devices.append(device)
     return 0

@@ -95,8 +95,8 @@ cdef object intercept(str name, object target, tuple arguments, dict options):
         return observe(name, target, arguments, options, proceed)
     except BaseException:
         # A signal handler can raise anywhere in an observer, and that must leave no capture open.
-        if name == "Recording.abandon":
+        if name == "OpenCapture.abandon":
             proceed()
         elif name == "Stream._begin_capture" and results:
-            _pass_through("Recording.abandon", results[0], (), {}, [])
+            _pass_through("OpenCapture.abandon", results[0], (), {}, [])
         raise

@@ -17,7 +17,7 @@ class Poller {
 public:
     struct Watch {
         void* event;
-        uint64_t lane, order;  // as for `event_notify`, but the lane is never zero
+        uint64_t sequence, order;  // as for `event_notify`, but the lane is never zero
         int schedule;
         rt_notification notify;
         void* argument;
@@ -50,7 +50,7 @@ private:
         table_->device_adopt_thread(device_);
         while (!changed_ || take_added()) {
             if (query_all()) active_at_ = now_ns();
-            if (lanes_.empty()) {
+            if (sequences_.empty()) {
                 std::unique_lock lock(mutex_);
                 wake_.wait(lock, [this] { return changed_.load(); });
             } else if (const uint64_t now = now_ns(), pause = idle(schedule_, false, now, now - active_at_); pause) {
@@ -65,8 +65,8 @@ private:
         std::lock_guard lock(mutex_);
         for (const Watch& watch : added_) {
             // The thread sleeps between queries only if every waiter asks for that.
-            if (lanes_.empty() || watch.schedule != RT_SCHEDULE_BLOCKING) schedule_ = watch.schedule;
-            lanes_[watch.lane].emplace(watch.order, watch);
+            if (sequences_.empty() || watch.schedule != RT_SCHEDULE_BLOCKING) schedule_ = watch.schedule;
+            sequences_[watch.sequence].emplace(watch.order, watch);
         }
         added_.clear();
         changed_ = false;
@@ -79,8 +79,8 @@ private:
     // Only the first event of a lane can be the next to be reached. Returns whether any was.
     bool query_all() {
         bool any = false;
-        for (auto lane = lanes_.begin(); lane != lanes_.end();) {
-            auto& watches = lane->second;
+        for (auto sequence = sequences_.begin(); sequence != sequences_.end();) {
+            auto& watches = sequence->second;
             while (!watches.empty()) {
                 const Watch& watch = watches.begin()->second;
                 const rt_status status = table_->event_query(device_, watch.event, 0);
@@ -89,7 +89,7 @@ private:
                 watches.erase(watches.begin());
                 any = true;
             }
-            lane = watches.empty() ? lanes_.erase(lane) : std::next(lane);
+            sequence = watches.empty() ? sequences_.erase(sequence) : std::next(sequence);
         }
         return any;
     }
@@ -104,7 +104,7 @@ private:
     bool stopping_ = false, stopped_ = false;
 
     // The thread's own.
-    std::map<uint64_t, std::multimap<uint64_t, Watch>> lanes_;
+    std::map<uint64_t, std::multimap<uint64_t, Watch>> sequences_;
     uint64_t active_at_ = 0;
     int schedule_ = RT_SCHEDULE_AUTO;
 };

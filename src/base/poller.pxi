@@ -10,7 +10,7 @@ from rtcore._errors import ClosedError
 cdef extern from "poller.h" nogil:
     ctypedef struct PolledEvent "rtcore::Poller::Watch":
         void* event
-        uint64_t lane, order
+        uint64_t sequence, order
         int schedule
         rt_notification notify
         void* argument
@@ -30,7 +30,7 @@ cdef class Poller:
 
 
 cdef int poll_event(
-    DeviceCore device, void* event, uint64_t lane, uint64_t order, bint blocking, Signal signal,
+    DeviceCore device, void* event, uint64_t sequence, uint64_t order, bint blocking, Wakeup wakeup,
 ) except -1:
     """The signal's payload must keep `event` alive, and keep it from being recorded again."""
     if device.poller is None:
@@ -44,9 +44,9 @@ cdef int poll_event(
         poller.native = new NativePoller(device.table, device.native)
         device.poller = poller
         pollers.append(poller)
-    watch.event, watch.lane, watch.order = event, lane or <uint64_t>event, order
+    watch.event, watch.sequence, watch.order = event, sequence or <uint64_t>event, order
     watch.schedule = RT_SCHEDULE_BLOCKING if blocking else device.wait_schedule
-    watch.notify, watch.argument = fire, signal.arm()
+    watch.notify, watch.argument = wake_up, wakeup.arm()
     poller.native.add(watch)
     return 0
 

@@ -23,7 +23,7 @@ cdef enum:
     CAPTURE_IMPLICIT = 906
 
 
-cdef object capturing_since():
+cdef object capture_began_error():
     return CaptureError(
         "The work is on a stream that has since begun a capture, and cannot be waited for until that "
         "capture ends."
@@ -39,12 +39,12 @@ cdef class Capture:
         self.holds, self.objects, self.members = {}, [], []
 
     cdef int hold(self, Resource resource) except -1:
-        resource = resource.stand_in(self)
+        resource = resource.held_by_capture(self)
         if resource not in self.holds:
             self.holds[resource] = hold(resource, None)
         return 0
 
-    cdef int enrol(self, Timeline timeline) except -1:
+    cdef int add_member(self, Timeline timeline) except -1:
         self.members.append(timeline)
         timeline.owners += 1
         timeline.capture = self
@@ -59,7 +59,7 @@ cdef class Fence:
     def __dealloc__(self):
         if self.event == NULL or process.forked or process.exiting:
             return
-        if self.timeline.gone:
+        if self.timeline.destroyed:
             device = self.timeline.device
             warn_if_leaked(device, call_backend(device, device.table.event_destroy, self.event))
         else:
@@ -74,11 +74,11 @@ cdef class Timeline(Progress):
 
     cdef int enter(self) except -1:
         if process.unusual or self.submitted >= self.checkpoint or self.device.fault is not None:
-            self.catch_up()
-        if self.turn.holder or self.exposed or self.gone:
-            self.lock(NULL)
+            self.throttle()
+        if self.lock.holder or self.exposed or self.destroyed:
+            self.lock_if_open(NULL)
         else:
-            self.turn.holder = pthread_self()
+            self.lock.holder = pthread_self()
         if self.capture is None:
             self.submitted += 1
             self.current = self.submitted
@@ -86,11 +86,11 @@ cdef class Timeline(Progress):
 
     cdef bint try_enter(self) noexcept:
         """`enter` for destructors: false where it would have to wait, or might land in a capture."""
-        if self.turn.holder or self.exposed or self.gone or self.capture is not None:
+        if self.lock.holder or self.exposed or self.destroyed or self.capture is not None:
             return False
         if process.unusual and in_callback():
             return False
-        self.turn.holder = pthread_self()
+        self.lock.holder = pthread_self()
         self.submitted += 1
         self.current = self.submitted
         return True
@@ -101,10 +101,10 @@ cdef class Timeline(Progress):
         elif resource.progress is self:
             resource.count = self.current
         else:
-            resource.note(self, self.current)
+            resource.note_use(self, self.current)
         return 0
 
-    cdef void withdraw(self) noexcept:
+    cdef void skip_operation(self) noexcept:
         """The operation in progress joins a capture and so never runs: the work before it stands for it."""
         if self.completed + 1 == self.current:
             self.completed = self.current
@@ -113,7 +113,7 @@ cdef class Timeline(Progress):
 
     cdef void leave(self) noexcept:
         self.current = 0
-        give_turn(self.turn)
+        release(self.lock)
 
     cdef int finish(self, int status, str doing) except -1:
         self.leave()
@@ -121,19 +121,19 @@ cdef class Timeline(Progress):
             raise self.device.error(status, doing)
         if self.runs_inline and self.capture is None:
             self.check_stream(True)
-            if self.troubled and isinstance(self.error, KeyboardInterrupt):
+            if self.has_unreported_error and isinstance(self.error, KeyboardInterrupt):
                 self.report(UINT64_MAX)
         return 0
 
-    cdef int lock(self, Patience* patience) except -1:
+    cdef int lock_if_open(self, Deadline* deadline) except -1:
         """Takes the turn, with `capture` up to date."""
-        self.turn.take(patience)
+        self.lock.acquire(deadline)
         try:
-            if self.gone or self.returned:
+            if self.destroyed or self.detached:
                 raise ClosedError("The stream is closed.")
             self.follow_foreign_capture()
         except BaseException:
-            self.turn.give()
+            self.lock.release()
             raise
         return 0
 
@@ -156,13 +156,13 @@ cdef class Timeline(Progress):
             if not process.forked:
                 self.wait_for_readers()
             self.exposed = True
-            watch_for_captures(self, not (self.gone or self.device.traits & RT_HOST_DEVICE))
+            watch_for_captures(self, not (self.destroyed or self.device.traits & RT_HOST_DEVICE))
         return 0
 
     cdef int find_capture(self, int* active, uint64_t* id) except -1:
         """Asks whether another library is capturing it, and returns the status."""
         self.wait_for_writers()
-        if self.gone or self.returned or (self.capture is not None and not self.capture.foreign):
+        if self.destroyed or self.detached or (self.capture is not None and not self.capture.foreign):
             return RT_OK
         cdef int status
         self.readers += 1
@@ -208,29 +208,29 @@ cdef class Timeline(Progress):
             self.device.check(self.find_capture(&active, &id), "ask whether a stream is capturing")
         return active or (self.capture is not None and not self.capture.foreign)
 
-    cdef int catch_up(self) except -1:
+    cdef int throttle(self) except -1:
         """The slow start of an operation: refuses, or fences and holds back a producer that is far ahead."""
-        cdef Patience patience
+        cdef Deadline deadline
         self.device.check_usable()
         if self.fault is not None:
             self.raise_fault()
         if self.submitted < self.checkpoint:
             return 0
-        begin_wait(&patience, None)
+        start_deadline(&deadline, None)
         while self.device.paused_by and self.device.paused_by != pthread_self():
-            nap(&patience)
-        self.lock(NULL)
+            sleep_or_raise(&deadline)
+        self.lock_if_open(NULL)
         self.owners += 1
         try:
             try:
                 if self.capture is None:
                     self.fence()
             finally:
-                self.turn.give()
+                self.lock.release()
             self.check_fences()
             self.collect()
             while self.is_far_ahead():
-                self.wait((<Fence>self.fences[0]).count, &patience)
+                self.wait((<Fence>self.fences[0]).count, &deadline)
         finally:
             self.drop()
         self.device.check_usable()
@@ -241,8 +241,8 @@ cdef class Timeline(Progress):
 
     cdef bint is_far_ahead(self) noexcept:
         return len(self.fences) > 0 and (
-            self.submitted - self.looks - (<Fence>self.fences[0]).operations >= MAX_AHEAD
-            or self.parked_bytes > MAX_PARKED_BYTES
+            self.submitted - self.query_count - (<Fence>self.fences[0]).operations >= MAX_AHEAD
+            or self.deferred_bytes > MAX_DEFERRED_BYTES
         )
 
     # Learning how far the stream has got
@@ -274,7 +274,7 @@ cdef class Timeline(Progress):
                 return 0
         fence = Fence.__new__(Fence)
         fence.timeline, fence.count = self, count
-        fence.operations = self.submitted - self.looks
+        fence.operations = self.submitted - self.query_count
         cdef void* event = NULL
         if not self.spare_events.empty():
             event = self.spare_events.back()
@@ -286,7 +286,7 @@ cdef class Timeline(Progress):
                 fence.event = event
                 status = self.device.table.event_record(self.device.native, self.native, event)
         if status != RT_OK:
-            return self.absorb(status, 0)
+            return self.apply_status(status, 0)
         # If another library has just begun a capture, querying this event would invalidate it.
         if self.exposed and self.capturing():
             return 0
@@ -296,7 +296,7 @@ cdef class Timeline(Progress):
             self.fences.append(fence)
         return 0
 
-    cdef Fence covering(self, uint64_t count):
+    cdef Fence find_fence(self, uint64_t count):
         """The first fence behind the first `count` operations, if there is one."""
         cdef Fence fence
         if self.fences and (<Fence>self.fences[-1]).count >= count:
@@ -305,34 +305,34 @@ cdef class Timeline(Progress):
                     return fence
         return None
 
-    cdef Fence mark(self, uint64_t count):
+    cdef Fence fence_behind(self, uint64_t count):
         """A fence behind the first `count` operations, recorded now if need be. None if they are done."""
-        if self.completed < count and self.covering(count) is None:
-            self.lock(NULL)
+        if self.completed < count and self.find_fence(count) is None:
+            self.lock_if_open(NULL)
             self.owners += 1
             try:
                 if self.capture is None:
                     self.fence()
             finally:
-                self.turn.give()
+                self.lock.release()
                 self.drop()
         if self.completed >= count:
             return None
-        cdef Fence fence = self.covering(count)
+        cdef Fence fence = self.find_fence(count)
         if fence is None:
             self.device.check_usable()
-            raise capturing_since()
+            raise capture_began_error()
         return fence
 
-    cdef uint64_t so_far(self) noexcept:
+    cdef uint64_t count_so_far(self) noexcept:
         """A count that stands for all work so far, other libraries' too. It cannot fail."""
-        if self.exposed and not (self.gone or self.returned):
+        if self.exposed and not (self.destroyed or self.detached):
             if self.capture is None or self.capture.foreign:
                 self.submitted += 1
-                self.looks += 1
+                self.query_count += 1
         return self.submitted
 
-    cdef int absorb(self, int status, uint64_t count) except -1:
+    cdef int apply_status(self, int status, uint64_t count) except -1:
         """Takes in the answer to a query about the first `count` operations."""
         if status == RT_NOT_READY:
             return 0
@@ -342,7 +342,7 @@ cdef class Timeline(Progress):
                 raise error
             if self.fault is None and not self.device.traits & RT_FAULT_ENDS_DEVICE:
                 self.fault, self.fault_count, self.fault_reported = error, self.completed + 1, False
-                self.troubled, self.checkpoint, self.told = True, 0, set()
+                self.has_unreported_error, self.checkpoint, self.reported_to = True, 0, set()
             if self.device.fault is not None or not self.permanent:
                 count = UINT64_MAX
         self.completed = max(self.completed, count)
@@ -356,13 +356,13 @@ cdef class Timeline(Progress):
         while self.fences and status == RT_OK:
             fence = self.fences[0]
             status = call_backend(self.device, self.device.table.event_query, fence.event, 0)
-            self.absorb(status, fence.count)
+            self.apply_status(status, fence.count)
         return 0
 
     cdef int check_stream(self, bint even_if_exposed) except -1:
         """Queries the stream itself, unless rtcore is capturing it. No capture of ours begins meanwhile."""
         self.wait_for_writers()
-        if self.gone or self.returned or (self.capture is not None and not self.capture.foreign):
+        if self.destroyed or self.detached or (self.capture is not None and not self.capture.foreign):
             return 0
         if self.exposed and not even_if_exposed:
             return 0
@@ -373,7 +373,7 @@ cdef class Timeline(Progress):
             status = call_backend(self.device, self.device.table.stream_query, self.native, 0)
         finally:
             self.readers -= 1
-        return self.absorb(status, count)
+        return self.apply_status(status, count)
 
     cdef bint reached(self, uint64_t count) except -1:
         """Whether the first `count` operations are known to be done, after a look that does not wait."""
@@ -387,8 +387,8 @@ cdef class Timeline(Progress):
             self.check_stream(True)
         return self.completed >= count
 
-    cdef int tend(self) except -1:
-        if self.parked.empty():
+    cdef int poll(self) except -1:
+        if self.deferred.empty():
             return 0
         if self.device.fault is not None:
             self.completed = UINT64_MAX
@@ -398,22 +398,22 @@ cdef class Timeline(Progress):
             return 0
         # Another library may begin a capture at any time: a query would break it, and a record does not.
         self.check_stream(False)
-        if self.turn.holder or self.parked.empty() or self.gone or self.returned:
+        if self.lock.holder or self.deferred.empty() or self.destroyed or self.detached:
             return 0
         if self.capture is not None and not self.capture.foreign:
             return 0
-        if self.fences and (<Fence>self.fences[-1]).count >= ~self.parked.top().first:
+        if self.fences and (<Fence>self.fences[-1]).count >= ~self.deferred.top().first:
             return 0
-        self.turn.holder = pthread_self()
+        self.lock.holder = pthread_self()
         self.owners += 1
         try:
             self.fence()
         finally:
-            self.turn.give()
+            self.lock.release()
             self.drop()
         return 0
 
-    cdef uint64_t everything(self) except 0:
+    cdef uint64_t count_for_wait(self) except 0:
         """A count that stands for all work so far, other libraries' too, and takes a query to reach."""
         self.device.check_usable()
         if self.capturing():
@@ -421,81 +421,81 @@ cdef class Timeline(Progress):
                 "A capturing stream cannot be waited on or queried, as its work is recorded and not run. "
                 "End the capture and launch the graph first."
             )
-        if not self.returned:
+        if not self.detached:
             self.submitted += 1
-            self.looks += 1
+            self.query_count += 1
         return self.submitted
 
-    cdef int wait(self, uint64_t count, Patience* patience) except -1:
+    cdef int wait(self, uint64_t count, Deadline* deadline) except -1:
         """Waits for the first `count` operations. A fault of this stream alone is left for `report`."""
         cdef Fence fence
         self.owners += 1
         try:
             while self.completed < count and self.device.fault is None:
-                fence = self.covering(count)
+                fence = self.find_fence(count)
                 if fence is not None:
-                    self.absorb(
-                        poll(self.device, self.device.table.event_query, fence.event, patience, NULL),
+                    self.apply_status(
+                        poll(self.device, self.device.table.event_query, fence.event, deadline, NULL),
                         fence.count,
                     )
-                elif self.turn.try_take(patience):
+                elif self.lock.try_acquire(deadline):
                     try:
-                        self.wait_on_stream(count, patience)
+                        self.wait_on_stream(count, deadline)
                     finally:
-                        self.turn.give()
+                        self.lock.release()
                 if self.completed < count:
                     self.check_fences()
                     self.collect()
                 if self.completed < count:
-                    keep_waiting(patience)
+                    check_deadline(deadline)
         finally:
             self.drop()
         self.collect()
         self.device.check_usable()
         return self.device.flush_output(self.exposed)
 
-    cdef int confirm_frees(self, Patience* patience) except -1:
+    cdef int confirm_frees(self, Deadline* deadline) except -1:
         """Waits for its stream-ordered frees, so that the backend can give their memory to anybody."""
         cdef int status = RT_NOT_READY
-        if self.fenced_free != self.last_free and not self.gone:
+        if self.fenced_free != self.last_free and not self.destroyed:
             self.owners += 1
             try:
-                self.lock(NULL)
+                self.lock_if_open(NULL)
                 try:
                     if self.capture is None:
                         self.fence()
                 finally:
-                    self.turn.give()
+                    self.lock.release()
             finally:
                 self.drop()
         cdef Fence fence = self.free_fence
         if fence is None:
             return 0
         while status == RT_NOT_READY:
-            keep_waiting(patience)
-            status = poll(self.device, self.device.table.event_query, fence.event, patience, NULL)
-        self.absorb(status, fence.count)
+            check_deadline(deadline)
+            status = poll(self.device, self.device.table.event_query, fence.event, deadline, NULL)
+        self.apply_status(status, fence.count)
         if status == RT_OK:
             with nogil:
                 status = self.device.table.event_synchronize(self.device.native, fence.event)
-            self.absorb(RT_OK if status == RT_NOT_SUPPORTED else status, 0)
+            self.apply_status(RT_OK if status == RT_NOT_SUPPORTED else status, 0)
         if self.free_fence is fence:
             self.free_fence = None
         self.collect()
         return self.device.check_usable()
 
-    cdef int wait_on_stream(self, uint64_t count, Patience* patience) except -1:
+    cdef int wait_on_stream(self, uint64_t count, Deadline* deadline) except -1:
         """Polls the stream itself, which saves a record, until another thread wants to queue on it."""
         cdef uint64_t covered = self.submitted
         cdef int status
         if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
             return 0
         if self.capturing():
-            raise capturing_since()
+            raise capture_began_error()
         status = poll(
-            self.device, self.device.table.stream_query, self.native, patience, &self.turn.contended)
-        self.absorb(status, covered)
-        if status == RT_NOT_READY and self.turn.contended:
+            self.device, self.device.table.stream_query, self.native, deadline, &self.lock.contended)
+        self.apply_status(status, covered)
+        if status == RT_NOT_READY and self.lock.contended:
             self.fence()
         return 0
 
@@ -508,16 +508,16 @@ cdef class Timeline(Progress):
             error.__context__, self.error = self.error, error
         else:
             self.later_errors += 1
-        self.troubled = True
+        self.has_unreported_error = True
         return 0
 
     cdef int report(self, uint64_t count) except -1:
         """Raises, once, what went wrong in the first `count` operations."""
-        if not self.troubled:
+        if not self.has_unreported_error:
             return 0
         if self.error is not None and self.error_count <= count:
             error, self.error = self.error, None
-            self.troubled = self.fault is not None and not self.fault_reported
+            self.has_unreported_error = self.fault is not None and not self.fault_reported
             if self.later_errors:
                 error.add_note(f"{self.later_errors} later call(s) on this stream failed too.")
             try:
@@ -531,45 +531,45 @@ cdef class Timeline(Progress):
     cdef int raise_fault(self) except -1:
         fault = copy.copy(self.fault)
         self.fault_reported = True
-        self.troubled = self.error is not None
+        self.has_unreported_error = self.error is not None
         # A device has one default stream for good, so that one starts afresh.
         if self.permanent:
             if call_backend(self.device, self.device.table.stream_recover, self.native) == RT_OK:
-                self.fault = self.told = None
+                self.fault = self.reported_to = None
         raise fault
 
     # As a resource, a stream is used by its own work
 
     cdef int retire(self) except -1:
-        if self.gone:
+        if self.destroyed:
             return 0
         if self.borrowed:
-            self.give_back()
+            self.try_detach()
         elif self.exposed:
             self.submitted += 1
-        return self.settle()
+        return self.dispose_when_idle()
 
-    cdef int give_back(self) except -1:
+    cdef int try_detach(self) except -1:
         """Fences a borrowed stream's work, as its owner may destroy it from now on."""
-        if self.returned or self.turn.holder or in_callback():
+        if self.detached or self.lock.holder or in_callback():
             return 0
-        self.turn.holder = pthread_self()
+        self.lock.holder = pthread_self()
         try:
             return self.detach()
         finally:
-            self.turn.give()
+            self.lock.release()
 
     cdef int detach(self) except -1:
         """The caller has the turn. If it cannot be done now, the stream stays in use until later."""
         try:
-            if self.returned or self.capturing():
+            if self.detached or self.capturing():
                 return 0
             self.fence()
         except Error:
             pass
         self.wait_for_readers()
-        self.returned = self.completed >= self.submitted or self.covering(self.submitted) is not None
-        return note_foreign_capture(self, False) if self.returned else 0
+        self.detached = self.completed >= self.submitted or self.find_fence(self.submitted) is not None
+        return note_foreign_capture(self, False) if self.detached else 0
 
     cdef bint pending(self) noexcept:
         self.count = self.submitted
@@ -577,21 +577,21 @@ cdef class Timeline(Progress):
         return self.progress is not None
 
     cdef int dispose(self) except -1:
-        self.gone = True
+        self.destroyed = True
         self.device.timelines.discard(self)
         watch_for_captures(self, False)
-        if self.troubled:
-            self.device.orphans.append(self)
+        if self.has_unreported_error:
+            self.device.failed_timelines.append(self)
         return Progress.dispose(self)
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef int status = RT_OK
         cdef void* event
         self.wait_for_readers()
         self.fences.clear()
         self.spare_allocation = self.free_fence = None
-        if self.told:  # they name this timeline, so would otherwise never die
-            self.told.clear()
+        if self.reported_to:  # they name this timeline, so would otherwise never die
+            self.reported_to.clear()
         self.capture = None
         with nogil:
             for event in self.spare_events:
@@ -616,7 +616,7 @@ cdef Timeline new_timeline(DeviceCore device, object executor):
     cdef Timeline timeline = Timeline.__new__(Timeline)
     device.check_usable()
     timeline.device, timeline.executor = device, executor
-    timeline.turn, timeline.fences, timeline.checkpoint = Turn.__new__(Turn), deque(), FENCE_INTERVAL
+    timeline.lock, timeline.fences, timeline.checkpoint = FairLock.__new__(FairLock), deque(), FENCE_INTERVAL
     return timeline
 
 
@@ -639,43 +639,43 @@ cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, objec
     return timeline
 
 
-cdef int probe(DeviceCore device) except -1:
+cdef int check_for_fault(DeviceCore device) except -1:
     """Raises the device's fault, for a wait that has no work of its own to ask about."""
     cdef int status
     device.check_usable()
     if device.traits & RT_FAULT_ENDS_DEVICE:
-        status = call_backend(device, device.table.stream_query, (<Timeline>device.service).native, 0)
+        status = call_backend(device, device.table.stream_query, (<Timeline>device.internal).native, 0)
         if status != RT_NOT_READY:
             device.check(status, "finish queued work")
     return 0
 
 
-cdef int wait_for_uses(Resource resource, Patience* patience) except -1:
+cdef int wait_for_uses(Resource resource, Deadline* deadline) except -1:
     cdef Timeline timeline
-    probe(resource.device)
+    check_for_fault(resource.device)
     uses = resource.uses()
-    cdef tuple told = ()  # before this wait began: those that are under way together all raise
+    cdef tuple already_reported = ()  # before this wait began: those that are under way together all raise
     for timeline, _ in uses:
-        if has_told(timeline, resource):
-            told += (timeline,)
+        if was_reported(timeline, resource):
+            already_reported += (timeline,)
     for timeline, count in uses:
-        timeline.wait(count, patience)
+        timeline.wait(count, deadline)
     for timeline, count in uses:
-        report_to_user(timeline, count, resource, timeline in told)
+        report_to_user(timeline, count, resource, timeline in already_reported)
     return 0
 
 
-cdef inline bint has_told(Timeline timeline, Resource resource) except -1:
-    return timeline.told is not None and resource in timeline.told
+cdef inline bint was_reported(Timeline timeline, Resource resource) except -1:
+    return timeline.reported_to is not None and resource in timeline.reported_to
 
 
-cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource, bint told) except -1:
+cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource, bint already_reported) except -1:
     """Each resource whose work a fault dropped says so once, whoever else has been told."""
     cdef bint dropped = timeline.fault is not None and count >= timeline.fault_count
     if dropped:
-        timeline.told.add(resource)
+        timeline.reported_to.add(resource)
     timeline.report(count)
-    if dropped and not told and timeline.fault is not None:
+    if dropped and not already_reported and timeline.fault is not None:
         timeline.raise_fault()
     return 0
 
@@ -683,13 +683,13 @@ cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource, bi
 cdef bint uses_done(Resource resource) except -1:
     cdef Timeline timeline
     cdef bint done = True
-    probe(resource.device)
+    check_for_fault(resource.device)
     for timeline, count in resource.uses():
         if timeline.reached(count):
             timeline.collect()
             timeline.device.check_usable()
             if timeline.fault is not None:
-                report_to_user(timeline, count, resource, has_told(timeline, resource))
+                report_to_user(timeline, count, resource, was_reported(timeline, resource))
         else:
             done = False
     return done

@@ -43,79 +43,79 @@ cdef enum:
 cdef double LONGEST_TIMEOUT = 1e9
 
 
-cdef int begin_wait(Patience* patience, object timeout) except -1:
-    patience.started = patience.deadline = 0
-    patience.sleep_at_once = False
+cdef int start_deadline(Deadline* deadline, object timeout) except -1:
+    deadline.started = deadline.expires = 0
+    deadline.sleep_at_once = False
     if timeout is None:
         return 0
     try:
-        patience.timeout = min(timeout, LONGEST_TIMEOUT)
+        deadline.timeout = min(timeout, LONGEST_TIMEOUT)
     except TypeError:
         raise TypeError(
             f"timeout must be a number of seconds or None, not {type(timeout).__name__}"
         ) from None
-    if not patience.timeout >= 0:
+    if not deadline.timeout >= 0:
         raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
-    patience.started = now_ns()
-    patience.deadline = patience.started + <uint64_t>(patience.timeout * 1e9)
+    deadline.started = now_ns()
+    deadline.expires = deadline.started + <uint64_t>(deadline.timeout * 1e9)
     return 0
 
 
-cdef bint expired(Patience* patience) noexcept:
-    return patience.deadline and now_ns() >= patience.deadline
+cdef bint expired(Deadline* deadline) noexcept:
+    return deadline.expires and now_ns() >= deadline.expires
 
 
-cdef int keep_waiting(Patience* patience) except -1:
+cdef int check_deadline(Deadline* deadline) except -1:
     PyErr_CheckSignals()
-    if expired(patience):
+    if expired(deadline):
         raise TimeoutError(
-            f"The work did not finish within {patience.timeout:g} s. It goes on, and can be waited for again."
+            f"The work did not finish within {deadline.timeout:g} s. It goes on, and can be waited for again."
         )
     return 0
 
 
-cdef inline uint64_t slice_end(Patience* patience, uint64_t now) noexcept nogil:
-    if not patience.started:
-        patience.started = now
-    return min(now + SLICE_NS, patience.deadline) if patience.deadline else now + SLICE_NS
+cdef inline uint64_t slice_end(Deadline* deadline, uint64_t now) noexcept nogil:
+    if not deadline.started:
+        deadline.started = now
+    return min(now + SLICE_NS, deadline.expires) if deadline.expires else now + SLICE_NS
 
 
-cdef int nap(Patience* patience) except -1:
+cdef int sleep_or_raise(Deadline* deadline) except -1:
     """One step of a wait for a condition that only the GIL's holder can test."""
-    keep_waiting(patience)
-    return nap_until_deadline(patience)
+    check_deadline(deadline)
+    return sleep_briefly(deadline)
 
 
-cdef int nap_until_deadline(Patience* patience) except -1:
-    """`nap` for a caller that tests `expired` itself, so that any TimeoutError is a signal handler's."""
+cdef int sleep_briefly(Deadline* deadline) except -1:
+    """`sleep_or_raise` for a caller that tests `expired` itself, so that any TimeoutError is a signal handler's."""
     PyErr_CheckSignals()
     cdef uint64_t now = now_ns()
-    slice_end(patience, now)
+    slice_end(deadline, now)
     with nogil:
-        sleep_ns(idle(RT_SCHEDULE_BLOCKING, False, now, now - patience.started))
+        sleep_ns(idle(RT_SCHEDULE_BLOCKING, False, now, now - deadline.started))
     return 0
 
 
-cdef int poll(DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop) except -1:
+cdef int poll(DeviceCore device, rt_query query, void* target, Deadline* deadline, Flag* stop) except -1:
     """Queries for one slice, or until `stop` is set. The driver's own waits could not be interrupted."""
     cdef int status = call_backend(device, query, target, 0)
     if status != RT_NOT_READY:
         return status
     with nogil:
-        return poll_released(device, query, target, patience, stop)
+        return poll_released(device, query, target, deadline, stop)
 
 
 cdef int poll_released(
-    DeviceCore device, rt_query query, void* target, Patience* patience, Flag* stop,
+    DeviceCore device, rt_query query, void* target, Deadline* deadline, Flag* stop,
 ) except -1 nogil:
     """`poll` for a caller that has let go of the GIL, and knows that the work was not done just now."""
     cdef void* native = device.native
     cdef int status = RT_NOT_READY
     cdef bint backend_sleeps = device.traits & RT_QUERIES_CAN_SLEEP
-    cdef int schedule = RT_SCHEDULE_BLOCKING if patience.sleep_at_once else device.wait_schedule
-    cdef uint64_t pause, now = now_ns(), end = slice_end(patience, now)
+    cdef int schedule = RT_SCHEDULE_BLOCKING if deadline.sleep_at_once else device.wait_schedule
+    cdef uint64_t pause, now = now_ns(), end = slice_end(deadline, now)
     while status == RT_NOT_READY and now < end and not (stop != NULL and stop[0]):
-        pause = idle(schedule, backend_sleeps, now, now - patience.started)
+        pause = idle(schedule, backend_sleeps, now, now - deadline.started)
         if pause and backend_sleeps:
             pause = min(end - now, <uint64_t>(SLICE_NS if stop == NULL else STOPPABLE_SLEEP_NS))
         elif pause:
@@ -128,26 +128,26 @@ cdef int poll_released(
 
 @cython.final
 @cython.no_gc
-cdef class Turn:
+cdef class FairLock:
     """A fair lock that lives under the GIL, and so costs two stores when nobody else wants it.
 
     It passes straight to the next waiter. Otherwise a thread in a loop, which lets go of the GIL only
     while it has the turn, would starve the others.
     """
 
-    cdef int take(self, Patience* patience) except -1:
-        cdef Patience endless
+    cdef int acquire(self, Deadline* deadline) except -1:
+        cdef Deadline endless
         if not self.holder:
             self.holder = pthread_self()
             return 0
-        if patience == NULL:
-            patience = &endless
-            begin_wait(patience, None)
-        while not self.try_take(patience):
-            keep_waiting(patience)
+        if deadline == NULL:
+            deadline = &endless
+            start_deadline(deadline, None)
+        while not self.try_acquire(deadline):
+            check_deadline(deadline)
         return 0
 
-    cdef int try_take(self, Patience* patience) except -1:
+    cdef int try_acquire(self, Deadline* deadline) except -1:
         """Queues for one slice. It leaves the queue before signal handlers run, as they may want a turn."""
         cdef Waiter me
         cdef timespec until
@@ -161,7 +161,7 @@ cdef class Turn:
                 "A finalizer or signal handler used an object in the middle of a call on that object.")
         if process.exiting and sys.is_finalizing():
             raise ClosedError("The interpreter is exiting, and has stopped a thread that used this object.")
-        end = slice_end(patience, now_ns())
+        end = slice_end(deadline, now_ns())
         until.tv_sec, until.tv_nsec = end // 1000000000, end % 1000000000
         sem_init(&me.granted, 0, 0)
         self.waiters.push_back(&me)
@@ -177,7 +177,7 @@ cdef class Turn:
         sem_destroy(&me.granted)
         return self.holder == me.thread
 
-    cdef void give(self) noexcept:
+    cdef void release(self) noexcept:
         cdef Waiter* waiter
         if not self.contended:
             self.holder = 0

@@ -16,7 +16,7 @@ cdef extern from "<sys/eventfd.h>" nogil:
 
 @cython.final
 @cython.no_gc
-cdef class Mailbox:
+cdef class WakeupQueue:
     """Where one loop's signals arrive. It is reused and never closed, as a late signal may still ring it."""
 
     def __cinit__(self):
@@ -27,24 +27,24 @@ cdef class Mailbox:
 
     def deliver(self) -> None:
         """Gives each fired signal's status to its future, or to all those of its watch."""
-        cdef uint64_t rings
-        cdef Signal signal
-        eventfd_read(self.fd, &rings)
+        cdef uint64_t count
+        cdef Wakeup wakeup
+        eventfd_read(self.fd, &count)
         cdef rt_link* link = rt_take_all(&self.fired)
         try:
             while link != NULL:
-                signal = <Signal>link.owner
-                if type(signal.future) is Watch:
-                    (<Watch>signal.future).end(signal.status)
+                wakeup = <Wakeup>link.owner
+                if type(wakeup.future) is SharedWait:
+                    (<SharedWait>wakeup.future).end(wakeup.status)
                 else:
-                    complete(signal.future, signal.status)
+                    complete(wakeup.future, wakeup.status)
                 link = link.next
-                Py_DECREF(signal)
-                signal.future = signal.payload = None
+                Py_DECREF(wakeup)
+                wakeup.future = wakeup.payload = None
         finally:
             while link != NULL:  # after Ctrl-C the loop may go on, and must still get the rest
-                signal, link = <Signal>link.owner, link.next
-                fire(<void*>signal, signal.status)
+                wakeup, link = <Wakeup>link.owner, link.next
+                wake_up(<void*>wakeup, wakeup.status)
 
 
 cdef int complete(object future, int status) except -1:
@@ -54,7 +54,7 @@ cdef int complete(object future, int status) except -1:
 
 
 @cython.final
-cdef class Watch:
+cdef class SharedWait:
     """The futures that share a signal. It takes itself out of `watches` when that is delivered."""
 
     cdef dict watches
@@ -74,11 +74,11 @@ cdef class Watch:
 
 @cython.final
 @cython.no_gc
-cdef class Signal:
-    """One wake-up: `fire(signal.arm(), status)` completes the future."""
+cdef class Wakeup:
+    """One wake-up: `wake_up(wakeup.arm(), status)` completes the future."""
 
-    def __cinit__(self, Mailbox mailbox not None, future):
-        self.mailbox, self.future = mailbox, future
+    def __cinit__(self, WakeupQueue wakeups not None, future):
+        self.wakeups, self.future = wakeups, future
 
     cdef void* arm(self) except NULL:
         if self.armed:
@@ -93,8 +93,8 @@ cdef class Signal:
         Py_DECREF(self)
 
 
-cdef void fire(void* ticket, int status) noexcept nogil:
-    cdef int fd = (<Signal>ticket).mailbox.fd
-    (<Signal>ticket).status = status
-    if rt_hand_in(&(<Signal>ticket).mailbox.fired, &(<Signal>ticket).link):
+cdef void wake_up(void* token, int status) noexcept nogil:
+    cdef int fd = (<Wakeup>token).wakeups.fd
+    (<Wakeup>token).status = status
+    if rt_push(&(<Wakeup>token).wakeups.fired, &(<Wakeup>token).link):
         eventfd_write(fd, 1)

@@ -60,18 +60,18 @@ def call_uninterrupted(function) -> None:
 cdef class MarkOnExit:
     """Dies with its thread's state, when `threading` no longer lists the thread."""
 
-    cdef Janitor janitor
+    cdef Worker worker
 
     def __dealloc__(self):
-        if self.janitor is not None:
-            self.janitor.running = False
+        if self.worker is not None:
+            self.worker.running = False
 
 
 @cython.final
-cdef class Janitor:
-    def __cinit__(self, str name, chore, uint64_t delay_ns):
-        sem_init(&self.bell, 0, 0)
-        self.name, self.chore, self.delay_ns = name, chore, delay_ns
+cdef class Worker:
+    def __cinit__(self, str name, task, uint64_t delay_ns):
+        sem_init(&self.semaphore, 0, 0)
+        self.name, self.task, self.delay_ns = name, task, delay_ns
 
     cdef int start(self) except -1:
         if not self.started:
@@ -92,51 +92,51 @@ cdef class Janitor:
     def _start(self):
         threading.Thread(target=self._serve, name=self.name, daemon=True).start()
 
-    cdef void ring(self) noexcept:
-        if not self.rung:
-            self.rung = True
-            sem_post(&self.bell)
+    cdef void wake(self) noexcept:
+        if not self.woken:
+            self.woken = True
+            sem_post(&self.semaphore)
 
     cdef void stop(self) noexcept:
         self.stopped = True
-        sem_post(&self.bell)
+        sem_post(&self.semaphore)
 
-    cdef int join(self, Patience* patience) except -1:
+    cdef int join(self, Deadline* deadline) except -1:
         """Waits for a stopped thread to end, or until time is up."""
-        while self.running and not expired(patience):
-            nap_until_deadline(patience)
+        while self.running and not expired(deadline):
+            sleep_briefly(deadline)
         return 0
 
     def _serve(self):
         cdef MarkOnExit mark = MarkOnExit.__new__(MarkOnExit)
-        mark.janitor, this_thread.mark = self, mark
+        mark.worker, this_thread.mark = self, mark
         while True:
             with nogil:
-                sem_wait(&self.bell)
+                sem_wait(&self.semaphore)
                 if self.delay_ns and not process.exiting:
                     sleep_ns(self.delay_ns)
-            self.rung = False
+            self.woken = False
             if process.exiting:
                 return
             if self.stopped:
                 started.discard(self)
-                self.chore = None
+                self.task = None
                 return
             process.gil_hazards += 1
             try:
-                self.chore()
+                self.task()
             finally:
                 process.gil_hazards -= 1
 
 
 def stop_all() -> None:
     """Called at exit, once `process.exiting` is set."""
-    cdef Janitor janitor
-    cdef Patience patience
-    begin_wait(&patience, EXIT_GRACE_SECONDS)
+    cdef Worker worker
+    cdef Deadline deadline
+    start_deadline(&deadline, EXIT_GRACE_SECONDS)
     running = tuple(started)
-    for janitor in running:
-        sem_post(&janitor.bell)
-    for janitor in running:
-        janitor.join(&patience)
+    for worker in running:
+        sem_post(&worker.semaphore)
+    for worker in running:
+        worker.join(&deadline)
     stop_pollers()

@@ -133,4 +133,4 @@ def count_operations(Stream stream not None) -> int:
 
 def count_held_bytes(Stream stream not None) -> int:
     """The memory that only the stream's unfinished work keeps, which is bounded by making producers wait."""
-    return stream.timeline().parked_bytes
+    return stream.timeline().deferred_bytes

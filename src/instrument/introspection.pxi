@@ -5,10 +5,10 @@ Timelines, captures and allocations leave here as plain identities. Referring to
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from rtcore._native._memory cimport Buffer, GraphArena, Memory, Piece, memory_behind, memory_under
+from rtcore._native._memory cimport Buffer, GraphArena, Memory, Suballocation, memory_behind, memory_under
 from rtcore._native._backend cimport RT_NOT_READY, RT_OK
 from rtcore._native._base cimport Capture, DeviceCore, Hold, Owner, Resource, Timeline, in_callback, process
-from rtcore._native._rt cimport Event, Executable, NativeEvent, Recording, Stream, create_event
+from rtcore._native._rt cimport Event, Executable, NativeEvent, OpenCapture, Stream, create_event
 
 from rtcore._errors import Error
 
@@ -70,7 +70,7 @@ def capture_on(Timeline timeline not None):
     return None if timeline.capture is None or timeline.capture.foreign else timeline.capture
 
 
-def capture_of(Recording recording not None):
+def capture_of(OpenCapture recording not None):
     return recording.capture
 
 
@@ -101,7 +101,7 @@ def resource_of(owner):
     return (<Owner>owner).resource if isinstance(owner, Owner) else None
 
 
-def is_let_go(Resource resource not None) -> bool:
+def has_no_owner(Resource resource not None) -> bool:
     return not resource.owners
 
 
@@ -129,17 +129,17 @@ def memory_viewed_by(array):
 
 def chunk_under(Memory memory not None):
     """The allocation that a capture's temporary is cut from, which other temporaries share. Else None."""
-    if not isinstance(memory, Piece) or type((<Piece>memory).arena) is not GraphArena:
+    if not isinstance(memory, Suballocation) or type((<Suballocation>memory).arena) is not GraphArena:
         return None
-    return None if (<Piece>memory).block == NULL else memory_under((<Piece>memory).block)
+    return None if (<Suballocation>memory).block == NULL else memory_under((<Suballocation>memory).block)
 
 
 def is_temporary_of(Memory memory not None, capture) -> bool:
-    return memory.stand_in(capture) is not memory
+    return memory.held_by_capture(capture) is not memory
 
 
 def memory_held_by(Executable executable not None) -> list:
-    held = [(<Hold>claim).resource for claim in executable.holds or ()]
+    held = [(<Hold>held).resource for held in executable.holds or ()]
     return [resource for resource in held if isinstance(resource, Memory)]
 
 
@@ -158,7 +158,7 @@ def stamp(Timeline timeline not None, Event spare):
         if event is None:
             event = create_event(device, True, False)
         device.check_usable()
-        timeline.lock(NULL)
+        timeline.lock_if_open(NULL)
     except Error:
         return None
     cdef void* native = (<NativeEvent>event.resource).native
@@ -167,7 +167,7 @@ def stamp(Timeline timeline not None, Event spare):
             return None
         # As a look, it does not count towards the bound on a producer that runs ahead.
         timeline.submitted += 1
-        timeline.looks += 1
+        timeline.query_count += 1
         timeline.current = count = timeline.submitted
         with nogil:
             status = device.table.event_record(device.native, timeline.native, native)

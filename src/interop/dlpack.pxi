@@ -32,33 +32,33 @@ cdef dict CODES = {
 cdef dict DTYPES = {code: name for name, code in CODES.items()}
 
 
-cdef struct Shipment:
+cdef struct ExportedTensor:
     DLManagedTensorVersioned versioned
     DLManagedTensor plain
-    void* ticket
+    void* token
     int64_t shape[MAX_DIMENSIONS]
     int64_t strides[MAX_DIMENSIONS]
 
 
-cdef void discard(Shipment* shipment) noexcept nogil:
+cdef void discard(ExportedTensor* exported) noexcept nogil:
     # A consumer may call from any thread, where taking the GIL could deadlock.
-    cdef void* ticket = shipment.ticket
-    free(shipment)
+    cdef void* token = exported.token
+    free(exported)
     if process.exiting:
         return
     if PyGILState_Check():
         with gil:
-            stop_keeping_now(ticket)
+            stop_keeping_now(token)
     else:
-        stop_keeping(ticket)
+        stop_keeping(token)
 
 
 cdef void delete_versioned(DLManagedTensorVersioned* tensor) noexcept nogil:
-    discard(<Shipment*>tensor.context)
+    discard(<ExportedTensor*>tensor.context)
 
 
 cdef void delete_plain(DLManagedTensor* tensor) noexcept nogil:
-    discard(<Shipment*>tensor.context)
+    discard(<ExportedTensor*>tensor.context)
 
 
 cdef void destroy_capsule(object capsule) noexcept:
@@ -85,39 +85,39 @@ cdef object to_capsule(
             "the memory is read-only, which a consumer older than DLPack 1.0 cannot be told. Give it a copy."
         )
     tensor.code, tensor.bits = CODES[dtype.name]
-    cdef Shipment* shipment = <Shipment*>calloc(1, sizeof(Shipment))
-    if shipment == NULL:
+    cdef ExportedTensor* exported = <ExportedTensor*>calloc(1, sizeof(ExportedTensor))
+    if exported == NULL:
         raise MemoryError()
     try:
         for axis in reversed(range(len(shape))):
-            shipment.shape[axis] = shape[axis]
-            shipment.strides[axis] = step if strides is None else strides[axis]
-            step *= max(shipment.shape[axis], <int64_t>1)
-        shipment.ticket = keep_until_called(owner)
+            exported.shape[axis] = shape[axis]
+            exported.strides[axis] = step if strides is None else strides[axis]
+            step *= max(exported.shape[axis], <int64_t>1)
+        exported.token = keep_until_called(owner)
     except BaseException:
-        free(shipment)
+        free(exported)
         raise
     tensor.data, tensor.byte_offset, tensor.lanes = <void*>pointer, 0, 1
     tensor.device_type, tensor.device_id = device_type, device_id
-    tensor.ndim, tensor.shape, tensor.strides = len(shape), shipment.shape, shipment.strides
+    tensor.ndim, tensor.shape, tensor.strides = len(shape), exported.shape, exported.strides
     if versioned:
-        shipment.versioned = DLManagedTensorVersioned(1, 1, shipment, delete_versioned, flags, tensor)
-        return PyCapsule_New(&shipment.versioned, "dltensor_versioned", destroy_capsule)
-    shipment.plain = DLManagedTensor(tensor, shipment, delete_plain)
-    return PyCapsule_New(&shipment.plain, "dltensor", destroy_capsule)
+        exported.versioned = DLManagedTensorVersioned(1, 1, exported, delete_versioned, flags, tensor)
+        return PyCapsule_New(&exported.versioned, "dltensor_versioned", destroy_capsule)
+    exported.plain = DLManagedTensor(tensor, exported, delete_plain)
+    return PyCapsule_New(&exported.plain, "dltensor", destroy_capsule)
 
 
 def export_buffer(Buffer buffer not None, int device_type, int device_id, bint versioned, bint copied):
     cdef Export export = buffer.export()
     cdef uint64_t pointer = (<Memory>export.resource).pointer + export.offset if export.size else 0
-    cdef uint64_t flags = (DL_READ_ONLY if buffer.frozen else 0) | (DL_IS_COPIED if copied else 0)
+    cdef uint64_t flags = (DL_READ_ONLY if buffer.read_only else 0) | (DL_IS_COPIED if copied else 0)
     return to_capsule(
         export, pointer, buffer.shape, None, buffer.dtype, device_type, device_id, versioned, flags)
 
 
 @cython.final
 @cython.no_gc
-cdef class Consumed:
+cdef class ImportedTensor:
     """A producer's tensor, whose deleter runs when this dies."""
 
     cdef DLManagedTensorVersioned* versioned
@@ -185,7 +185,7 @@ def import_capsule(capsule, place_of, bint for_copy):
     `place_of(device_type, device_id)` gives the device, and whether that is its pinned memory. A capsule
     that is refused stays unconsumed, so its own destructor calls the deleter.
     """
-    cdef Consumed consumed = Consumed.__new__(Consumed)
+    cdef ImportedTensor consumed = ImportedTensor.__new__(ImportedTensor)
     cdef DLManagedTensorVersioned* versioned = NULL
     cdef DLManagedTensor* plain = NULL
     cdef DLTensor* tensor
@@ -216,7 +216,7 @@ def import_capsule(capsule, place_of, bint for_copy):
     return imported
 
 
-cdef object import_tensor(DLTensor* tensor, object place_of, Consumed owner, bint readonly, bint for_copy):
+cdef object import_tensor(DLTensor* tensor, object place_of, ImportedTensor owner, bint readonly, bint for_copy):
     dtype = DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise TypeError(

@@ -8,9 +8,9 @@ from libc.stdint cimport uintptr_t
 from rtcore._native._backend cimport (
     RT_HOST_DEVICE, RT_NOT_FOUND, RT_NOT_SUPPORTED, RT_OK, rt_pointer_info, rt_stream_options,
 )
-from rtcore._native._memory cimport Loan, Memory, plan_buffer
+from rtcore._native._memory cimport ExternalMemory, Memory, plan_buffer
 from rtcore._native._base cimport (
-    Fence, Owner, Patience, StreamCore, Timeline, begin_wait, call_backend, capture_is_open, held_bytes, hold,
+    Fence, Owner, Deadline, StreamCore, Timeline, start_deadline, call_backend, capture_is_open, held_bytes, hold,
     in_callback, is_plain, open_timeline, postpone_interrupt, release_reference, root_of, to_index,
 )
 
@@ -28,7 +28,7 @@ cdef dict seen_owners = {}  # weak references by id, as arrays do not hash
 
 @cython.final
 @cython.no_gc_clear
-cdef class Foreign(Loan):
+cdef class ForeignMemory(ExternalMemory):
     cdef object owner
     cdef bint plain  # letting go of the owner runs no code that might break a capture
     cdef void* producer  # the stream of an argument's array interface
@@ -46,13 +46,13 @@ cdef class Foreign(Loan):
             if not postpone_interrupt(error):
                 raise
         finally:
-            Loan.retire(self)
+            ExternalMemory.retire(self)
         return 0
 
     cdef int dispose(self) except -1:
-        return self.release() if self.plain else Loan.dispose(self)
+        return self.destroy() if self.plain else ExternalMemory.dispose(self)
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef PyObject* owner = <PyObject*>self.owner
         Py_INCREF(self.owner)
         self.owner = None
@@ -62,19 +62,19 @@ cdef class Foreign(Loan):
 
 cdef int traverse_foreign(PyObject* memory, visitproc visit, void* argument) noexcept:
     """An owner may store its own buffer. The collector sees that cycle only when the memory can go."""
-    if not (<Foreign>memory).is_idle() or capture_is_open() or in_callback():
+    if not (<ForeignMemory>memory).is_idle() or capture_is_open() or in_callback():
         return 0
-    return visit(<PyObject*>(<Foreign>memory).owner, argument)
+    return visit(<PyObject*>(<ForeignMemory>memory).owner, argument)
 
 
-(<PyTypeObject*>Foreign).tp_traverse = <traverseproc>traverse_foreign
+(<PyTypeObject*>ForeignMemory).tp_traverse = <traverseproc>traverse_foreign
 
 
 cdef Buffer borrow(
     Buffer buffer, DeviceCore device, uint64_t pointer, object owner, bint pinned, bint readonly,
 ):
     """Attaches a planned buffer to memory that `owner` keeps alive."""
-    cdef Foreign memory = Foreign.__new__(Foreign)
+    cdef ForeignMemory memory = ForeignMemory.__new__(ForeignMemory)
     device.check_usable()
     if buffer.size and not 0 < pointer <= <uint64_t>-1 - buffer.size:
         raise ValueError(f"{pointer:#x} is not the address of {buffer.size} bytes")
@@ -83,15 +83,15 @@ cdef Buffer borrow(
     memory.device, memory.pointer, memory.owner = device, pointer, owner
     memory.pinned, memory.on_host = pinned, pinned or device.traits & RT_HOST_DEVICE
     memory.nbytes, memory.in_cycles = 0 if owner is None else buffer.size, owner is not None
-    buffer.frozen = readonly
+    buffer.read_only = readonly
     return buffer.attach(memory, 0)
 
 
 def discount_if_seen(Buffer buffer not None, owner) -> None:
     """Weights that are passed to every launch must not count towards a stream's bound each time."""
-    if type(buffer.resource) is not Foreign:
+    if type(buffer.resource) is not ForeignMemory:
         return
-    (<Foreign>buffer.resource).plain = is_plain(owner)
+    (<ForeignMemory>buffer.resource).plain = is_plain(owner)
     root = root_of(owner)
     if is_seen(owner):
         buffer.resource.nbytes = 0
@@ -135,12 +135,12 @@ def locate(DeviceCore device not None, ptr):
 def wrap(DeviceCore device not None, ptr, shape, dtype, owner, bint readonly):
     cdef Buffer whole, buffer = plan_buffer(shape, dtype)
     cdef uint64_t start, pointer = to_address(ptr, "ptr")
-    if isinstance(owner, Buffer) and (<Buffer>owner).home is device:
+    if isinstance(owner, Buffer) and (<Buffer>owner).device is device:
         whole = <Buffer>owner
         start = whole.memory().pointer + whole.offset
         if start <= pointer <= start + whole.size and buffer.size <= start + whole.size - pointer:
             buffer = whole.view(dtype, shape, pointer - start)
-            buffer.frozen = whole.frozen or readonly
+            buffer.read_only = whole.read_only or readonly
             return buffer
     kept = owner
     if isinstance(owner, Owner):
@@ -155,14 +155,14 @@ def wrap(DeviceCore device not None, ptr, shape, dtype, owner, bint readonly):
 
 
 def freeze(Buffer buffer not None) -> None:
-    buffer.frozen = True
+    buffer.read_only = True
 
 
 def fix_address(Buffer buffer not None) -> int:
     """For an export that has no end: the memory never moves again."""
-    buffer.memory().stand_still()
+    buffer.memory().wait_for_move()
     cdef Memory memory = buffer.memory()
-    memory.anchors += memory.movable
+    memory.address_owners += memory.movable
     return memory.pointer + buffer.offset if buffer.size else 0
 
 
@@ -189,25 +189,25 @@ cdef bint is_capturing(DeviceCore device, void* stream) except -1:
 
 cdef bint hand_over(Memory memory, void* consumer) except -1:
     """Makes a native stream wait for the work on some memory. False if there is none."""
-    cdef Patience patience
+    cdef Deadline deadline
     cdef Timeline timeline
     cdef Fence fence
     cdef DeviceCore device = memory.device
     cdef int status
     cdef bint waited = False
     device.check_usable()
-    begin_wait(&patience, None)
+    start_deadline(&deadline, None)
     for timeline, count in memory.uses():
         if timeline.completed >= count:
             continue
         # Handle 1 is another stream on each device, and that of a destroyed stream is given out again.
-        if timeline.native == consumer and timeline.device is device and not timeline.returned:
+        if timeline.native == consumer and timeline.device is device and not timeline.detached:
             continue
         # An event from outside a capture would invalidate it.
         if timeline.device.backend is not device.backend or is_capturing(device, consumer):
-            timeline.wait(count, &patience)
+            timeline.wait(count, &deadline)
             continue
-        fence = timeline.mark(count)
+        fence = timeline.fence_behind(count)
         if fence is not None:
             with nogil:
                 status = device.table.stream_wait(device.native, consumer, fence.event)
@@ -228,7 +228,7 @@ cdef Timeline handover_timeline(DeviceCore device):
         device.handover = []
     cdef list timelines = device.handover
     for timeline in timelines:
-        if not timeline.turn.holder:
+        if not timeline.lock.holder:
             if call_backend(device, device.table.stream_query, timeline.native, 0) == RT_OK:
                 return timeline
     if len(timelines) < MAX_HANDOVER_STREAMS:
@@ -245,11 +245,11 @@ def handover_stream(Buffer buffer not None):
     if buffer.query():
         return None
     cdef Timeline timeline = handover_timeline(buffer.memory().device)
-    timeline.turn.take(NULL)
+    timeline.lock.acquire(NULL)
     try:
         return <uintptr_t>timeline.native if hand_over(buffer.memory(), timeline.native) else None
     finally:
-        timeline.turn.give()
+        timeline.lock.release()
 
 
 def follow_uses(StreamCore stream not None, Buffer buffer not None) -> None:
@@ -273,8 +273,8 @@ def follow_producer(StreamCore stream not None, producer, Buffer argument) -> No
             "The array's own stream is capturing, so its work is recorded and not run, and a stream outside "
             "the capture cannot wait for it. Queue on that stream, through dev.wrap_stream()."
         )
-    if argument is not None and type(argument.resource) is Foreign:
-        (<Foreign>argument.resource).producer = native
+    if argument is not None and type(argument.resource) is ForeignMemory:
+        (<ForeignMemory>argument.resource).producer = native
     if native == timeline.native:
         return
     cdef Fence fence = timeline.new_fence()

@@ -2,12 +2,12 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from rtcore._native._base cimport Anchor, Capture, DeviceCore, Hold, Owner, Resource, Timeline, Turn, classes
+from rtcore._native._base cimport AddressOwner, Capture, DeviceCore, Hold, Owner, Resource, Timeline, FairLock, hooks
 
 
 # allocation.pxi
 
-cdef class Ledger:
+cdef class Accounting:
     cdef void credit(self, uint64_t nbytes) noexcept
 
 
@@ -20,14 +20,14 @@ cdef class Memory(Resource):
     cdef bint in_cycles  # it refers to a user's object, which may refer to one of its buffers
     cdef Py_ssize_t locks
     cdef object semantic
-    cdef Ledger ledger
-    cdef Timeline home   # the stream in whose order it was allocated
+    cdef Accounting accounting
+    cdef Timeline allocated_on # the stream in whose order it was allocated
 
     cdef int recycle(self) except -1
-    cdef int stand_still(self) except -1
+    cdef int wait_for_move(self) except -1
 
 
-cdef class Loan(Memory):
+cdef class ExternalMemory(Memory):
     pass
 
 
@@ -35,7 +35,7 @@ cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bin
 cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignment)
 cdef uint64_t to_alignment(object alignment) except? 0
 cdef tuple memory_info(DeviceCore device)
-cdef int wait_for_parked(DeviceCore device) except -1
+cdef int wait_for_deferred(DeviceCore device) except -1
 cdef str describe_size(uint64_t nbytes)
 
 
@@ -51,17 +51,17 @@ cdef class Tags:
 
 
 cdef class Allocator:
-    cdef DeviceCore home  # None until it is known
+    cdef DeviceCore device  # None until it is known
     cdef bint pinned
-    cdef bint scripted    # a subclass has its own `allocate` or `free`
-    cdef dict lent        # what `allocate` gave out, by address
+    cdef bint user_defined    # a subclass has its own `allocate` or `free`
+    cdef dict raw_allocations        # what `allocate` gave out, by address
     cdef int depth        # how many allocators are under it; -1 while it still needs an upstream
-    cdef Py_ssize_t unreturned  # allocations that are let go of, and that its `free` has yet to get
+    cdef Py_ssize_t pending_frees  # allocations that are let go of, and that its `free` has yet to get
 
     cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
     cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
     cdef int bind(self, DeviceCore device) except -1
-    cdef int stack_on(self, object upstream) except -1
+    cdef int set_upstream(self, object upstream) except -1
 
 
 @cython.final
@@ -91,7 +91,7 @@ cdef extern from "memory/blocks.h" namespace "rtcore" nogil:
     cppclass Block:
         uint64_t start, size, count
         void* chunk
-        void* tenant
+        void* occupant
         Block* before
         Block* after
         Bins* bins
@@ -114,7 +114,7 @@ cdef extern from "memory/blocks.h" namespace "rtcore" nogil:
 
 
 @cython.final
-cdef class Chunk(Anchor):
+cdef class Chunk(AddressOwner):
     cdef Block* first
     cdef uint64_t size
 
@@ -130,7 +130,7 @@ cdef class Arena:
     cdef list detach_free_chunks(self, Bins* bins)
 
 
-cdef class Piece(Memory):
+cdef class Suballocation(Memory):
     cdef Arena arena
     cdef Block* block
 
@@ -146,17 +146,17 @@ cdef inline Memory memory_under(Block* block):
 
 cdef enum:
     # Each small size has a rack of its own. The first is for one piece of any larger size.
-    RACKS = 128
-    RACK_DEPTH = 63
+    SIZE_CLASSES = 128
+    SIZE_CLASS_DEPTH = 63
 
 
-cdef struct Rack:
+cdef struct SizeClass:
     Py_ssize_t count
-    PyObject* pieces[RACK_DEPTH]
+    PyObject* pieces[SIZE_CLASS_DEPTH]
 
 
 @cython.final
-cdef class Lane:
+cdef class StreamFreeList:
     cdef Timeline timeline
     cdef Bins bins
     cdef uint64_t latest  # no block has a higher count
@@ -168,39 +168,39 @@ cdef class Pool(Arena):
     cdef Allocator upstream
     cdef uint64_t limit, block_size, max_idle
     cdef uint64_t used, growing
-    cdef dict lanes
-    cdef Lane recent
-    cdef set leaving   # pieces that are let go of, and parked until their work is done
-    cdef set homeless  # pieces that have only a shelter, as their chunk is being replaced
+    cdef dict free_lists
+    cdef StreamFreeList recent
+    cdef set releasing   # pieces that are let go of, and parked until their work is done
+    cdef set evicted  # pieces that have only a shelter, as their chunk is being replaced
     cdef list growers  # the threads that are asking upstream
-    cdef Turn compacting
-    cdef Rack racks[RACKS]
-    cdef Py_ssize_t racked
+    cdef FairLock compacting
+    cdef SizeClass size_classes[SIZE_CLASSES]
+    cdef Py_ssize_t cached
 
-    cdef int clear_racks(self, int count) except -1
-    cdef Lane lane_of(self, Timeline timeline)
+    cdef int flush_cache(self, int count) except -1
+    cdef StreamFreeList free_list_of(self, Timeline timeline)
     cdef int put_idle(self, Block* block) except -1
     cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1
     cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL
     cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL
-    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL
-    cdef bint wait_for_rivals(self) except -1
+    cdef Block* claim_under_pressure(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL
+    cdef bint wait_for_other_threads(self) except -1
     cdef bint may_grow(self, uint64_t size) noexcept
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL
     cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL
     cdef int sweep(self) except -1
-    cdef int take_over_lanes(self, Timeline timeline) except -1
-    cdef int gather(self) except -1
+    cdef int take_over_free_lists(self, Timeline timeline) except -1
+    cdef int wait_for_freed(self) except -1
     cdef uint64_t trim(self) except? 0
     cdef object exhausted(self, uint64_t size, object cause)
 
 
 @cython.final
-cdef class Pooled(Piece):
+cdef class PoolMemory(Suballocation):
     cdef uint64_t alignment
-    cdef Hold shelter  # host memory that has its contents, if a move failed half-way
-    cdef bint revealed  # its address was given out, so other libraries may have queued work on it
+    cdef Hold host_spill  # host memory that has its contents, if a move failed half-way
+    cdef bint address_shared  # its address was given out, so other libraries may have queued work on it
 
 
 cdef class PoolAllocator(Allocator):
@@ -212,7 +212,7 @@ cdef class PoolAllocator(Allocator):
 # scratch.pxi
 
 @cython.final
-cdef class Stack(Arena):
+cdef class ScratchArena(Arena):
     cdef Memory take(self, Owner stream, uint64_t nbytes, uint64_t alignment)
 
 
@@ -221,7 +221,7 @@ cdef class Stack(Arena):
 @cython.final
 cdef class GraphArena(Arena):
     cdef Capture capture
-    cdef dict shelves      # by stream: freed in this capture, behind all that the stream records next
+    cdef dict free_lists      # by stream: freed in this capture, behind all that the stream records next
     cdef Bins in_branches  # freed in this capture, where another branch may be using them
 
     cdef int serve(self, Capture capture, Timeline origin) except -1
@@ -237,42 +237,43 @@ cdef class Temporaries:
 # buffer.pxi
 
 @cython.final
-cdef class Element:
+cdef class ElementType:
     cdef object dtype
     cdef uint64_t size
     cdef uint64_t alignment
 
-    cdef bint equals(self, Element other) except -1
+    cdef bint equals(self, ElementType other) except -1
 
 
 cdef class Buffer(Owner):
-    cdef object home  # its device, still known after close()
-    cdef Element element
+    cdef readonly DeviceCore device
+    """The device that it belongs to."""
+    cdef ElementType element
     cdef tuple extents  # None: one dimension
     cdef uint64_t offset
     cdef uint64_t size
-    cdef bint frozen
+    cdef bint read_only
 
     cdef Memory memory(self)
     cdef Export export(self)
-    cdef int lay_out(self, object shape, Element element) except -1
+    cdef int lay_out(self, object shape, ElementType element) except -1
     cdef Buffer attach(self, Memory memory, uint64_t offset)
-    cdef Buffer part(self, object shape, Element element, uint64_t offset)
+    cdef Buffer part(self, object shape, ElementType element, uint64_t offset)
 
 
 @cython.final
-cdef class Export(Anchor):
+cdef class Export(AddressOwner):
     cdef uint64_t offset, size
-    cdef bint frozen
+    cdef bint read_only
 
 
-cdef Element BYTE
+cdef ElementType BYTE
 
-cdef Element to_element(object dtype)
+cdef ElementType to_element(object dtype)
 cdef Buffer plan_buffer(object shape, object dtype)
 cdef Memory memory_behind(object array)
 cdef bint is_foreign_array(object value) except -1
 
 
 cdef inline bint is_buffer(object value) noexcept:
-    return type(value) is classes.buffer or isinstance(value, Buffer)
+    return type(value) is hooks.buffer or isinstance(value, Buffer)

@@ -5,7 +5,7 @@ from cpython.object cimport PyObject
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
-    Disposer, Patience, begin_wait, call_backend, capture_is_open, enter, give_turn, in_callback, nap,
+    Disposer, Deadline, start_deadline, call_backend, capture_is_open, enter, release, in_callback, sleep_or_raise,
     process, to_index,
 )
 
@@ -21,7 +21,7 @@ cdef double FOREVER = float("inf")
 
 
 @cython.no_gc
-cdef class Ledger:
+cdef class Accounting:
     """Where an allocation is counted."""
 
     cdef void credit(self, uint64_t nbytes) noexcept:
@@ -33,35 +33,35 @@ cdef class Memory(Resource):
     """A range of addresses that buffers view."""
 
     cdef int retire(self) except -1:
-        if self.ledger is not None:
-            self.ledger.credit(self.nbytes)
-            self.ledger = None
-        if self.home is not None and self.home.exposed:
-            self.note(self.home, self.home.so_far())
+        if self.accounting is not None:
+            self.accounting.credit(self.nbytes)
+            self.accounting = None
+        if self.allocated_on is not None and self.allocated_on.exposed:
+            self.note_use(self.allocated_on, self.allocated_on.count_so_far())
         return self.recycle()
 
     cdef int recycle(self) except -1:
         """Gives it back: at once where a stream's order makes that safe, else when its work is done."""
-        return self.settle()
+        return self.dispose_when_idle()
 
-    cdef int stand_still(self) except -1:
+    cdef int wait_for_move(self) except -1:
         """Waits out a move that another thread has begun."""
-        cdef Patience patience
-        begin_wait(&patience, None)
+        cdef Deadline deadline
+        start_deadline(&deadline, None)
         while self.moving:
             self.device.check_usable()
-            nap(&patience)
+            sleep_or_raise(&deadline)
         return 0
 
 
 @cython.no_gc
-cdef class Loan(Memory):
+cdef class ExternalMemory(Memory):
     """Memory that other code takes back. That code might break a capture, or call CUDA from a callback."""
 
     cdef int dispose(self) except -1:
         if capture_is_open() or in_callback():
             return (<Disposer>self.device.disposer).add(self)
-        return self.release()
+        return self.destroy()
 
 
 @cython.final
@@ -69,7 +69,7 @@ cdef class Loan(Memory):
 cdef class Allocation(Memory):
     cdef uint64_t base
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef int status = RT_OK
         if self.base:
             with nogil:
@@ -87,34 +87,34 @@ cdef class OrderedAllocation(Memory):
 
     cdef int recycle(self) except -1:
         # If only its own stream can still be using it, the free can simply follow that work.
-        cdef Timeline home = self.home
+        cdef Timeline timeline = self.allocated_on
         cdef int status
         if process.foreign_captures:
-            return self.settle()
-        if self.earlier.empty() and self.progress is home and home.try_enter():
+            return self.dispose_when_idle()
+        if self.other_uses.empty() and self.progress is timeline and timeline.try_enter():
             with nogil:
-                status = self.device.table.free_ordered(self.device.native, home.native, self.base)
-            home.last_free = home.current
-            home.current = 0
-            give_turn(home.turn)
+                status = self.device.table.free_ordered(self.device.native, timeline.native, self.base)
+            timeline.last_free = timeline.current
+            timeline.current = 0
+            release(timeline.lock)
             if status == RT_OK:
-                self.progress = self.home = self.semantic = None
-                self.retired, self.locks, self.anchors = False, 0, 0
-                home.spare_allocation = self
+                self.progress = self.allocated_on = self.semantic = None
+                self.retired, self.locks, self.address_owners = False, 0, 0
+                timeline.spare_allocation = self
                 return 0
-        return self.settle()
+        return self.dispose_when_idle()
 
-    cdef int release(self) except -1:
-        cdef Timeline service = self.device.service
+    cdef int destroy(self) except -1:
+        cdef Timeline internal = self.device.internal
         cdef int status
-        service.turn.take(NULL)
+        internal.lock.acquire(NULL)
         try:
             with nogil:
-                status = self.device.table.free_ordered(self.device.native, service.native, self.base)
-            service.submitted += 1
-            service.last_free = service.submitted
+                status = self.device.table.free_ordered(self.device.native, internal.native, self.base)
+            internal.submitted += 1
+            internal.last_free = internal.submitted
         finally:
-            service.turn.give()
+            internal.lock.release()
         return status
 
 
@@ -140,20 +140,20 @@ cdef tuple memory_info(DeviceCore device):
     return free_bytes, total_bytes
 
 
-cdef int wait_for_parked(DeviceCore device) except -1:
+cdef int wait_for_deferred(DeviceCore device) except -1:
     """Waits for the work that keeps memory which users have let go of."""
-    cdef Patience patience
+    cdef Deadline deadline
     cdef Timeline timeline
     cdef bint waited = True
-    begin_wait(&patience, None)
+    start_deadline(&deadline, None)
     # Later work is left out, or other threads could keep this going for ever.
     horizons = {each: (<Timeline>each).submitted for each in tuple(device.timelines)}
     while waited:  # what one stream lets go of may be parked on another
         waited = False
         for timeline, horizon in horizons.items():
             try:
-                while timeline.parked_bytes and ~timeline.parked.top().first <= horizon:
-                    timeline.wait(~timeline.parked.top().first, &patience)
+                while timeline.deferred_bytes and ~timeline.deferred.top().first <= horizon:
+                    timeline.wait(~timeline.deferred.top().first, &deadline)
                     waited = True
             except CaptureError:
                 pass  # another library is capturing it
@@ -162,14 +162,14 @@ cdef int wait_for_parked(DeviceCore device) except -1:
 
 cdef int reclaim(DeviceCore device) except -1:
     """Waits until all that users have let go of is really free."""
-    cdef Patience patience
+    cdef Deadline deadline
     cdef Timeline timeline
-    wait_for_parked(device)
-    begin_wait(&patience, None)
-    (<Disposer>device.disposer).flush(&patience, FOREVER)
+    wait_for_deferred(device)
+    start_deadline(&deadline, None)
+    (<Disposer>device.disposer).flush(&deadline, FOREVER)
     for timeline in tuple(device.timelines):
-        timeline.confirm_frees(&patience)
-    (<Disposer>device.disposer).flush(&patience, FOREVER)  # a closed stream's count once it is destroyed
+        timeline.confirm_frees(&deadline)
+    (<Disposer>device.disposer).flush(&deadline, FOREVER)  # a closed stream's count once it is destroyed
     if device.info.has_ordered_allocation and not process.foreign_captures:
         with nogil:
             device.table.trim_ordered(device.native)
@@ -205,14 +205,14 @@ cdef tuple host_memory_info():
 
 cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bint pinned):
     """Memory that is ready for any stream."""
-    cdef Patience patience
+    cdef Deadline deadline
     cdef int status = RT_OK
     cdef uint64_t base = 0, padded = nbytes + padding(device, alignment)
     cdef Allocation memory = Allocation.__new__(Allocation)
     device.check_usable()
     if (<Disposer>device.disposer).backlog_bytes > MAX_BACKLOG_BYTES:
-        begin_wait(&patience, None)
-        (<Disposer>device.disposer).flush(&patience, FOREVER)
+        start_deadline(&deadline, None)
+        (<Disposer>device.disposer).flush(&deadline, FOREVER)
     for retry in range(2 if nbytes else 0):
         if retry:
             reclaim(device)
@@ -261,7 +261,7 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
                     status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
         finally:
             timeline.current = 0
-            give_turn(timeline.turn)
+            release(timeline.lock)
         if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:
             break
     if status == RT_NOT_SUPPORTED:  # the backend could not make its pool
@@ -269,7 +269,7 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
         return allocate_for(timeline, nbytes, alignment)
     if status != RT_OK:
         raise allocation_error(device, status, nbytes, False)
-    memory.device, memory.nbytes, memory.home = device, nbytes, timeline
+    memory.device, memory.nbytes, memory.allocated_on = device, nbytes, timeline
     memory.base, memory.pointer = base, align_up(base, alignment)
     return memory
 
@@ -279,5 +279,5 @@ cdef Memory allocate_for(Timeline timeline, uint64_t nbytes, uint64_t alignment)
     timeline.enter()  # holds back a producer that is far ahead
     timeline.finish(RT_OK, "")
     cdef Memory memory = allocate(timeline.device, nbytes, alignment, False)
-    memory.home = timeline
+    memory.allocated_on = timeline
     return memory

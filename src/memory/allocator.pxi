@@ -6,7 +6,7 @@ from cpython.object cimport PyObject
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._base cimport (
-    Disposer, Hold, Patience, Timeline, begin_wait, classes, hold, hold_interrupts, postpone_interrupt,
+    Disposer, Hold, Deadline, Timeline, start_deadline, hooks, hold, hold_interrupts, postpone_interrupt,
     resume_interrupts, to_index,
 )
 
@@ -16,10 +16,10 @@ from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
 
 cdef extern from *:
     """
-    // The ScriptedMemory that a user's allocator is being asked for.
-    static thread_local PyObject* being_asked = nullptr;
+    // The UserMemory that a user's allocator is being asked for.
+    static thread_local PyObject* pending_request = nullptr;
     """
-    PyObject* being_asked
+    PyObject* pending_request
 
 cdef enum:
     MAX_DEPTH = 32
@@ -58,7 +58,7 @@ cdef uint64_t to_size(object nbytes, str what) except? 0:
 cdef Timeline optional_timeline_of(object stream):
     if stream is None:
         return None
-    if not isinstance(stream, classes.stream):
+    if not isinstance(stream, hooks.stream):
         raise TypeError(f"stream must be a stream or None, not {type(stream).__name__}")
     if (<Owner>stream).resource is None:
         raise ClosedError("The stream is closed.")
@@ -67,16 +67,16 @@ cdef Timeline optional_timeline_of(object stream):
 
 @cython.final
 @cython.no_gc
-cdef class ScriptedMemory(Loan):
+cdef class UserMemory(ExternalMemory):
     cdef Allocator allocator
     cdef Owner stream
     cdef Memory source  # while it is asked for: the last thing that one of rtcore's allocators gave out
 
     cdef int recycle(self) except -1:
-        self.allocator.unreturned += 1
-        return self.settle()
+        self.allocator.pending_frees += 1
+        return self.dispose_when_idle()
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef Allocator allocator = self.allocator
         self.allocator = None
         stream = None if self.stream is None or self.stream.resource is None else self.stream
@@ -91,16 +91,16 @@ cdef class ScriptedMemory(Loan):
                     "which may be leaked.", RuntimeWarning, stacklevel=1)
         finally:
             resume_interrupts()
-            allocator.unreturned -= self.retired
+            allocator.pending_frees -= self.retired
         return RT_OK
 
 
-cdef object ask_script(Allocator allocator, ScriptedMemory memory, uint64_t alignment, Tags tags):
+cdef object call_user_allocate(Allocator allocator, UserMemory memory, uint64_t alignment, Tags tags):
     """Calls a user's `allocate`, and checks that the answer is an address."""
-    global being_asked
-    cdef PyObject* outer = being_asked
+    global pending_request
+    cdef PyObject* outer = pending_request
     asked, nbytes = f"{type(allocator).__name__}.allocate", memory.nbytes
-    being_asked = <PyObject*>memory
+    pending_request = <PyObject*>memory
     try:
         pointer = allocator.allocate(
             nbytes, alignment, memory.stream, semantic=tags.semantic, key=tags.key, subkey=tags.subkey)
@@ -112,7 +112,7 @@ cdef object ask_script(Allocator allocator, ScriptedMemory memory, uint64_t alig
             error.add_note(note)
         raise
     finally:
-        being_asked = outer
+        pending_request = outer
     if isinstance(pointer, bool) or not PyIndex_Check(pointer):
         raise TypeError(f"{asked} must return an address as an int, not {type(pointer).__name__}")
     pointer = PyNumber_Index(pointer)
@@ -125,7 +125,7 @@ cdef object ask_script(Allocator allocator, ScriptedMemory memory, uint64_t alig
     return pointer
 
 
-cdef str flaw_of(ScriptedMemory memory, Memory source, uint64_t alignment):
+cdef str problem_with(UserMemory memory, Memory source, uint64_t alignment):
     if memory.pointer % alignment:
         return f"is not aligned to the {alignment} bytes asked for"
     if source is None or source.pointer != memory.pointer:
@@ -137,11 +137,11 @@ cdef str flaw_of(ScriptedMemory memory, Memory source, uint64_t alignment):
     return None
 
 
-cdef Memory take_scripted(
+cdef Memory obtain_from_user(
     Allocator allocator, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags,
 ):
-    cdef Patience patience
-    cdef ScriptedMemory memory = ScriptedMemory.__new__(ScriptedMemory)
+    cdef Deadline deadline
+    cdef UserMemory memory = UserMemory.__new__(UserMemory)
     cdef Timeline timeline = optional_timeline_of(stream)
     device.check_usable()
     if not allocator.depth and type(allocator).free is Allocator.free:
@@ -151,26 +151,26 @@ cdef Memory take_scripted(
         timeline.finish(RT_OK, "")
     alignment, tags = max(alignment, <uint64_t>device.info.alignment), tags or Tags.__new__(Tags)
     memory.device, memory.nbytes, memory.stream = device, nbytes, stream
-    cdef bint expects_more = allocator.unreturned > 0
+    cdef bint expects_more = allocator.pending_frees > 0
     try:
-        memory.pointer = ask_script(allocator, memory, alignment, tags)
+        memory.pointer = call_user_allocate(allocator, memory, alignment, tags)
     except MemoryError:
         if not expects_more:
             raise
     if not memory.pointer:
-        wait_for_parked(device)
-        begin_wait(&patience, None)
-        (<Disposer>device.disposer).flush(&patience, FLUSH_SECONDS)
-        memory.pointer = ask_script(allocator, memory, alignment, tags)
-    flaw = flaw_of(memory, memory.source, alignment)
+        wait_for_deferred(device)
+        start_deadline(&deadline, None)
+        (<Disposer>device.disposer).flush(&deadline, FLUSH_SECONDS)
+        memory.pointer = call_user_allocate(allocator, memory, alignment, tags)
+    problem = problem_with(memory, memory.source, alignment)
     memory.allocator, memory.source = allocator, None
-    if flaw is not None:
-        memory.release()
-        raise Error(f"{type(allocator).__name__}.allocate returned {memory.pointer:#x}, which {flaw}.")
+    if problem is not None:
+        memory.destroy()
+        raise Error(f"{type(allocator).__name__}.allocate returned {memory.pointer:#x}, which {problem}.")
     memory.pinned, memory.on_host = allocator.pinned, allocator.pinned or device.traits & RT_HOST_DEVICE
     if timeline is not None:
-        memory.home = timeline
-        memory.note(timeline, timeline.so_far())
+        memory.allocated_on = timeline
+        memory.note_use(timeline, timeline.count_so_far())
     return memory
 
 
@@ -178,25 +178,25 @@ cdef class Allocator:
     """The base of allocators. A subclass gives `allocate` and `free`."""
 
     def __cinit__(self):
-        self.lent = {}
-        self.scripted = type(self).allocate is not Allocator.allocate or type(self).free is not Allocator.free
+        self.raw_allocations = {}
+        self.user_defined = type(self).allocate is not Allocator.allocate or type(self).free is not Allocator.free
 
     cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
         """Memory for the caller to own at once, in the order of `stream` if any. Never zero bytes."""
-        if self.scripted:
-            return take_scripted(self, device, nbytes, alignment, stream, tags)
+        if self.user_defined:
+            return obtain_from_user(self, device, nbytes, alignment, stream, tags)
         return self.take(device, nbytes, alignment, stream, tags)
 
     cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
         raise NotImplementedError(f"{type(self).__name__} must define allocate() and free().")
 
     cdef int bind(self, DeviceCore device) except -1:
-        if self.home is not None and self.home is not device:
-            raise ValueError(f"an allocator of {self.home.label} cannot serve {device.label}")
-        self.home = device
+        if self.device is not None and self.device is not device:
+            raise ValueError(f"an allocator of {self.device.label} cannot serve {device.label}")
+        self.device = device
         return 0
 
-    cdef int stack_on(self, object upstream) except -1:
+    cdef int set_upstream(self, object upstream) except -1:
         if not isinstance(upstream, Allocator):
             raise TypeError(
                 f"upstream must be an allocator, such as dev.allocator, not {type(upstream).__name__}")
@@ -205,7 +205,7 @@ cdef class Allocator:
         if (<Allocator>upstream).depth >= MAX_DEPTH:
             raise ValueError(f"an allocator can have at most {<int>MAX_DEPTH} others under it")
         self.depth = (<Allocator>upstream).depth + 1
-        self.home, self.pinned = (<Allocator>upstream).home, (<Allocator>upstream).pinned
+        self.device, self.pinned = (<Allocator>upstream).device, (<Allocator>upstream).pinned
         return 0
 
     def allocate(self, nbytes, alignment=None, stream=None, **tags) -> int:
@@ -213,18 +213,18 @@ cdef class Allocator:
         cdef Timeline timeline = optional_timeline_of(stream)
         cdef uint64_t size = to_size(nbytes, "nbytes"), aligned = to_alignment(alignment)
         cdef Tags labels = to_tags(tags.get("semantic"), tags.get("key"), tags.get("subkey"))
-        cdef DeviceCore device = self.home if timeline is None else timeline.device
+        cdef DeviceCore device = self.device if timeline is None else timeline.device
         if device is None:
-            device = classes.current_device() if being_asked == NULL else (<ScriptedMemory>being_asked).device
+            device = hooks.current_device() if pending_request == NULL else (<UserMemory>pending_request).device
         device.check_usable()
         if timeline is not None and timeline.capturing():
             raise CaptureError("A graph cannot own a raw allocation. Use the stream's empty() in a capture.")
         if not size:
             return 0
         cdef Memory memory = self.take(device, size, aligned, stream, labels)
-        self.lent[memory.pointer] = hold(memory, None)
-        if being_asked != NULL:
-            (<ScriptedMemory>being_asked).source = memory
+        self.raw_allocations[memory.pointer] = hold(memory, None)
+        if pending_request != NULL:
+            (<UserMemory>pending_request).source = memory
         return memory.pointer
 
     def free(self, ptr, nbytes, stream=None) -> None:
@@ -233,14 +233,14 @@ cdef class Allocator:
         pointer, size = to_index(ptr, "ptr"), to_size(nbytes, "nbytes")
         if pointer == 0 and size == 0:
             return
-        cdef Hold claim = self.lent.get(pointer)
-        if claim is None:
+        cdef Hold held = self.raw_allocations.get(pointer)
+        if held is None:
             raise ValueError(f"{pointer:#x} did not come from this allocate(), or is free already")
-        if claim.resource.nbytes != size:
-            raise ValueError(f"{pointer:#x} has {claim.resource.nbytes} bytes, not {size}")
+        if held.resource.nbytes != size:
+            raise ValueError(f"{pointer:#x} has {held.resource.nbytes} bytes, not {size}")
         if timeline is not None:
-            claim.resource.note(timeline, timeline.so_far())
-        self.lent.pop(pointer, None)
+            held.resource.note_use(timeline, timeline.count_so_far())
+        self.raw_allocations.pop(pointer, None)
 
     def __repr__(self) -> str:
         return f"<rtcore.Allocator {type(self).__qualname__}>"
@@ -254,7 +254,7 @@ cdef class DeviceAllocator(Allocator):
         raise TypeError("a device's own allocator comes from dev.allocator")
 
     cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
-        if device is not self.home:
+        if device is not self.device:
             self.bind(device)
         if stream is None or self.pinned:
             return allocate(device, nbytes, alignment, self.pinned)
@@ -263,10 +263,10 @@ cdef class DeviceAllocator(Allocator):
         return allocate_ordered(<Timeline>stream.resource, nbytes, alignment)
 
     def __repr__(self) -> str:
-        return f"<rtcore {'pinned ' if self.pinned else ''}allocator of {self.home}>"
+        return f"<rtcore {'pinned ' if self.pinned else ''}allocator of {self.device}>"
 
 
 cdef DeviceAllocator backend_allocator(DeviceCore device, bint pinned):
     cdef DeviceAllocator allocator = DeviceAllocator.__new__(DeviceAllocator)
-    allocator.home, allocator.pinned = device, pinned
+    allocator.device, allocator.pinned = device, pinned
     return allocator

@@ -8,7 +8,7 @@ cimport cython
 
 @cython.final
 @cython.no_gc
-cdef class Chunk(Anchor):
+cdef class Chunk(AddressOwner):
     """One upstream allocation. It goes back when this object dies and its work is done."""
 
     def __dealloc__(self):
@@ -29,7 +29,7 @@ cdef class Arena:
     cdef Block* add_chunk(self, Memory memory) except NULL:
         """Returns its one block, for the caller to put in some bins."""
         cdef Chunk chunk = Chunk.__new__(Chunk)
-        chunk.anchor(memory)
+        chunk.own_address(memory)
         chunk.first, chunk.size = new_chunk_block(memory.pointer, memory.nbytes, <void*>chunk), memory.nbytes
         self.chunks[chunk] = None
         self.reserved += chunk.size
@@ -53,19 +53,19 @@ cdef class Arena:
 
 
 @cython.no_gc
-cdef class Piece(Memory):
+cdef class Suballocation(Memory):
     """A block in use. It keeps its arena, and so its chunk."""
 
     def __dealloc__(self):
         if self.block != NULL:  # it never got an owner
-            self.block.tenant = NULL
+            self.block.occupant = NULL
 
     cdef void occupy(self, Arena arena, Block* block, uint64_t nbytes) noexcept:
         self.arena, self.block, self.device = arena, block, arena.device
         self.pointer, self.nbytes = block.start, nbytes
         self.on_host = (<Memory>(<Chunk>block.chunk).resource).on_host
         self.pinned = (<Memory>(<Chunk>block.chunk).resource).pinned
-        block.tenant = <void*>self
+        block.occupant = <void*>self
 
     cdef Block* vacate(self) noexcept:
         """The caller frees the block, and then lets go of `arena`."""

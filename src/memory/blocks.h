@@ -15,7 +15,7 @@ struct Block {
     Bins* bins = nullptr;                        // null while in use
     Block *previous = nullptr, *next = nullptr;  // in its bin
     uint64_t count = 0;                          // how far a stream must get before it is idle
-    void* tenant = nullptr;
+    void* occupant = nullptr;
 
     uint64_t padding(uint64_t alignment) const { return -start & (alignment - 1); }
     bool fits(uint64_t wanted, uint64_t alignment) const { return padding(alignment) + wanted <= size; }
@@ -31,12 +31,12 @@ struct Block {
         return rest;
     }
 
-    void absorb_next() {
-        Block* gone = after;
-        size += gone->size;
-        count = std::max(count, gone->count);
-        if ((after = gone->after)) after->before = this;
-        delete gone;
+    void merge_next() {
+        Block* merged = after;
+        size += merged->size;
+        count = std::max(count, merged->count);
+        if ((after = merged->after)) after->before = this;
+        delete merged;
     }
 };
 
@@ -50,15 +50,15 @@ public:
     // Frees a block, and returns it merged with its neighbours in these bins.
     Block* put(Block* block, uint64_t count) {
         block->count = count;
-        block->tenant = nullptr;
+        block->occupant = nullptr;
         if (block->after && block->after->bins == this) {
             remove(block->after);
-            block->absorb_next();
+            block->merge_next();
         }
         if (block->before && block->before->bins == this) {
             block = block->before;
             remove(block);
-            block->absorb_next();
+            block->merge_next();
         }
         add(block);
         return block;
@@ -138,7 +138,7 @@ public:
                 Block* part = low->after;
                 if (part->bins == &idle && low->size + part->size > needed) idle.carve(part, needed - low->size, 1);
                 else part->bins->remove(part);
-                low->absorb_next();
+                low->merge_next();
             }
             return put(low, low->count);
         }

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
 from cpython.object cimport PyObject, PyTypeObject, traverseproc, visitproc
 
 from rtcore._native._base cimport (
-    Patience, begin_wait, classes, in_callback, intercept, intercepting, new, process, read_small_int,
+    Deadline, start_deadline, hooks, in_callback, intercept, intercepting, new, process, read_small_int,
     to_index, uses_done, wait_for_uses,
 )
 
@@ -31,10 +31,10 @@ cdef object latest_export = threading.local()
 
 @cython.final
 @cython.no_gc
-cdef class Element:
+cdef class ElementType:
     """A dtype that a buffer can have. Equal ones are nearly always one object."""
 
-    cdef bint equals(self, Element other) except -1:
+    cdef bint equals(self, ElementType other) except -1:
         return self is other or self.dtype == other.dtype
 
 
@@ -62,19 +62,19 @@ cdef object to_dtype(object spec):
     return dtype
 
 
-cdef Element to_element(object spec):
-    cdef Element element
+cdef ElementType to_element(object spec):
+    cdef ElementType element
     cdef bint hashable = True
     try:
         found = elements.get(spec)
         if found is not None:
-            return <Element>found
+            return <ElementType>found
     except TypeError:
         hashable = False
     dtype = to_dtype(spec)
     element = elements.get(dtype)
     if element is None:
-        element = Element.__new__(Element)
+        element = ElementType.__new__(ElementType)
         element.dtype, element.size, element.alignment = dtype, dtype.itemsize, dtype.alignment
     if len(elements) < MAX_CACHED_ELEMENTS:
         elements[dtype] = element
@@ -84,7 +84,7 @@ cdef Element to_element(object spec):
 
 
 cdef object DEFAULT_DTYPE = "uint8"
-cdef Element BYTE = to_element(DEFAULT_DTYPE)
+cdef ElementType BYTE = to_element(DEFAULT_DTYPE)
 
 
 cdef tuple to_extents(object shape):
@@ -113,14 +113,14 @@ cdef tuple infer_extent(tuple extents, uint64_t count):
 
 @cython.final
 @cython.no_gc
-cdef class Export(Anchor):
+cdef class Export(AddressOwner):
     """Owns memory for another library, apart from the buffer, which may be closed first."""
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         if self.resource is None or not (<Memory>self.resource).on_host:
             raise BufferError("this object exports nothing")
         PyBuffer_FillInfo(
-            view, self, <void*>((<Memory>self.resource).pointer + self.offset), self.size, self.frozen, flags)
+            view, self, <void*>((<Memory>self.resource).pointer + self.offset), self.size, self.read_only, flags)
 
 
 cdef Memory memory_behind(object array):
@@ -151,12 +151,12 @@ cdef class Buffer(Owner):
 
     cdef Export export(self):
         cdef Export export = Export.__new__(Export)
-        self.memory().stand_still()
-        export.anchor(self.memory())
-        export.offset, export.size, export.frozen = self.offset, self.size, self.frozen
+        self.memory().wait_for_move()
+        export.own_address(self.memory())
+        export.offset, export.size, export.read_only = self.offset, self.size, self.read_only
         return export
 
-    cdef int lay_out(self, object shape, Element element) except -1:
+    cdef int lay_out(self, object shape, ElementType element) except -1:
         cdef long long count = 0
         self.element = element
         if read_small_int(shape, &count) and count >= 0:
@@ -175,12 +175,12 @@ cdef class Buffer(Owner):
 
     cdef Buffer attach(self, Memory memory, uint64_t offset):
         self.own(memory)
-        self.home, self.offset = memory.device, offset
+        self.device, self.offset = memory.device, offset
         if memory.in_cycles:
             PyObject_GC_Track(<void*>self)
         return self
 
-    cdef Buffer part(self, object shape, Element element, uint64_t offset):
+    cdef Buffer part(self, object shape, ElementType element, uint64_t offset):
         cdef Buffer view = new_buffer()
         view.lay_out(shape, element)
         if view.size > self.size - offset:
@@ -188,7 +188,7 @@ cdef class Buffer(Owner):
                 f"a view of {view.size} bytes at offset {offset} does not fit in a buffer of "
                 f"{self.size} bytes"
             )
-        view.frozen = self.frozen
+        view.read_only = self.read_only
         return view.attach(self.memory(), self.offset + offset)
 
     @property
@@ -207,11 +207,11 @@ cdef class Buffer(Owner):
     @property
     def readonly(self) -> bool:
         """Whether work may only read it."""
-        return self.frozen
+        return self.read_only
 
     def lock(self) -> None:
         """Keeps the memory where it is until `unlock`. Calls nest, and views share the lock."""
-        self.memory().stand_still()
+        self.memory().wait_for_move()
         cdef Memory memory = self.memory()
         memory.locks += 1
 
@@ -238,11 +238,6 @@ cdef class Buffer(Owner):
     def dtype(self):
         """The NumPy dtype of its elements."""
         return None if self.element is None else self.element.dtype
-
-    @property
-    def device(self):
-        """The device that it belongs to."""
-        return self.home
 
     @property
     def semantic(self):
@@ -329,7 +324,7 @@ cdef class Buffer(Owner):
     def view(self, dtype=None, shape=None, offset=0):
         """The same memory from `offset` bytes on. With no shape, or a -1 in it, the view runs to the end."""
         start = self.memory().pointer + self.offset
-        cdef Element element = self.element if dtype is None else to_element(dtype)
+        cdef ElementType element = self.element if dtype is None else to_element(dtype)
         offset = to_index(offset, "offset")
         if not 0 <= offset <= self.size:
             raise ValueError(f"offset {offset} is outside a buffer of {self.size} bytes")
@@ -356,9 +351,9 @@ cdef class Buffer(Owner):
         """Waits for the work queued on this buffer's memory, on every stream."""
         if process.observed and intercepting(self):
             return intercept("Buffer.synchronize", self, (timeout,), None)
-        cdef Patience patience
-        begin_wait(&patience, timeout)
-        wait_for_uses(self.memory(), &patience)
+        cdef Deadline deadline
+        start_deadline(&deadline, timeout)
+        wait_for_uses(self.memory(), &deadline)
 
     def close(self) -> None:
         """Lets go of the memory, which is freed once no view, graph or queued work uses it."""
@@ -374,7 +369,7 @@ cdef int traverse_buffer(PyObject* buffer, visitproc visit, void* argument) noex
 
 cdef inline Buffer new_buffer():
     """It is kept out of the cycle collector's passes, unless it gets memory that can be in a cycle."""
-    buffer = new(classes.buffer)
+    buffer = new(hooks.buffer)
     PyObject_GC_UnTrack(<void*>buffer)
     return <Buffer>buffer
 

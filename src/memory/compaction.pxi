@@ -9,7 +9,7 @@ from libc.stdint cimport UINT64_MAX, uint64_t
 
 from rtcore._native._backend cimport RT_OK
 from rtcore._native._base cimport (
-    DeviceCore, Hold, Patience, Progress, Timeline, begin_wait, capture_is_open, hold, keep_waiting, nap,
+    DeviceCore, Hold, Deadline, Progress, Timeline, start_deadline, capture_is_open, hold, check_deadline, sleep_or_raise,
     pthread_self,
 )
 
@@ -24,16 +24,16 @@ cdef enum:
     SPARE_SHARE = 16
 
 
-cdef bint can_move(Pooled piece) noexcept:
-    return piece.movable and piece.owners and not (piece.retired or piece.locks or piece.anchors)
+cdef bint can_move(PoolMemory piece) noexcept:
+    return piece.movable and piece.owners and not (piece.retired or piece.locks or piece.address_owners)
 
 
-cdef list tenants(Chunk chunk):
+cdef list occupants(Chunk chunk):
     cdef list found = []
     cdef Block* block = chunk.first
     while block != NULL:
-        if block.tenant != NULL:
-            found.append(<Pooled>block.tenant)
+        if block.occupant != NULL:
+            found.append(<PoolMemory>block.occupant)
         block = block.after
     return found
 
@@ -41,141 +41,141 @@ cdef list tenants(Chunk chunk):
 cdef uint64_t bytes_of(list pieces) noexcept:
     cdef uint64_t total = 0
     for piece in pieces:
-        if (<Pooled>piece).block != NULL:
-            total += (<Pooled>piece).block.size
+        if (<PoolMemory>piece).block != NULL:
+            total += (<PoolMemory>piece).block.size
     return total
 
 
 cdef bint all_can_move(list pieces) noexcept:
     for piece in pieces:
-        if not can_move(<Pooled>piece):
+        if not can_move(<PoolMemory>piece):
             return False
     return True
 
 
 @cython.final
 @cython.no_gc
-cdef class Mover:
+cdef class Compactor:
     """Carries out single moves."""
 
     cdef Pool pool
     cdef DeviceCore device
-    cdef Timeline service
+    cdef Timeline internal
     cdef Hold staging
 
-    cdef bint wait_until_idle(self, Pooled piece) except -1:
-        cdef Patience patience
+    cdef bint wait_until_idle(self, PoolMemory piece) except -1:
+        cdef Deadline deadline
         cdef Timeline timeline
-        begin_wait(&patience, None)
+        start_deadline(&deadline, None)
         for _ in range(ATTEMPTS):
             if not can_move(piece):
                 return False
-            revealed, piece.revealed = piece.revealed, False
+            address_shared, piece.address_shared = piece.address_shared, False
             try:
                 uses = piece.uses()
-                for timeline in tuple(self.device.timelines) if revealed else ():
+                for timeline in tuple(self.device.timelines) if address_shared else ():
                     if timeline.exposed:
-                        uses.append((timeline, timeline.so_far()))
+                        uses.append((timeline, timeline.count_so_far()))
                 for timeline, count in uses:
-                    timeline.wait(count, &patience)
-                revealed = False
+                    timeline.wait(count, &deadline)
+                address_shared = False
             except CaptureError:
                 return False
             finally:
-                piece.revealed |= revealed
+                piece.address_shared |= address_shared
             while self.device.paused_by:  # by another pool's move
                 self.device.check_usable()
-                nap(&patience)
-            if piece.is_idle() and not piece.revealed:
+                sleep_or_raise(&deadline)
+            if piece.is_idle() and not piece.address_shared:
                 return can_move(piece)
         return False
 
-    cdef bint begin(self, Pooled piece) except -1:
+    cdef bint begin(self, PoolMemory piece) except -1:
         """Waits for a buffer's work. Until `end`, locks and exports wait, and new work calls a move off."""
-        cdef Patience patience
-        if piece.shelter is None:
-            begin_wait(&patience, None)
-            keep_waiting(&patience)
+        cdef Deadline deadline
+        if piece.host_spill is None:
+            start_deadline(&deadline, None)
+            check_deadline(&deadline)
         if not self.wait_until_idle(piece):
             return False
         piece.owners += 1
         piece.moving = True
         return True
 
-    cdef void end(self, Pooled piece) noexcept:
+    cdef void end(self, PoolMemory piece) noexcept:
         piece.moving = False
         piece.drop()
 
-    cdef bint copy(self, Pooled piece, uint64_t target, Memory also_used) except -1:
+    cdef bint copy(self, PoolMemory piece, uint64_t target, Memory also_used) except -1:
         """Copies a buffer's bytes to `target`. True if nobody used it meanwhile, so that it may follow."""
-        cdef Patience patience
+        cdef Deadline deadline
         cdef int status = RT_OK
         cdef uint64_t source = piece.pointer, size = piece.nbytes, last_count = piece.count, count
         cdef Progress last_user = piece.progress
         if not piece.is_idle():
             return False
-        self.service.enter()
-        count = self.service.current
+        self.internal.enter()
+        count = self.internal.current
         try:
             if also_used is not None:
-                self.service.use(also_used)
+                self.internal.use(also_used)
             with nogil:
-                status = self.device.table.copy(self.device.native, self.service.native, target, source, size)
+                status = self.device.table.copy(self.device.native, self.internal.native, target, source, size)
         except BaseException:
-            self.service.leave()
+            self.internal.leave()
             raise
         try:
-            self.service.finish(status, "move a buffer")
-            begin_wait(&patience, None)
-            self.service.wait(count, &patience)
-            if self.service.fault is not None:
-                self.service.raise_fault()
+            self.internal.finish(status, "move a buffer")
+            start_deadline(&deadline, None)
+            self.internal.wait(count, &deadline)
+            if self.internal.fault is not None:
+                self.internal.raise_fault()
         except BaseException:
-            piece.note(self.service, count)
+            piece.note_use(self.internal, count)
             raise
-        if piece.anchors or not piece.moving:
+        if piece.address_owners or not piece.moving:
             return False
         return piece.progress is last_user and piece.count == last_count
 
-    cdef bint move_into(self, Pooled piece, Bins* bins, Block* hole) except -1:
+    cdef bint move_into(self, PoolMemory piece, Bins* bins, Block* hole) except -1:
         """Between `begin` and `end`: moves a buffer to the start of a free block that it fits."""
         cdef Block* target = bins.carve(hole, piece.block.size, piece.alignment)
         cdef Block* old = piece.block
         try:
             moved = self.copy(piece, target.start, None)
         except BaseException:
-            self.pool.put_busy(target, self.service, self.service.submitted)
+            self.pool.put_busy(target, self.internal, self.internal.submitted)
             raise
         if not moved:
             self.pool.idle.put(target, 0)
             return False
         piece.occupy(self.pool, target, piece.nbytes)
         self.pool.idle.put(old, 0)
-        piece.shelter = None
+        piece.host_spill = None
         return True
 
-    cdef int slide(self, Pooled piece) except -1:
+    cdef int slide(self, PoolMemory piece) except -1:
         """Moves a buffer down into the free block below it, by way of the host if its places overlap."""
         if can_move(piece) and has_room_below(self.pool, piece):
-            if piece.shelter is not None or fits_below(piece) or self.stage(piece.nbytes, piece.alignment):
+            if piece.host_spill is not None or fits_below(piece) or self.stage(piece.nbytes, piece.alignment):
                 if self.begin(piece):
                     try:
                         self.move_down(piece)
                     finally:
                         self.end(piece)
-        return self.bring_home(piece)
+        return self.restore_from_host(piece)
 
-    cdef int move_down(self, Pooled piece) except -1:
+    cdef int move_down(self, PoolMemory piece) except -1:
         cdef uint64_t size = piece.block.size
         if not has_room_below(self.pool, piece):
             return 0
         if fits_below(piece):
             self.move_into(piece, &self.pool.idle, piece.block.before)
-        elif piece.shelter is not None or (
-            self.can_stage(piece.nbytes, piece.alignment) and self.shelter(piece, 0)
+        elif piece.host_spill is not None or (
+            self.can_stage(piece.nbytes, piece.alignment) and self.spill(piece, 0)
         ):
             piece.block = self.pool.idle.carve(self.pool.idle.put(piece.block, 0), size, piece.alignment)
-            piece.block.tenant = <void*>piece
+            piece.block.occupant = <void*>piece
         return 0
 
     cdef bint can_stage(self, uint64_t size, uint64_t alignment) noexcept:
@@ -193,18 +193,18 @@ cdef class Mover:
                 return False
         return True
 
-    cdef bint shelter(self, Pooled piece, uint64_t offset) except -1:
+    cdef bint spill(self, PoolMemory piece, uint64_t offset) except -1:
         """Moves a buffer to pinned host memory, where it stays usable."""
         cdef Memory staging = <Memory>self.staging.resource
         if not self.copy(piece, staging.pointer + offset, staging):
             return False
-        piece.pointer, piece.shelter = staging.pointer + offset, hold(staging, None)
+        piece.pointer, piece.host_spill = staging.pointer + offset, hold(staging, None)
         return True
 
-    cdef int bring_home(self, Pooled piece) except -1:
+    cdef int restore_from_host(self, PoolMemory piece) except -1:
         """Holds back other threads' work meanwhile, as it would leave the buffer on the host."""
         for _ in range(ATTEMPTS):
-            if piece.shelter is None or not self.begin(piece):
+            if piece.host_spill is None or not self.begin(piece):
                 break
             try:
                 self.device.paused_by = pthread_self()
@@ -212,16 +212,16 @@ cdef class Mover:
                     (<Timeline>timeline).checkpoint = 0
                 if self.copy(piece, piece.block.start, None):
                     piece.pointer = piece.block.start
-                    piece.shelter = None
+                    piece.host_spill = None
             finally:
                 self.device.paused_by = 0
                 self.end(piece)
         return 0
 
-    cdef int fill(self, Chunk chunk, list sizes, list donors, set finished) except -1:
+    cdef int fill(self, Chunk chunk, list sizes, list candidates, set finished) except -1:
         """Moves the largest donors that fit into a chunk's holes. Both lists are sorted by size."""
         cdef Bins holes
-        cdef Pooled piece
+        cdef PoolMemory piece
         cdef Block* hole = chunk.first
         while hole != NULL:
             if hole.bins == &self.pool.idle:
@@ -229,7 +229,7 @@ cdef class Mover:
                 hole = holes.put(hole, 0)
             hole = hole.after
         try:
-            while donors and holes.bytes:
+            while candidates and holes.bytes:
                 hole = holes.large()
                 index = bisect_right(sizes, hole.size) - 1
                 if index < 0:
@@ -237,7 +237,7 @@ cdef class Mover:
                     self.pool.idle.put(hole, 0)
                     continue
                 del sizes[index]
-                piece = donors.pop(index)
+                piece = candidates.pop(index)
                 if piece.block == NULL or <Chunk>piece.block.chunk in finished:
                     continue
                 if hole.fits(piece.block.size, piece.alignment) and self.begin(piece):
@@ -252,10 +252,10 @@ cdef class Mover:
     cdef int cut_down(self, Chunk chunk) except -1:
         """Moves a chunk's buffers to a new one of just their size, if that can be had."""
         cdef Bins holes
-        cdef Pooled piece
+        cdef PoolMemory piece
         cdef Block* block
         cdef uint64_t size = 0, alignment = 1
-        pieces = tenants(chunk)
+        pieces = occupants(chunk)
         if not (pieces and all_can_move(pieces)):
             return 0
         for piece in pieces:
@@ -287,7 +287,7 @@ cdef class Mover:
     cdef int replace(self, Chunk chunk, list pieces, uint64_t size, uint64_t alignment) except -1:
         """Where the limit has no room for both chunks, the buffers wait on the host between them."""
         cdef Pool pool = self.pool
-        cdef Pooled piece
+        cdef PoolMemory piece
         cdef uint64_t offset = 0
         # During a capture the old chunk would not really be freed.
         if capture_is_open() or pool.reserved - chunk.size + size > pool.limit:
@@ -295,27 +295,27 @@ cdef class Mover:
         if not self.stage(size, alignment):
             return 0
         for piece in pieces:
-            if piece.shelter is not None or not self.begin(piece):
+            if piece.host_spill is not None or not self.begin(piece):
                 continue
             try:
                 offset = align_up(offset, piece.alignment)
-                self.shelter(piece, offset)
+                self.spill(piece, offset)
                 offset += piece.block.size
             finally:
                 self.end(piece)
-        if chunk not in pool.chunks or not is_deserted(pool, chunk):
+        if chunk not in pool.chunks or not is_evacuated(pool, chunk):
             for piece in pieces:
-                self.bring_home(piece)
+                self.restore_from_host(piece)
             return 0
         for piece in pieces:
             if piece.block != NULL:
-                pool.homeless.add(piece)
+                pool.evicted.add(piece)
                 pool.used -= piece.block.size
                 pool.idle.put(piece.vacate(), 0)
         pool.growing += size  # keeps other threads from using up the limit
         try:
             pool.detach(chunk.first)
-            chunk.resource.anchors -= 1
+            chunk.resource.address_owners -= 1
             chunk.disown()
         finally:
             pool.growing -= size
@@ -323,111 +323,111 @@ cdef class Mover:
             pool.grow(size, alignment)
         except MemoryError:
             pass  # they may fit elsewhere, and if not that raises
-        return self.rehouse(pieces)
+        return self.reallocate(pieces)
 
-    cdef int rehouse(self, list pieces) except -1:
-        cdef Pooled piece
+    cdef int reallocate(self, list pieces) except -1:
+        cdef PoolMemory piece
         cdef Block* block
         cdef uint64_t size
         for piece in pieces:
-            if piece in self.pool.homeless:
+            if piece in self.pool.evicted:
                 size = align_up(piece.nbytes, self.device.info.alignment)
                 block = self.pool.make_room(None, size, piece.alignment)
-                if piece not in self.pool.homeless:
+                if piece not in self.pool.evicted:
                     self.pool.idle.put(block, 0)
                     continue
-                self.pool.homeless.remove(piece)
+                self.pool.evicted.remove(piece)
                 self.pool.used += size
-                piece.block, block.tenant = block, <void*>piece
+                piece.block, block.occupant = block, <void*>piece
         for piece in pieces:
-            self.bring_home(piece)
+            self.restore_from_host(piece)
         return 0
 
 
-cdef bint is_deserted(Pool pool, Chunk chunk) noexcept:
+cdef bint is_evacuated(Pool pool, Chunk chunk) noexcept:
     """Whether all its buffers are on the host, and no work touches the rest."""
     cdef Block* block = chunk.first
     while block != NULL:
         if block.bins != &pool.idle:
-            if block.tenant == NULL or (<Pooled>block.tenant).shelter is None:
+            if block.occupant == NULL or (<PoolMemory>block.occupant).host_spill is None:
                 return False
-            if not (<Pooled>block.tenant).is_idle():
+            if not (<PoolMemory>block.occupant).is_idle():
                 return False
         block = block.after
     return True
 
 
-cdef bint has_room_below(Pool pool, Pooled piece) noexcept:
+cdef bint has_room_below(Pool pool, PoolMemory piece) noexcept:
     if piece.block == NULL or piece.block.before == NULL:
         return False
     cdef Block* hole = piece.block.before
     return hole.bins == &pool.idle and hole.padding(piece.alignment) < hole.size
 
 
-cdef inline bint fits_below(Pooled piece) noexcept:
+cdef inline bint fits_below(PoolMemory piece) noexcept:
     return piece.block.before.fits(piece.block.size, piece.alignment)
 
 
-cdef int pack(Mover mover, Pool pool) except -1:
+cdef int pack(Compactor compactor, Pool pool) except -1:
     """Fills the chunks that must stay, and then the fullest, from the others. It needs no new chunk."""
     cdef Chunk chunk
-    cdef Pooled piece
-    ranked, donors = [], []
+    cdef PoolMemory piece
+    ranked, candidates = [], []
     for position, chunk in enumerate(list(pool.chunks)):
-        pieces = tenants(chunk)
+        pieces = occupants(chunk)
         loose = all_can_move(pieces)
         ranked.append((loose, -<double>bytes_of(pieces) / chunk.size, position, chunk))
         for piece in pieces if loose else ():
             if piece.block != NULL:
-                donors.append((piece.block.size, len(donors), piece))
+                candidates.append((piece.block.size, len(candidates), piece))
     ranked.sort(reverse=True)
-    donors.sort()
-    sizes, donors, finished = [entry[0] for entry in donors], [entry[2] for entry in donors], set()
+    candidates.sort()
+    sizes, candidates, finished = [entry[0] for entry in candidates], [entry[2] for entry in candidates], set()
     while ranked:
         chunk = ranked.pop()[3]
-        pieces = tenants(chunk)
+        pieces = occupants(chunk)
         if not pieces or chunk not in pool.chunks:
             continue
         finished.add(chunk)
         for piece in pieces:
-            mover.slide(piece)
+            compactor.slide(piece)
         if chunk in pool.chunks:
-            mover.fill(chunk, sizes, donors, finished)
+            compactor.fill(chunk, sizes, candidates, finished)
     return 0
 
 
-cdef int shrink(Mover mover, Pool pool) except -1:
+cdef int shrink(Compactor compactor, Pool pool) except -1:
     cdef Chunk chunk
     spare = sorted([
-        (chunk.size - bytes_of(tenants(chunk)), position, chunk)
+        (chunk.size - bytes_of(occupants(chunk)), position, chunk)
         for position, chunk in enumerate(list(pool.chunks))
     ])
     while spare and pool.reserved - pool.used > pool.used // SPARE_SHARE + pool.block_size:
-        mover.cut_down(spare.pop()[2])
+        compactor.cut_down(spare.pop()[2])
         pool.trim()
     return 0
 
 
 def compact(PoolAllocator allocator not None) -> int:
     cdef Pool pool = allocator.open()
-    cdef Mover mover = Mover.__new__(Mover)
+    cdef Compactor compactor = Compactor.__new__(Compactor)
     if pool.device is None:
         return 0
     pool.device.check_usable()
-    mover.pool, mover.device, mover.service = pool, pool.device, pool.device.service
+    compactor.pool, compactor.device, compactor.internal = pool, pool.device, pool.device.internal
     if pool.device.paused_by == pthread_self():
         raise Error("A finalizer or signal handler called compact() in the middle of another.")
-    pool.compacting.take(NULL)
+    pool.compacting.acquire(NULL)
     cdef uint64_t before = pool.reserved
     try:
-        pool.gather()
+        pool.wait_for_freed()
         pool.trim()
-        pack(mover, pool)
+        pack(compactor, pool)
         pool.trim()
-        mover.rehouse(list(pool.homeless))
-        shrink(mover, pool)
+        compactor.reallocate(list(pool.evicted))
+        shrink(compactor, pool)
         pool.sweep()
         pool.trim()
     finally:
-        pool.compacting.give()
+        pool.compacting.release()
     return before - min(before, pool.reserved)

@@ -12,10 +12,10 @@ cdef str NOT_FROM_PYTHON = "this allocator comes from rtcore.capi.make_allocator
 
 @cython.final
 @cython.no_gc
-cdef class FunctionMemory(Loan):
+cdef class FunctionMemory(ExternalMemory):
     cdef FunctionAllocator allocator
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef FunctionAllocator allocator = self.allocator
         cdef bint pushed
         self.allocator = None
@@ -49,10 +49,10 @@ cdef class FunctionAllocator(Allocator):
         if stream is not None:
             if stream.resource is None:
                 raise ClosedError("The stream is closed.")
-            memory.home = <Timeline>stream.resource
-            memory.home.enter()  # holds back a producer that is far ahead
-            memory.home.finish(RT_OK, "")
-            memory.note(memory.home, memory.home.so_far())
+            memory.allocated_on = <Timeline>stream.resource
+            memory.allocated_on.enter()  # holds back a producer that is far ahead
+            memory.allocated_on.finish(RT_OK, "")
+            memory.note_use(memory.allocated_on, memory.allocated_on.count_so_far())
         alignment = max(alignment, <uint64_t>device.info.alignment)
         with nogil:
             pushed = device.table.device_push(device.native) == RT_OK
@@ -66,18 +66,18 @@ cdef class FunctionAllocator(Allocator):
         memory.device, memory.nbytes, memory.allocator = device, nbytes, self
         memory.on_host = device.traits & RT_HOST_DEVICE
         if memory.pointer % alignment:
-            memory.release()
+            memory.destroy()
             raise Error(f"{self!r} gave {memory.pointer:#x}, which is not aligned to {alignment} bytes.")
         return memory
 
     def __repr__(self) -> str:
-        return f"<rtcore allocator of C functions on {self.home}>"
+        return f"<rtcore allocator of C functions on {self.device}>"
 
 
 cdef object from_functions(DeviceCore device, Allocate allocate, Free free, void* context, object owner):
     if allocate == NULL or free == NULL:
         raise ValueError("an allocator needs both of its functions")
     cdef FunctionAllocator allocator = FunctionAllocator.__new__(FunctionAllocator)
-    allocator.home, allocator.context, allocator.owner = device, context, owner
+    allocator.device, allocator.context, allocator.owner = device, context, owner
     allocator.allocate_function, allocator.free_function = allocate, free
     return allocator

@@ -14,7 +14,7 @@ from libc.stdint cimport UINT64_MAX
 
 from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
-    DeviceCore, Fence, Owner, Patience, begin_wait, nap, process, pthread_self, streams_with_parked_work,
+    DeviceCore, Fence, Owner, Deadline, start_deadline, sleep_or_raise, process, pthread_self, timelines_with_deferred,
 )
 
 from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
@@ -29,7 +29,7 @@ cdef enum:
     # Under a low limit, blocks shrink so that there are this many, and some can be given back.
     BLOCKS_IN_LIMIT = 16
     # Past this, what a stream did not allocate itself is parked on it, which holds back its producer.
-    MAX_LANE_BYTES = 256 << 20
+    MAX_FREE_LIST_BYTES = 256 << 20
     QUICK_SEARCH_TRIES = 64
     # Other threads may take what one has waited for. It starts over this many times.
     ROUNDS = 16
@@ -37,24 +37,24 @@ cdef enum:
 
 @cython.final
 @cython.no_gc
-cdef class Lane:
+cdef class StreamFreeList:
     pass
 
 
 @cython.final
 @cython.no_gc
-cdef class Pooled(Piece):
+cdef class PoolMemory(Suballocation):
 
     cdef int recycle(self) except -1:
         cdef Pool pool = <Pool>self.arena
-        cdef bint idle = (self.progress is None and self.earlier.empty()) or not self.pending()
-        if (idle or self.progress is self.home) and put_in_rack(self, pool, idle):
+        cdef bint idle = (self.progress is None and self.other_uses.empty()) or not self.pending()
+        if (idle or self.progress is self.allocated_on) and put_in_cache(self, pool, idle):
             return 0
         if idle:
             return self.dispose()
-        if not suits_a_lane(self, pool):
-            pool.leaving.add(self)
-            return self.settle()
+        if not suits_a_free_list(self, pool):
+            pool.releasing.add(self)
+            return self.dispose_when_idle()
         pool.used -= self.block.size
         pool.put_busy(self.vacate(), <Timeline>self.progress, self.count)
         self.arena = None
@@ -62,79 +62,79 @@ cdef class Pooled(Piece):
 
     cdef int dispose(self) except -1:
         cdef Pool pool = <Pool>self.arena
-        if pool.leaving:
-            pool.leaving.discard(self)
+        if pool.releasing:
+            pool.releasing.discard(self)
         if self.block == NULL:
-            pool.homeless.discard(self)
+            pool.evicted.discard(self)
         else:
             pool.used -= self.block.size
             pool.put_idle(self.vacate())
-        self.arena = self.shelter = None
+        self.arena = self.host_spill = None
         return 0
 
-    cdef int stand_still(self) except -1:
+    cdef int wait_for_move(self) except -1:
         if self.moving and (<Pool>self.arena).compacting.holder == pthread_self():
             self.moving = False  # a finalizer or signal handler inside the move, which is called off
-        Piece.stand_still(self)
-        self.revealed = True
+        Suballocation.wait_for_move(self)
+        self.address_shared = True
         return 0
 
 
-cdef inline bint suits_a_lane(Pooled piece, Pool pool) except -1:
-    if not piece.pending_on_one_stream() or piece.shelter is not None:
+cdef inline bint suits_a_free_list(PoolMemory piece, Pool pool) except -1:
+    if not piece.pending_on_one_stream() or piece.host_spill is not None:
         return False
-    return piece.progress is piece.home or (
+    return piece.progress is piece.allocated_on or (
         not piece.pinned and piece.progress.device is piece.device
-        and pool.lane_of(<Timeline>piece.progress).bins.bytes + piece.nbytes <= MAX_LANE_BYTES
+        and pool.free_list_of(<Timeline>piece.progress).bins.bytes + piece.nbytes <= MAX_FREE_LIST_BYTES
     )
 
 
-cdef inline Rack* rack_for(Pool pool, uint64_t size) noexcept:
+cdef inline SizeClass* size_class_of(Pool pool, uint64_t size) noexcept:
     cdef uint64_t index = size >> trailing_zeros(pool.device.info.alignment)
-    return &pool.racks[index if index < RACKS else 0]
+    return &pool.size_classes[index if index < SIZE_CLASSES else 0]
 
 
-cdef inline bint put_in_rack(Pooled piece, Pool pool, bint idle) noexcept:
+cdef inline bint put_in_cache(PoolMemory piece, Pool pool, bint idle) noexcept:
     cdef uint64_t size = align_up(piece.nbytes, pool.device.info.alignment)
-    cdef Rack* rack = rack_for(pool, size)
-    if rack.count == (1 if rack == pool.racks else RACK_DEPTH) or not piece.earlier.empty():
+    cdef SizeClass* size_class = size_class_of(pool, size)
+    if size_class.count == (1 if size_class == pool.size_classes else SIZE_CLASS_DEPTH) or not piece.other_uses.empty():
         return False
-    if pool.max_idle != UINT64_MAX or pool.compacting.holder or piece.shelter is not None:
+    if pool.max_idle != UINT64_MAX or pool.compacting.holder or piece.host_spill is not None:
         return False
     Py_INCREF(piece)
-    rack.pieces[rack.count] = <PyObject*>piece
-    rack.count += 1
-    pool.racked += 1
+    size_class.pieces[size_class.count] = <PyObject*>piece
+    size_class.count += 1
+    pool.cached += 1
     pool.used -= size
     piece.arena = None
     if idle:
         piece.progress = None
     else:
-        memory_under(piece.block).note(piece.progress, piece.count)  # in case the pool dies first
+        memory_under(piece.block).note_use(piece.progress, piece.count)  # in case the pool dies first
     return True
 
 
-cdef inline bint suits(Pooled piece, Timeline timeline, uint64_t size, uint64_t alignment) noexcept:
+cdef inline bint suits(PoolMemory piece, Timeline timeline, uint64_t size, uint64_t alignment) noexcept:
     return (
         align_up(piece.nbytes, piece.device.info.alignment) == size and not piece.pointer & (alignment - 1)
         and (piece.progress is None or piece.progress is timeline)
     )
 
 
-cdef inline Pooled take_from_rack(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
+cdef inline PoolMemory take_from_cache(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
     """A piece as good as new, or None."""
-    cdef Rack* rack = rack_for(pool, size)
-    if not rack.count:
+    cdef SizeClass* size_class = size_class_of(pool, size)
+    if not size_class.count:
         return None
-    cdef PyObject* top = rack.pieces[rack.count - 1]
-    if reference_count(top) != 1 or not suits(<Pooled>top, timeline, size, alignment):
+    cdef PyObject* top = size_class.pieces[size_class.count - 1]
+    if reference_count(top) != 1 or not suits(<PoolMemory>top, timeline, size, alignment):
         return None
-    cdef Pooled piece = <Pooled>top
+    cdef PoolMemory piece = <PoolMemory>top
     Py_DECREF(piece)
-    rack.count -= 1
-    pool.racked -= 1
-    piece.retired = piece.movable = piece.revealed = False
-    piece.locks = piece.anchors = 0
+    size_class.count -= 1
+    pool.cached -= 1
+    piece.retired = piece.movable = piece.address_shared = False
+    piece.locks = piece.address_owners = 0
     piece.arena, piece.semantic = pool, None
     return piece
 
@@ -145,22 +145,22 @@ cdef class Pool(Arena):
 
     def __dealloc__(self):
         cdef int index, place
-        for index in range(RACKS):
-            for place in range(self.racks[index].count):
-                (<Pooled>self.racks[index].pieces[place]).vacate()
-                Py_DECREF(<object>self.racks[index].pieces[place])
+        for index in range(SIZE_CLASSES):
+            for place in range(self.size_classes[index].count):
+                (<PoolMemory>self.size_classes[index].pieces[place]).vacate()
+                Py_DECREF(<object>self.size_classes[index].pieces[place])
 
-    cdef int clear_racks(self, int count) except -1:
+    cdef int flush_cache(self, int count) except -1:
         """Frees the pieces in the first `count` racks."""
-        cdef Pooled piece
-        cdef Rack* rack
+        cdef PoolMemory piece
+        cdef SizeClass* size_class
         cdef int index
-        for index in range(count if self.racked else 0):
-            rack = &self.racks[index]
-            while rack.count:
-                rack.count -= 1
-                self.racked -= 1
-                piece = <Pooled>rack.pieces[rack.count]
+        for index in range(count if self.cached else 0):
+            size_class = &self.size_classes[index]
+            while size_class.count:
+                size_class.count -= 1
+                self.cached -= 1
+                piece = <PoolMemory>size_class.pieces[size_class.count]
                 Py_DECREF(piece)
                 if piece.pending():
                     self.put_busy(piece.vacate(), <Timeline>piece.progress, piece.count)
@@ -169,15 +169,15 @@ cdef class Pool(Arena):
                 piece = None
         return 0
 
-    cdef Lane lane_of(self, Timeline timeline):
-        cdef Lane lane = self.recent
-        if lane is None or lane.timeline is not timeline:
-            lane = self.lanes.get(timeline)
-            if lane is None:
-                lane = self.lanes[timeline] = Lane.__new__(Lane)
-                lane.timeline = timeline
-            self.recent = lane
-        return lane
+    cdef StreamFreeList free_list_of(self, Timeline timeline):
+        cdef StreamFreeList free_list = self.recent
+        if free_list is None or free_list.timeline is not timeline:
+            free_list = self.free_lists.get(timeline)
+            if free_list is None:
+                free_list = self.free_lists[timeline] = StreamFreeList.__new__(StreamFreeList)
+                free_list.timeline = timeline
+            self.recent = free_list
+        return free_list
 
     cdef int put_idle(self, Block* block) except -1:
         block = self.idle.put(block, 0)
@@ -186,32 +186,32 @@ cdef class Pool(Arena):
         return 0
 
     cdef int put_busy(self, Block* block, Timeline timeline, uint64_t count) except -1:
-        memory_under(block).note(timeline, count)  # in case the pool dies first
-        cdef Lane lane = self.lane_of(timeline)
-        lane.latest = max(lane.latest, count)
-        lane.bins.put(block, count)
+        memory_under(block).note_use(timeline, count)  # in case the pool dies first
+        cdef StreamFreeList free_list = self.free_list_of(timeline)
+        free_list.latest = max(free_list.latest, count)
+        free_list.bins.put(block, count)
         return 0
 
     cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL:
         cdef Block* block = NULL
-        cdef Lane lane = self.recent
-        if timeline is not None and self.lanes:
-            if lane is None or lane.timeline is not timeline:
-                lane = self.lanes.get(timeline)
-            if lane is not None:
-                block = lane.bins.find(size, alignment)
+        cdef StreamFreeList free_list = self.recent
+        if timeline is not None and self.free_lists:
+            if free_list is None or free_list.timeline is not timeline:
+                free_list = self.free_lists.get(timeline)
+            if free_list is not None:
+                block = free_list.bins.find(size, alignment)
         return self.idle.find(size, alignment) if block == NULL else block
 
     # These return a block that is taken already, which stays good whatever Python code runs next.
 
     cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL:
-        self.clear_racks(RACKS)
-        cdef Lane lane = self.lanes.get(timeline)
+        self.flush_cache(SIZE_CLASSES)
+        cdef StreamFreeList free_list = self.free_lists.get(timeline)
         cdef Block* block = self.find(timeline, size, alignment)
         if block == NULL and tries > QUICK_SEARCH_TRIES:
             block = self.idle.search(size, alignment)
-        if block == NULL and lane is not None:
-            block = lane.bins.widen(self.idle, size, alignment, tries)
+        if block == NULL and free_list is not None:
+            block = free_list.bins.widen(self.idle, size, alignment, tries)
         return block if block == NULL else block.bins.carve(block, size, alignment)
 
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL:
@@ -224,8 +224,8 @@ cdef class Pool(Arena):
             if block == NULL:
                 block = self.grow_for(size, alignment, errors)
             for _ in range(ROUNDS if block == NULL and size <= min(most, self.limit) else 0):
-                block = self.squeeze(timeline, size, alignment, errors)
-                if block != NULL or not self.wait_for_rivals():
+                block = self.claim_under_pressure(timeline, size, alignment, errors)
+                if block != NULL or not self.wait_for_other_threads():
                     break
             if block == NULL:
                 raise self.exhausted(size, errors[-1] if errors else None)
@@ -233,21 +233,21 @@ cdef class Pool(Arena):
             errors.clear()
         return block
 
-    cdef Block* squeeze(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL:
+    cdef Block* claim_under_pressure(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL:
         """When the pool cannot simply grow. Each step costs more than the one before."""
         cdef Block* block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL and self.trim():
             block = self.grow_for(size, alignment, errors)
         if block == NULL and timeline is not None and self.reserved - self.used >= size:
-            self.take_over_lanes(timeline)
+            self.take_over_free_lists(timeline)
             block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL:
-            self.gather()
+            self.wait_for_freed()
             block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL and self.trim():
             block = self.grow_for(size, alignment, errors)
         if block == NULL:
-            wait_for_parked(self.device)  # host arrays, callbacks and other allocators may hold its memory
+            wait_for_deferred(self.device)  # host arrays, callbacks and other allocators may hold its memory
             self.sweep()
             block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL:
@@ -255,17 +255,17 @@ cdef class Pool(Arena):
             block = self.grow_for(size, alignment, errors)
         return self.claim(timeline, size, alignment, UINT64_MAX) if block == NULL else block
 
-    cdef bint wait_for_rivals(self) except -1:
+    cdef bint wait_for_other_threads(self) except -1:
         """Whether another try may succeed: other threads hide free blocks while they grow, move or free."""
-        cdef Patience patience
+        cdef Deadline deadline
         if pthread_self() in self.growers or self.compacting.holder == pthread_self():
             return False
         if not (self.growers or self.compacting.holder):
-            return len(self.leaving) or any([(<Lane>lane).bins.bytes for lane in list(self.lanes.values())])
-        begin_wait(&patience, None)
+            return len(self.releasing) or any([(<StreamFreeList>free_list).bins.bytes for free_list in list(self.free_lists.values())])
+        start_deadline(&deadline, None)
         while self.growers or self.compacting.holder:
             self.device.check_usable()
-            nap(&patience)
+            sleep_or_raise(&deadline)
         return True
 
     cdef bint may_grow(self, uint64_t size) noexcept:
@@ -290,10 +290,10 @@ cdef class Pool(Arena):
         cdef uint64_t step = self.device.info.alignment
         while step <= size // 64:
             step *= 2
-        cdef uint64_t roomy = align_up(size, step)
+        cdef uint64_t rounded = align_up(size, step)
         if size <= self.block_size // 2:
-            roomy = align_up(self.block_size, self.device.info.alignment)
-        for wanted in sorted({roomy, size}, reverse=True):
+            rounded = align_up(self.block_size, self.device.info.alignment)
+        for wanted in sorted({rounded, size}, reverse=True):
             try:
                 block = self.grow(wanted, alignment)
             except MemoryError as error:
@@ -304,22 +304,22 @@ cdef class Pool(Arena):
 
     cdef int sweep(self) except -1:
         """Makes idle what finished work has let go of, without waiting."""
-        cdef Lane lane
+        cdef StreamFreeList free_list
         cdef Timeline timeline
-        for timeline in streams_with_parked_work() if self.leaving else ():
-            timeline.tend()
+        for timeline in timelines_with_deferred() if self.releasing else ():
+            timeline.poll()
             timeline.collect()
-        self.clear_racks(RACKS)
-        for lane in list(self.lanes.values()):
-            timeline = lane.timeline
-            if lane.bins.bytes:
-                timeline.reached(lane.latest)
+        self.flush_cache(SIZE_CLASSES)
+        for free_list in list(self.free_lists.values()):
+            timeline = free_list.timeline
+            if free_list.bins.bytes:
+                timeline.reached(free_list.latest)
                 timeline.collect()
-            if timeline.completed > lane.swept or timeline.completed >= lane.latest:
-                lane.bins.hand_over(self.idle, timeline.completed, 0)
-                lane.swept = timeline.completed
-            if not lane.bins.bytes and self.lanes.get(timeline) is lane:
-                del self.lanes[timeline]
+            if timeline.completed > free_list.swept or timeline.completed >= free_list.latest:
+                free_list.bins.hand_over(self.idle, timeline.completed, 0)
+                free_list.swept = timeline.completed
+            if not free_list.bins.bytes and self.free_lists.get(timeline) is free_list:
+                del self.free_lists[timeline]
                 self.recent = None
         if self.idle.bytes > self.max_idle:
             for chunk in list(self.chunks):
@@ -328,20 +328,20 @@ cdef class Pool(Arena):
                         self.detach((<Chunk>chunk).first)
         return 0
 
-    cdef int take_over_lanes(self, Timeline timeline) except -1:
+    cdef int take_over_free_lists(self, Timeline timeline) except -1:
         """Orders this stream behind the last use of every other lane's blocks, and gives them to it."""
-        cdef Lane lane, own
+        cdef StreamFreeList free_list, own
         cdef Fence fence
         cdef uint64_t count
         cdef int status = RT_OK
         if timeline.runs_inline:
             return 0
-        for lane in list(self.lanes.values()):
-            if lane.timeline is timeline or not lane.bins.bytes:
+        for free_list in list(self.free_lists.values()):
+            if free_list.timeline is timeline or not free_list.bins.bytes:
                 continue
-            count = lane.latest
+            count = free_list.latest
             try:
-                fence = lane.timeline.mark(count)
+                fence = free_list.timeline.fence_behind(count)
             except (CaptureError, ClosedError):
                 continue
             timeline.enter()
@@ -351,28 +351,28 @@ cdef class Pool(Arena):
                         status = self.device.table.stream_wait(
                             self.device.native, timeline.native, fence.event)
                 if timeline.capture is None and status == RT_OK:
-                    own = self.lane_of(timeline)
+                    own = self.free_list_of(timeline)
                     own.latest = max(own.latest, timeline.current)
-                    lane.bins.hand_over(own.bins, count, timeline.current)
+                    free_list.bins.hand_over(own.bins, count, timeline.current)
             except BaseException:
                 timeline.leave()
                 raise
             timeline.finish(status, "reuse another stream's memory")
         return 0
 
-    cdef int gather(self) except -1:
+    cdef int wait_for_freed(self) except -1:
         """Waits for the work, on any device, on what users have let go of."""
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Timeline timeline
-        self.clear_racks(RACKS)
-        uses = [((<Lane>lane).timeline, (<Lane>lane).latest) for lane in list(self.lanes.values())
-                if (<Lane>lane).bins.bytes]
-        for piece in list(self.leaving):
-            uses += (<Pooled>piece).uses()
-        begin_wait(&patience, None)
+        self.flush_cache(SIZE_CLASSES)
+        uses = [((<StreamFreeList>free_list).timeline, (<StreamFreeList>free_list).latest) for free_list in list(self.free_lists.values())
+                if (<StreamFreeList>free_list).bins.bytes]
+        for piece in list(self.releasing):
+            uses += (<PoolMemory>piece).uses()
+        start_deadline(&deadline, None)
         for timeline, count in uses:
             try:
-                timeline.wait(count, &patience)
+                timeline.wait(count, &deadline)
             except CaptureError:
                 pass  # another library is capturing it
         return self.sweep()
@@ -406,9 +406,9 @@ cdef class Pool(Arena):
         return error
 
 
-cdef Pooled cut_piece(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
-    cdef Pooled piece = Pooled.__new__(Pooled)
-    pool.clear_racks(1)  # a large block must be merged before a place is chosen
+cdef PoolMemory cut_piece(Pool pool, Timeline timeline, uint64_t size, uint64_t alignment):
+    cdef PoolMemory piece = PoolMemory.__new__(PoolMemory)
+    pool.flush_cache(1)  # a large block must be merged before a place is chosen
     cdef Block* block = pool.find(timeline, size, alignment)
     if block == NULL:
         block = pool.make_room(timeline, size, alignment)
@@ -441,9 +441,9 @@ cdef class PoolAllocator(Allocator):
                 raise ValueError(f"block_size must be at least {<int>SMALLEST_BLOCK_SIZE}, not {block_size}")
         if self.pool is not None:
             raise TypeError("this pool is set up already")
-        self.stack_on(upstream)
-        pool.upstream, pool.compacting = upstream, Turn.__new__(Turn)
-        pool.lanes, pool.leaving, pool.homeless, pool.growers = {}, set(), set(), []
+        self.set_upstream(upstream)
+        pool.upstream, pool.compacting = upstream, FairLock.__new__(FairLock)
+        pool.free_lists, pool.releasing, pool.evicted, pool.growers = {}, set(), set(), []
         self.pool = pool
 
     cdef Pool open(self):
@@ -461,10 +461,10 @@ cdef class PoolAllocator(Allocator):
         if process.unusual or device.fault is not None:
             device.check_usable()
         alignment = max(alignment, <uint64_t>device.info.alignment)
-        cdef Pooled piece = take_from_rack(pool, timeline, size, alignment)
+        cdef PoolMemory piece = take_from_cache(pool, timeline, size, alignment)
         if piece is None:
             piece = cut_piece(pool, timeline, size, alignment)
-        piece.nbytes, piece.alignment, piece.home = nbytes, alignment, timeline
+        piece.nbytes, piece.alignment, piece.allocated_on = nbytes, alignment, timeline
         pool.used += size
         return piece
 

@@ -10,15 +10,15 @@ cdef Tags WORKSPACE = to_tags("workspace", None, None)
 
 @cython.final
 @cython.no_gc
-cdef class Frame(Piece):
+cdef class ScratchMemory(Suballocation):
 
     cdef int recycle(self) except -1:
-        if self.pending_on_one_stream() and self.progress is self.home:
-            memory_under(self.block).note(self.home, self.count)
+        if self.pending_on_one_stream() and self.progress is self.allocated_on:
+            memory_under(self.block).note_use(self.allocated_on, self.count)
             self.arena.idle.put(self.vacate(), self.count)
             self.arena = None
             return 0
-        return self.settle()
+        return self.dispose_when_idle()
 
     cdef int dispose(self) except -1:
         self.arena.idle.put(self.vacate(), 0)
@@ -28,12 +28,12 @@ cdef class Frame(Piece):
 
 @cython.final
 @cython.no_gc
-cdef class Stack(Arena):
+cdef class ScratchArena(Arena):
     """It grows to a step's high-water mark. A hole left by a release out of order is used again."""
 
     cdef Memory take(self, Owner stream, uint64_t nbytes, uint64_t alignment):
         cdef Timeline timeline = <Timeline>stream.resource
-        cdef Frame frame = Frame.__new__(Frame)
+        cdef ScratchMemory scratch = ScratchMemory.__new__(ScratchMemory)
         self.device = timeline.device
         self.device.check_usable()
         cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
@@ -42,23 +42,23 @@ cdef class Stack(Arena):
         if block == NULL:
             block = self.idle.put(self.add_chunk(obtain_chunk(self, size, alignment)), 0)
         block = self.idle.carve(block, size, alignment)
-        frame.occupy(self, block, nbytes)
-        frame.home, frame.progress, frame.count = timeline, timeline, block.count
-        frame.semantic = WORKSPACE.semantic
-        return frame
+        scratch.occupy(self, block, nbytes)
+        scratch.allocated_on, scratch.progress, scratch.count = timeline, timeline, block.count
+        scratch.semantic = WORKSPACE.semantic
+        return scratch
 
 
-cdef Memory obtain_chunk(Stack stack, uint64_t size, uint64_t alignment):
+cdef Memory obtain_chunk(ScratchArena stack, uint64_t size, uint64_t alignment):
     """It also takes the place of the chunks that are free and too small.
 
     The allocator is not told the stream: it might keep it, and the stream keeps the stack.
     """
     cdef Allocator source = <Allocator>stack.device.memory_source
     cdef uint64_t outgrown = sum([(<Chunk>chunk).size for chunk in stack.detach_free_chunks(&stack.idle)])
-    cdef uint64_t roomy = max(outgrown, SMALLEST_CHUNK)
-    if roomy > size:
+    cdef uint64_t rounded = max(outgrown, SMALLEST_CHUNK)
+    if rounded > size:
         try:
-            return source.obtain(stack.device, roomy, alignment, None, WORKSPACE)
+            return source.obtain(stack.device, rounded, alignment, None, WORKSPACE)
         except MemoryError:
             pass
     return source.obtain(stack.device, size, alignment, None, WORKSPACE)

@@ -10,45 +10,45 @@ from rtcore._errors import CaptureError, ClosedError
 
 @cython.final
 @cython.no_gc
-cdef class Shelf:
+cdef class FreeList:
     cdef Bins bins
 
 
 @cython.final
 @cython.no_gc
-cdef class Temporary(Piece):
+cdef class Temporary(Suballocation):
     cdef Capture capture
-    cdef Timeline maker
-    cdef Shelf shelf  # its maker's; None once another branch has used it
+    cdef Timeline timeline
+    cdef FreeList free_list  # its maker's; None once another branch has used it
 
-    cdef Resource stand_in(self, object capture):
+    cdef Resource held_by_capture(self, object capture):
         # In a later capture it carries data from one graph to another, and must stay its own.
         if capture is not self.capture:
             return self
         for member in self.capture.members:
-            if member is not self.maker and (<Timeline>member).turn.holder == pthread_self():
-                self.shelf = None  # that stream is the one recording this use
+            if member is not self.timeline and (<Timeline>member).lock.holder == pthread_self():
+                self.free_list = None  # that stream is the one recording this use
         return memory_under(self.block)
 
     cdef bint may_have_unseen_uses(self) noexcept:
         for member in self.capture.members:
-            if member is not self.maker and (<Timeline>member).exposed:
+            if member is not self.timeline and (<Timeline>member).exposed:
                 return True
         return False
 
     cdef list uses(self):
-        own = Piece.uses(self)
+        own = Suballocation.uses(self)
         return own if self.block == NULL else own + memory_under(self.block).uses()
 
     cdef int dispose(self) except -1:
         cdef GraphArena arena = <GraphArena>self.arena
         if self.capture.ended:
             arena.idle.put(self.vacate(), 0)
-        elif self.shelf is None or self.may_have_unseen_uses():
+        elif self.free_list is None or self.may_have_unseen_uses():
             arena.in_branches.put(self.vacate(), 0)
         else:
-            self.shelf.bins.put(self.vacate(), 0)
-        self.arena = self.capture = self.maker = self.shelf = None
+            self.free_list.bins.put(self.vacate(), 0)
+        self.arena = self.capture = self.timeline = self.free_list = None
         return 0
 
 
@@ -57,7 +57,7 @@ cdef class Temporary(Piece):
 cdef class GraphArena(Arena):
 
     def __cinit__(self):
-        self.shelves = {}
+        self.free_lists = {}
 
     cdef int serve(self, Capture capture, Timeline origin) except -1:
         if self.device is not None and self.device is not origin.device:
@@ -65,11 +65,11 @@ cdef class GraphArena(Arena):
                 f"temporaries of {self.device.label} cannot serve a capture on {origin.device.label}")
         if self.capture is not None and not self.capture.ended:
             raise CaptureError("Another capture is using these temporaries. Capture one graph at a time.")
-        for shelf in self.shelves.values():
-            (<Shelf>shelf).bins.hand_over(self.idle, UINT64_MAX, 0)
+        for free_list in self.free_lists.values():
+            (<FreeList>free_list).bins.hand_over(self.idle, UINT64_MAX, 0)
         self.in_branches.hand_over(self.idle, UINT64_MAX, 0)
         self.device, self.capture = origin.device, capture
-        self.shelves.clear()
+        self.free_lists.clear()
         return 0
 
     cdef Memory take(self, Timeline timeline, uint64_t nbytes, uint64_t alignment, Tags tags):
@@ -77,20 +77,20 @@ cdef class GraphArena(Arena):
         cdef Capture capture = self.capture
         cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
         cdef Allocator source = <Allocator>self.device.memory_source
-        cdef Shelf shelf = self.shelves.get(timeline)
-        if shelf is None:
-            shelf = self.shelves[timeline] = Shelf.__new__(Shelf)
+        cdef FreeList free_list = self.free_lists.get(timeline)
+        if free_list is None:
+            free_list = self.free_lists[timeline] = FreeList.__new__(FreeList)
         alignment = max(alignment, <uint64_t>self.device.info.alignment)
-        cdef Block* block = shelf.bins.search(size, alignment)
+        cdef Block* block = free_list.bins.search(size, alignment)
         if block == NULL:
             block = self.idle.search(size, alignment)
         if block == NULL:
-            block = shelf.bins.widen(self.idle, size, alignment, UINT64_MAX)
+            block = free_list.bins.widen(self.idle, size, alignment, UINT64_MAX)
         if block == NULL:
             block = self.add_chunk(source.obtain(self.device, size, alignment, None, tags))
             block = self.idle.put(block, 0)
         temporary.occupy(self, block.bins.carve(block, size, alignment), nbytes)
-        temporary.capture, temporary.maker, temporary.shelf = capture, timeline, shelf
+        temporary.capture, temporary.timeline, temporary.free_list = capture, timeline, free_list
         return temporary
 
 

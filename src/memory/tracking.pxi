@@ -23,7 +23,7 @@ cdef struct Counts:
 
 @cython.final
 @cython.no_gc
-cdef class Tally:
+cdef class Counters:
     cdef Counts counts
 
     @property
@@ -45,7 +45,7 @@ cdef class Tally:
 
 @cython.final
 @cython.no_gc
-cdef class Account(Ledger):
+cdef class Account(Accounting):
     cdef tuple tallies
     cdef Tags tags
     cdef Counts* sums[SUMS]  # those of `tallies`
@@ -67,10 +67,10 @@ cdef class Account(Ledger):
 
 @cython.final
 @cython.no_gc
-cdef class Both(Ledger):
+cdef class NestedAccounts(Accounting):
     """For memory that passed through two trackers."""
 
-    cdef Ledger inner, outer
+    cdef Accounting inner, outer
 
     cdef void credit(self, uint64_t nbytes) noexcept:
         self.inner.credit(nbytes)
@@ -82,7 +82,7 @@ cdef class Both(Ledger):
 cdef class Scope:
     cdef Tags tags
     cdef Account account  # of an allocation with no tags of its own
-    cdef uint64_t era
+    cdef uint64_t generation
 
 
 cdef Scope new_scope(object key, object subkey):
@@ -100,16 +100,16 @@ cdef class TrackingAllocator(Allocator):
     cdef readonly dict _tallies  # by (key, subkey, semantic), each of which may be ANY
     cdef dict accounts
     cdef Scope unscoped
-    cdef uint64_t era  # accounts of earlier ones may have been forgotten
+    cdef uint64_t generation  # accounts of earlier ones may have been forgotten
 
     def __cinit__(self):
         self._current, self.unscoped = ContextVar("rtcore.tracking"), new_scope(None, None)
-        self._tallies, self.accounts, self.era, self.depth = {}, {}, 1, -1
+        self._tallies, self.accounts, self.generation, self.depth = {}, {}, 1, -1
 
     def __init__(self, upstream):
         if self.upstream is not None:
             raise TypeError("this tracker is set up already")
-        self.stack_on(upstream)
+        self.set_upstream(upstream)
         self.upstream = upstream
 
     cdef Account account_of(self, object key, object subkey, object semantic):
@@ -119,18 +119,18 @@ cdef class TrackingAllocator(Allocator):
             account = Account.__new__(Account)
             account.tags = to_tags(semantic, key, subkey)
             account.tallies = tuple([
-                self._tallies.setdefault(place + (kind,), Tally.__new__(Tally))
+                self._tallies.setdefault(place + (kind,), Counters.__new__(Counters))
                 for place in ((key, subkey), (key, ANY), (ANY, ANY)) for kind in (semantic, ANY)
             ])
             for index in range(SUMS):
-                account.sums[index] = &(<Tally>account.tallies[index]).counts
+                account.sums[index] = &(<Counters>account.tallies[index]).counts
             self.accounts[key, subkey, semantic] = account
         return account
 
     cdef Account account_for(self, Scope scope, Tags tags):
         if tags is None:
-            if scope.era != self.era:
-                scope.account, scope.era = self.account_of(scope.tags.key, scope.tags.subkey, None), self.era
+            if scope.generation != self.generation:
+                scope.account, scope.generation = self.account_of(scope.tags.key, scope.tags.subkey, None), self.generation
             return scope.account
         if tags.key is not None:
             return self.account_of(tags.key, tags.subkey, tags.semantic)
@@ -139,11 +139,11 @@ cdef class TrackingAllocator(Allocator):
 
     cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
         cdef Memory memory
-        cdef Both both
+        cdef NestedAccounts both
         cdef Scope scope = <Scope>get_value(self._current, self.unscoped)
-        cdef uint64_t era = self.era
+        cdef uint64_t generation = self.generation
         cdef Account account = scope.account
-        if tags is not None or scope.era != era:
+        if tags is not None or scope.generation != generation:
             account = self.account_for(scope, tags)
         if self.upstream is None:
             raise TypeError(f"{type(self).__name__}.__init__ must call TrackingAllocator.__init__")
@@ -159,15 +159,15 @@ cdef class TrackingAllocator(Allocator):
             refusal = OutOfMemoryError(f"Could not allocate {nbytes} bytes: {error!r}.{holders}")
             refusal.requested = nbytes
             raise refusal from error
-        if era != self.era:
+        if generation != self.generation:
             account = self.account_for(scope, tags)
         account.charge(nbytes)
-        if memory.ledger is None:
-            memory.ledger = account
+        if memory.accounting is None:
+            memory.accounting = account
         else:
-            both = Both.__new__(Both)
-            both.inner, both.outer = memory.ledger, account
-            memory.ledger = both
+            both = NestedAccounts.__new__(NestedAccounts)
+            both.inner, both.outer = memory.accounting, account
+            memory.accounting = both
         return memory
 
     def _enter(self, key, subkey):
@@ -175,8 +175,8 @@ cdef class TrackingAllocator(Allocator):
 
     def reset_peaks(self) -> None:
         """Sets each peak to what is held now, and forgets the keys that hold nothing."""
-        cdef Tally tally
-        self.era += 1
+        cdef Counters tally
+        self.generation += 1
         for name, tally in list(self._tallies.items()):
             tally.counts.peak = tally.counts.current
             if not tally.allocations:

@@ -89,8 +89,8 @@ cdef class Parameter:
         if self.form == POINTER:
             if isinstance(value, Buffer):
                 if not (
-                    (<Buffer>value).element is self.pointee and (<Buffer>value).home is device
-                    and not (<Buffer>value).frozen
+                    (<Buffer>value).element is self.pointee and (<Buffer>value).device is device
+                    and not (<Buffer>value).read_only
                 ):
                     self.check_buffer(<Buffer>value, device)
                 return 1
@@ -231,18 +231,18 @@ cdef class Parameter:
     cdef int check_buffer(self, Buffer buffer, DeviceCore device) except -1:
         if buffer.resource is None:
             raise ClosedError(f"{self.place}: the buffer is closed.")
-        if buffer.home is not device:
+        if buffer.device is not device:
             raise self.mismatch(
                 buffer,
-                f"It is memory of {(<DeviceCore>buffer.home).label}, and the kernel runs on {device.label}.",
+                f"It is memory of {(<DeviceCore>buffer.device).label}, and the kernel runs on {device.label}.",
             )
         if self.form == POINTER and not self.points_to(buffer.element):
             raise self.mismatch(buffer, "Use view() if the bytes are meant as that type.")
-        if buffer.frozen and self.writes:
+        if buffer.read_only and self.writes:
             raise self.mismatch(buffer, "It is read-only, and the pointee is not const.")
         return 0
 
-    cdef bint points_to(self, Element element) except -1:
+    cdef bint points_to(self, ElementType element) except -1:
         pointee, dtype = self.ctype.pointee, element.dtype
         if pointee.kind == "void" or pointee.size == 0:
             return True
@@ -286,7 +286,7 @@ cdef Parameter plan_scalar(str dtype, uint32_t size, object ctype, str place):
     return parameter
 
 
-cdef Element installed_element(object dtype):
+cdef ElementType installed_element(object dtype):
     try:
         return None if dtype is None else to_element(dtype)
     except TypeError:

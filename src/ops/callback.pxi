@@ -6,7 +6,7 @@ from libc.stdint cimport uint32_t
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK, rt_task
 from rtcore._native._memory cimport Buffer
 from rtcore._native._base cimport (
-    MAX_PARKED_BYTES, DeviceCore, Keep, enter_callback, held_bytes, keep_arrays, leave_callback, process,
+    MAX_DEFERRED_BYTES, DeviceCore, KeepAlive, enter_callback, held_bytes, keep_arrays, leave_callback, process,
     to_index,
 )
 
@@ -102,7 +102,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
     # A buffer counts one byte: an allocation then waits for it, and weights do not stall later calls.
     arrays = [each for each in arguments if is_host_array(each)]
-    cdef Keep kept = keep_arrays(device, arrays, sum([held_bytes(each) for each in arrays]), callback)
+    cdef KeepAlive kept = keep_arrays(device, arrays, sum([held_bytes(each) for each in arrays]), callback)
     kept.nbytes += len(buffers)
     try:
         timeline.enter()
@@ -129,7 +129,7 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
         timeline.finish(status, "queue a call")
     finally:
         kept.drop()
-    if timeline.parked_bytes > MAX_PARKED_BYTES:  # its own fences keep the usual trigger from firing
+    if timeline.deferred_bytes > MAX_DEFERRED_BYTES:  # its own fences keep the usual trigger from firing
         timeline.checkpoint = 0
     return 0
 

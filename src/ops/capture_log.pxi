@@ -16,11 +16,11 @@ cdef extern from "Python.h":
     void* PyEval_GetFrame()
 
 cdef str PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-cdef dict open_journals = {}  # by capture
+cdef dict open_logs = {}  # by capture
 
 
 @cython.final
-cdef class Journal:
+cdef class CaptureLog:
     """Each entry is (call, kernel, site, extents).
 
     `kernel` is (name, signature, grid) for a launch, and `site` is (code, line). An extent is (position among
@@ -35,22 +35,22 @@ cdef class Journal:
         self.entries = []
 
 
-def begin_journal(capture) -> Journal:
-    journal = open_journals[capture] = Journal()
-    return journal
+def begin_log(capture) -> CaptureLog:
+    log = open_logs[capture] = CaptureLog()
+    return log
 
 
-def end_journal(capture) -> None:
-    open_journals.pop(capture, None)
+def end_log(capture) -> None:
+    open_logs.pop(capture, None)
 
 
-def note_journal(Timeline timeline, str call, tuple operands not None, Kernel kernel=None, grid=None) -> None:
+def add_to_log(Timeline timeline, str call, tuple operands not None, Kernel kernel=None, grid=None) -> None:
     """Adds an operation that has just been accepted, if it went into a capture."""
     if timeline is None or timeline.capture is None:
         return
     capture = timeline.capture
-    cdef Journal journal = open_journals.get(capture)
-    if journal is None:
+    cdef CaptureLog log = open_logs.get(capture)
+    if log is None:
         return
     cdef list extents = []
     cdef Buffer buffer
@@ -63,12 +63,12 @@ def note_journal(Timeline timeline, str call, tuple operands not None, Kernel ke
         elif kernel is None and not isinstance(operand, (bytes, list, tuple)):
             extents.append(extent_of_array(position, as_array(operand), capture))
     launched = None if kernel is None else (kernel.name, kernel.signature, grid)
-    journal.entries.append((call, launched, call_site(), extents))
+    log.entries.append((call, launched, call_site(), extents))
 
 
 cdef tuple extent_in(object position, Memory memory, uint64_t offset, uint64_t size, object capture):
     # A temporary of this capture is a part of what the graph holds, and is soon gone itself.
-    cdef Memory held = <Memory>memory.stand_in(capture)
+    cdef Memory held = <Memory>memory.held_by_capture(capture)
     if held is not memory:
         offset += memory.pointer - held.pointer
         size = 0 if memory.semantic == "concurrent" else size

@@ -7,8 +7,8 @@ from rtcore._native._backend cimport (
     RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal, rt_stream_options,
 )
 from rtcore._native._base cimport (
-    begin_wait, call_backend, capture_is_open, classes, drop, enter, finish, give_turn, in_callback,
-    intercept, intercepting, keep_waiting, new, poll, process, take_turn,
+    start_deadline, call_backend, capture_is_open, hooks, drop, enter, finish, release, in_callback,
+    intercept, intercepting, check_deadline, new, poll, process, acquire,
 )
 
 from rtcore._errors import CaptureError, ClosedError
@@ -21,10 +21,10 @@ cdef class NativeEvent(Resource):
         # Destroying an event never waits, and timers come and go too often to wake a thread for each.
         if capture_is_open() or in_callback():
             return Resource.dispose(self)
-        self.release_now()
+        self.destroy_now()
         return 0
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef int status = RT_OK
         for native in self.spares:
             status = call_backend(self.device, self.device.table.event_destroy, native) or status
@@ -112,12 +112,12 @@ cdef Event copy_record(NativeEvent handle):
 
 
 cdef Event create_event(DeviceCore device, bint timing, bint blocking):
-    cdef Event event = <Event>new(classes.event)
+    cdef Event event = <Event>new(hooks.event)
     cdef NativeEvent handle = NativeEvent.__new__(NativeEvent)
     cdef uint32_t flags = (RT_EVENT_TIMING if timing else 0) | (RT_EVENT_BLOCKING if blocking else 0)
     device.check_usable()
     device.check(call_backend(device, device.table.event_create, flags, &handle.native), "create an event")
-    handle.device, handle.turn, handle.flags = device, Turn.__new__(Turn), flags
+    handle.device, handle.lock, handle.flags = device, FairLock.__new__(FairLock), flags
     event.own(handle)
     event.device, event.timing, event.blocking = device, timing, blocking
     return event
@@ -136,7 +136,7 @@ cdef int record_event(Timeline timeline, Event event) except -1:
     try:
         enter(timeline)
         try:
-            take_turn(handle.turn)
+            acquire(handle.lock)
             try:
                 if handle.polled != NULL and not event.exposed:
                     status = handle.switch_to_spare()
@@ -147,7 +147,7 @@ cdef int record_event(Timeline timeline, Event event) except -1:
                     with nogil:
                         status = handle.device.table.event_record(device, timeline.native, handle.native)
             finally:
-                give_turn(handle.turn)
+                release(handle.lock)
         except BaseException:
             timeline.leave()
             raise
@@ -158,26 +158,26 @@ cdef int record_event(Timeline timeline, Event event) except -1:
 
 
 cdef int wait_for_event(Timeline timeline, Event event) except -1:
-    cdef Patience patience
+    cdef Deadline deadline
     cdef int status = RT_OK
     cdef NativeEvent handle = event.open()
     cdef DeviceCore device = timeline.device
     cdef bint on_host = timeline.runs_inline or handle.device.backend is not device.backend
     device.check_usable()
     if on_host and event.capture is None and not timeline.capturing():
-        begin_wait(&patience, None)
-        return event.wait(&patience)
+        start_deadline(&deadline, None)
+        return event.wait(&deadline)
     handle.owners += 1
     try:
         timeline.enter()
         try:
-            take_turn(handle.turn)
+            acquire(handle.lock)
             try:
                 if check_wait(timeline, event):
                     with nogil:
                         status = device.table.stream_wait(device.native, timeline.native, handle.native)
             finally:
-                give_turn(handle.turn)
+                release(handle.lock)
         except BaseException:
             timeline.leave()
             raise
@@ -210,11 +210,11 @@ cdef bint check_wait(Timeline timeline, Event event) except -1:
         timeline.wait_for_readers()
         if capture.ended:
             raise CaptureError("The event's capture has ended, so no stream can join it.")
-        timeline.withdraw()
+        timeline.skip_operation()
         if capture.foreign:
             timeline.expose()
         else:
-            capture.enrol(timeline)
+            capture.add_member(timeline)
     elif timeline.capture is not capture and not (capture.foreign or timeline.capture.foreign):
         raise CaptureError("The event belongs to another capture, and two captures cannot be merged.")
     return True
@@ -253,20 +253,20 @@ cdef class Event(Owner):
             self.fail(status, "finish queued work")
         return status == RT_OK
 
-    cdef int wait(self, Patience* patience) except -1:
+    cdef int wait(self, Deadline* deadline) except -1:
         cdef NativeEvent handle = self.open()
         cdef DeviceCore device = handle.device
         cdef int status
-        patience.sleep_at_once = self.blocking
+        deadline.sleep_at_once = self.blocking
         handle.owners += 1
         try:
             while True:
                 device.check_usable()
                 self.check_uncaptured()
-                status = poll(device, device.table.event_query, handle.native, patience, NULL)
+                status = poll(device, device.table.event_query, handle.native, deadline, NULL)
                 if status != RT_NOT_READY:
                     break
-                keep_waiting(patience)
+                check_deadline(deadline)
             if status != RT_OK:
                 self.fail(status, "finish queued work")
         finally:
@@ -301,9 +301,9 @@ cdef class Event(Owner):
         """Waits for the work before its latest record."""
         if process.observed and intercepting(self):
             return intercept("Event.synchronize", self, (timeout,), None)
-        cdef Patience patience
-        begin_wait(&patience, timeout)
-        self.wait(&patience)
+        cdef Deadline deadline
+        start_deadline(&deadline, timeout)
+        self.wait(&deadline)
         if self.recorded_on is not None:
             self.recorded_on.report(self.recorded_count)
 
@@ -312,7 +312,7 @@ cdef class Event(Owner):
         """Milliseconds of device time from this event to `end`. Waits for both if it has to."""
         if process.observed and intercepting(self):
             return intercept("Event.elapsed_time", self, (end,), None)
-        cdef Patience patience
+        cdef Deadline deadline
         cdef double milliseconds = 0
         cdef int status
         if not isinstance(end, Event):
@@ -333,9 +333,9 @@ cdef class Event(Owner):
                 return milliseconds
             if status != RT_NOT_READY:
                 (<Event>end).fail(status, "time two events")
-            begin_wait(&patience, None)
-            self.wait(&patience)
-            (<Event>end).wait(&patience)
+            start_deadline(&deadline, None)
+            self.wait(&deadline)
+            (<Event>end).wait(&deadline)
 
 
 cdef inline bint is_timed(Event event) noexcept:

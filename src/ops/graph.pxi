@@ -8,9 +8,9 @@ from rtcore._native._backend cimport (
     rt_status_is_fatal,
 )
 from rtcore._native._base cimport (
-    DeviceCore, Fence, Hold, Keep, Patience, begin_wait, call_backend, capture_is_open, captures_ended,
-    check_caller, classes, drop, enter, finish, give_turn, hold, in_callback, intercept, intercepting, keep,
-    keep_until_called, nap, new, process, pthread_self, stop_keeping, to_index, use,
+    DeviceCore, Fence, Hold, KeepAlive, Deadline, start_deadline, call_backend, capture_is_open, captures_ended,
+    check_caller, hooks, drop, enter, finish, release, hold, in_callback, intercept, intercepting, keep_alive,
+    keep_until_called, sleep_or_raise, new, process, pthread_self, stop_keeping, to_index, use,
 )
 from rtcore._native._memory cimport GraphArena, Temporaries
 
@@ -21,7 +21,7 @@ cdef list dropped = []  # open captures whose last owner went in a stream callba
 
 
 cdef inline Timeline checked_timeline_of(object stream):
-    if type(stream) is not classes.stream and not isinstance(stream, classes.stream):
+    if type(stream) is not hooks.stream and not isinstance(stream, hooks.stream):
         raise TypeError(f"expected a stream, not {type(stream).__name__}")
     if (<Owner>stream).resource is None:
         raise ClosedError("The stream is closed.")
@@ -34,39 +34,39 @@ cdef class GraphHandle(Resource):
     cdef int take(self) except -1:
         self.owners += 1
         try:
-            self.turn.take(NULL)
+            self.lock.acquire(NULL)
         except BaseException:
             self.drop()
             raise
         return 0
 
     cdef void give(self) noexcept:
-        self.turn.give()
+        self.lock.release()
         self.drop()
 
     cdef int dispose(self) except -1:
         # Destroying a graph waits for no work, so it is not worth waking a thread.
         if capture_is_open() or in_callback():
             return Resource.dispose(self)
-        self.release_now()
+        self.destroy_now()
         return 0
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef int status
         if self.borrowed:
             return RT_OK
         with nogil:
-            if self.executable:
+            if self.is_executable:
                 status = self.device.table.executable_destroy(self.device.native, self.native)
             else:
                 status = self.device.table.graph_destroy(self.device.native, self.native)
         return status
 
 
-cdef GraphHandle wrap_handle(DeviceCore device, void* native, bint executable):
+cdef GraphHandle wrap_handle(DeviceCore device, void* native, bint is_executable):
     cdef GraphHandle handle = GraphHandle.__new__(GraphHandle)
-    handle.device, handle.native, handle.executable = device, native, executable
-    handle.turn = Turn.__new__(Turn)
+    handle.device, handle.native, handle.is_executable = device, native, is_executable
+    handle.lock = FairLock.__new__(FairLock)
     return handle
 
 
@@ -87,7 +87,7 @@ cdef int keep_owners(Capture capture, tuple owners) except -1:
 def adopt(DeviceCore device not None, handle, tuple owners not None):
     """A copy of another library's graph; where the backend cannot copy it, the graph itself, borrowed."""
     cdef Capture contents = Capture()
-    cdef Graph graph = <Graph>new(classes.graph)
+    cdef Graph graph = <Graph>new(hooks.graph)
     cdef void* clone = NULL
     cdef int status
     handle = to_index(handle, "handle")
@@ -103,15 +103,15 @@ def adopt(DeviceCore device not None, handle, tuple owners not None):
     graph.own(wrap_handle(device, native if clone == NULL else clone, False))
     (<GraphHandle>graph.resource).borrowed = clone == NULL
     graph.device, graph.holds, graph.objects = device, list(contents.holds.values()), tuple(contents.objects)
-    graph._journal = None
+    graph._capture_log = None
     return graph
 
 
-cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object temporaries):
-    cdef Patience patience
+cdef OpenCapture begin_capture(Timeline timeline, int mode, tuple owners, object temporaries):
+    cdef Deadline deadline
     cdef DeviceCore device = timeline.device
     cdef Capture capture = Capture()
-    cdef Recording recording = Recording.__new__(Recording)
+    cdef OpenCapture recording = OpenCapture.__new__(OpenCapture)
     cdef int status = RT_OK
     device.check_usable()
     if timeline.fault is not None:
@@ -120,25 +120,25 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object t
         raise TypeError(f"temporaries must be an rt.Temporaries, not {type(temporaries).__name__}")
     cdef GraphArena arena = None if temporaries is None else (<Temporaries>temporaries).open()
     keep_owners(capture, owners)
-    recording.graph = <Graph>new(classes.graph)
+    recording.graph = <Graph>new(hooks.graph)
     recording.graph.device, recording.graph.recording = device, True
     recording.thread = 0 if mode == RT_CAPTURE_RELAXED else pthread_self()
-    timeline.lock(NULL)
+    timeline.lock_if_open(NULL)
     timeline.owners += 1
     try:
         if timeline.capture is not None:
             raise CaptureError("The stream is capturing already. End that capture first.")
         timeline.fence()  # none can be recorded until the capture ends
-        begin_wait(&patience, None)
+        start_deadline(&deadline, None)
         timeline.wait_for_readers()
         while device.synchronizing:  # that wait would invalidate the capture
-            nap(&patience)
+            sleep_or_raise(&deadline)
             timeline.wait_for_readers()
         if arena is not None:
             arena.serve(capture, timeline)
             capture.temporaries = arena
-        capture.enrol(timeline)
-        recording.graph._journal = begin_journal(capture)
+        capture.add_member(timeline)
+        recording.graph._capture_log = begin_log(capture)
         process.captures += 1
         status = -1
         try:
@@ -146,9 +146,9 @@ cdef Recording begin_capture(Timeline timeline, int mode, tuple owners, object t
                 status = device.table.capture_begin(device.native, timeline.native, mode)
         finally:
             if status != RT_OK:
-                disband(capture)
+                close_capture(capture)
     finally:
-        timeline.turn.give()
+        timeline.lock.release()
         timeline.drop()
     device.check(status, "begin a capture")
     recording.capture = capture
@@ -166,11 +166,11 @@ cdef int end_in_backend(rt_backend* table, void* device, void* stream, void** gr
     return status
 
 
-cdef int disband(Capture capture) except -1:
+cdef int close_capture(Capture capture) except -1:
     cdef Timeline member
     capture.ended = True
     capture.temporaries = capture.scratch = None
-    end_journal(capture)
+    end_log(capture)
     members, capture.members = capture.members, []
     for member in members:
         member.capture = None
@@ -184,20 +184,20 @@ cdef int disband(Capture capture) except -1:
 
 @cython.final
 @cython.no_gc
-cdef class Recording:
+cdef class OpenCapture:
     """The right to end a capture. If it is dropped, the capture is abandoned."""
 
     def __dealloc__(self):
-        cdef Recording heir
+        cdef OpenCapture replacement
         if self.capture is None or self.capture.ended or process.exiting:
             return
         if not in_callback():
             abandon(self)
             return
-        heir = Recording.__new__(Recording)
-        heir.capture, heir.graph = self.capture, self.graph
-        dropped.append(heir)
-        stop_keeping(keep_until_called(Abandoner.__new__(Abandoner)))
+        replacement = OpenCapture.__new__(OpenCapture)
+        replacement.capture, replacement.graph = self.capture, self.graph
+        dropped.append(replacement)
+        stop_keeping(keep_until_called(DeferredAbandon.__new__(DeferredAbandon)))
 
     cdef int end(self, void** graph) except -1:
         """Ends the capture with no operation under way on any of its streams, and returns the status."""
@@ -208,7 +208,7 @@ cdef class Recording:
         try:
             while len(locked) < len(capture.members):
                 member = capture.members[len(locked)]
-                member.turn.take(NULL)
+                member.lock.acquire(NULL)
                 locked.append(member)
             if capture.ended:
                 raise CaptureError("The capture has ended already.")
@@ -218,15 +218,15 @@ cdef class Recording:
                 with nogil:
                     status = end_in_backend(origin.device.table, origin.device.native, origin.native, graph)
             finally:
-                disband(capture)
+                close_capture(capture)
         finally:
             for member in locked:
-                member.turn.give()
+                member.lock.release()
         return status
 
     def finish(self):
         if process.observed and intercepting(self):
-            return intercept("Recording.finish", self, (), None)
+            return intercept("OpenCapture.finish", self, (), None)
         cdef void* native = NULL
         cdef Capture capture = self.capture
         cdef Graph graph = self.graph
@@ -250,13 +250,13 @@ cdef class Recording:
 
     def abandon(self) -> None:
         if process.observed and intercepting(self):
-            return intercept("Recording.abandon", self, (), None)
+            return intercept("OpenCapture.abandon", self, (), None)
         abandon(self)
 
 
 @cython.final
 @cython.no_gc
-cdef class Abandoner:
+cdef class DeferredAbandon:
     """Dies on the reaper's thread, which may call the backend where a stream callback may not."""
 
     def __dealloc__(self):
@@ -269,7 +269,7 @@ cdef int abandon_dropped() except -1:
     return 0
 
 
-cdef int abandon(Recording recording) except -1:
+cdef int abandon(OpenCapture recording) except -1:
     cdef void* native = NULL
     cdef GraphHandle handle
     cdef Capture capture = recording.capture
@@ -340,7 +340,7 @@ cdef class Graph(Owner):
 
     def _structure(self) -> tuple:
         """(handle, kind, kernel name or None) for each node, and (source, target) for each edge."""
-        cdef Hold claim
+        cdef Hold held
         cdef GraphHandle handle = self.open()
         holds = self.holds
         handle.device.check_usable()
@@ -350,16 +350,16 @@ cdef class Graph(Owner):
         finally:
             handle.give()
         names = {}
-        for claim in holds:
-            if isinstance(claim.resource, LoadedModule):
-                names.update((<LoadedModule>claim.resource).kernel_names)
+        for held in holds:
+            if isinstance(held.resource, LoadedModule):
+                names.update((<LoadedModule>held.resource).kernel_names)
         return [(node, kind, names.get(function)) for node, kind, function in nodes], edges
 
     def instantiate(self):
         """An executable, which owns what the graph uses."""
         if process.observed and intercepting(self):
             return intercept("Graph.instantiate", self, (), None)
-        cdef Executable executable = <Executable>new(classes.executable)
+        cdef Executable executable = <Executable>new(hooks.executable)
         cdef rt_graph_refusal refusal = rt_graph_refusal(NULL, NULL)
         cdef void* native = NULL
         cdef int status
@@ -376,7 +376,7 @@ cdef class Graph(Owner):
             handle.give()
         if error is not None:
             raise refusal_error(self, error, &refusal)
-        executable.device, executable._journal = device, self._journal
+        executable.device, executable._capture_log = device, self._capture_log
         executable.own(wrap_handle(device, native, True))
         executable.adopt_contents(<GraphHandle>executable.resource, holds, objects)
         return executable
@@ -387,12 +387,12 @@ cdef inline int launch_executable(Executable executable, Timeline timeline) exce
     cdef GraphHandle handle = <GraphHandle>executable.resource
     cdef int status
     if (
-        handle is None or handle.turn.holder or executable.objects is not None or process.unusual
+        handle is None or handle.lock.holder or executable.objects is not None or process.unusual
         or timeline.device is not handle.device or timeline.runs_inline
     ):
         return executable.queue(timeline, True)
     handle.owners += 1
-    handle.turn.holder = pthread_self()
+    handle.lock.holder = pthread_self()
     try:
         enter(timeline)
         try:
@@ -408,7 +408,7 @@ cdef inline int launch_executable(Executable executable, Timeline timeline) exce
             raise
         return finish(timeline, status, "launch a graph")
     finally:
-        give_turn(handle.turn)
+        release(handle.lock)
         drop(handle)
 
 
@@ -424,14 +424,14 @@ cdef class Executable(Owner):
         return <GraphHandle>self.resource
 
     cdef int adopt_contents(self, GraphHandle handle, list holds, tuple objects) except -1:
-        self.holds = [hold((<Hold>claim).resource, handle) for claim in holds]
+        self.holds = [hold((<Hold>held).resource, handle) for held in holds]
         self.objects = objects or None
         self.callbacks = tuple([each for each in objects if type(each) is Callback]) if objects else None
         return 0
 
     cdef int prepare(self, GraphHandle handle, Timeline timeline) except -1:
         """Orders a launch behind the earlier ones that the backend would not, or not without going deaf."""
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Timeline other
         cdef Fence fence
         cdef int status = RT_OK
@@ -439,12 +439,12 @@ cdef class Executable(Owner):
         earlier = [(<Callback>callback).latest for callback in self.callbacks or ()][:1]
         if timeline.runs_inline:
             earlier += handle.uses()
-        begin_wait(&patience, None)
+        start_deadline(&deadline, None)
         for other, count in filter(None, earlier):
             if timeline.runs_inline or other.runs_inline:
-                other.wait(count, &patience)
+                other.wait(count, &deadline)
             elif other is not timeline and not timeline.capturing():
-                fence = other.mark(count)
+                fence = other.fence_behind(count)
                 timeline.enter()
                 if fence is not None and timeline.capture is None:
                     with nogil:
@@ -455,7 +455,7 @@ cdef class Executable(Owner):
 
     cdef int queue(self, Timeline timeline, bint run) except -1:
         cdef int status = RT_OK
-        cdef Keep kept = None
+        cdef KeepAlive kept = None
         cdef tuple callbacks = None
         cdef GraphHandle handle = self.open()
         cdef DeviceCore device = handle.device
@@ -477,7 +477,7 @@ cdef class Executable(Owner):
                 timeline.use(handle)
                 if run and self.objects is not None:
                     # Only a root keeps the cycle collector from clearing these while the launch is queued.
-                    kept, callbacks = keep(device, self.objects, 0), self.callbacks
+                    kept, callbacks = keep_alive(device, self.objects, 0), self.callbacks
                     timeline.use(kept)
                     if callbacks:
                         timeline.fence()
@@ -557,7 +557,7 @@ cdef class Executable(Owner):
             _replaced = self.holds, self.objects
             if error is None and self.resource is not None:
                 self.adopt_contents(handle, holds, objects)
-                self._journal = graph._journal
+                self._capture_log = graph._capture_log
         finally:
             handle.give()
         if error is not None:

@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_FOUND, RT_OK, RT_TEXT_SIZE, rt_launch
 from rtcore._native._memory cimport Buffer, is_foreign_array, plan_buffer
 from rtcore._native._base cimport (
-    call_backend, classes, enter, finish, hold, new, read_small_int, to_index, use,
+    call_backend, hooks, enter, finish, hold, new, read_small_int, to_index, use,
 )
 
 from rtcore._errors import ClosedError
@@ -26,7 +26,7 @@ cdef enum:
 cdef class LoadedModule(Memory):
     """Also the memory of its variables, at address zero: a launch of any of its kernels is a use of them."""
 
-    cdef int release(self) except -1:
+    cdef int destroy(self) except -1:
         cdef int status
         with nogil:
             status = self.device.table.module_unload(self.device.native, self.native)
@@ -38,7 +38,7 @@ cdef Module load_module(DeviceCore device, object program, bytes image):
     cdef const char* start = image
     cdef uint64_t size = len(image)
     cdef int status
-    cdef Module module = <Module>new(classes.module)
+    cdef Module module = <Module>new(hooks.module)
     cdef LoadedModule loaded = LoadedModule.__new__(LoadedModule)
     device.check_usable()
     log[0] = 0
@@ -88,7 +88,7 @@ cdef class Module(Owner):
         cdef DeviceCore device = loaded.device
         device.check_usable()
         symbols = []
-        _claim = hold(loaded, None)
+        _held = hold(loaded, None)
         device.check(
             call_backend(device, device.table.module_symbols, loaded.native, <void*>symbols, add_symbol),
             "list a module's kernels",
@@ -97,7 +97,7 @@ cdef class Module(Owner):
 
     def _kernel(self, str name not None, bytes symbol not None, signature, untyped):
         """`untyped(size)` makes a parameter's type, where there is no signature."""
-        cdef Kernel kernel = <Kernel>new(classes.kernel)
+        cdef Kernel kernel = <Kernel>new(hooks.kernel)
         cdef LoadedModule loaded = self.loaded()
         cdef DeviceCore device = loaded.device
         cdef const char* text = symbol
@@ -119,7 +119,7 @@ cdef class Module(Owner):
                 device.check(status, f"read the parameters of kernel {name!r}")
                 signature.append(untyped(size))
         kernel.parameters, kernel.params_size = plan_parameters(name, signature)
-        kernel.home, kernel.name, kernel.module, kernel.signature = device, name, self, tuple(signature)
+        kernel.device, kernel.name, kernel.module, kernel.signature = device, name, self, tuple(signature)
         loaded.kernel_names[<uintptr_t>kernel.native] = name
         return kernel
 
@@ -137,7 +137,7 @@ cdef class Module(Owner):
                 status = device.table.module_variable(device.native, loaded.native, text, &pointer, &size)
             device.check(status, f"find variable {name!r}")
             buffer = plan_buffer(size, "uint8")
-            buffer.frozen = read_only
+            buffer.read_only = read_only
             return buffer.attach(loaded, pointer)
         finally:
             loaded.drop()
@@ -152,7 +152,7 @@ cdef class Kernel(Owner):
 
     cdef uint32_t allow_shared(self, object shared) except? 0:
         """Checks a size of dynamic shared memory, and opts in to it where the device needs that."""
-        cdef DeviceCore device = self.home
+        cdef DeviceCore device = self.device
         cdef uint32_t most = device.info.max_shared_memory_per_block - self.info.static_shared_bytes
         shared = to_index(shared, "shared")
         if not 0 <= shared <= most:
@@ -162,7 +162,7 @@ cdef class Kernel(Owner):
         if shared > self.info.max_dynamic_shared_bytes:
             self.check_open()
             device.check_usable()
-            _claim = hold(self.resource, None)
+            _held = hold(self.resource, None)
             device.check(
                 call_backend(device, device.table.function_allow_shared, self.native, most),
                 "allow more shared memory",
@@ -189,7 +189,7 @@ cdef class Kernel(Owner):
         self.check_open()
         attributes = <dict>self.info
         attributes["max_dynamic_shared_bytes"] = (
-            self.home.info.max_shared_memory_per_block - self.info.static_shared_bytes)
+            self.device.info.max_shared_memory_per_block - self.info.static_shared_bytes)
         return attributes
 
     def _occupancy(self, shared, limit) -> tuple:
@@ -202,11 +202,11 @@ cdef class Kernel(Owner):
                 raise ValueError(f"limit must be at least 1, not {limit}")
             most = min(limit, most)
         self.check_open()
-        self.home.check_usable()
-        _claim = hold(self.resource, None)
-        self.home.check(
+        self.device.check_usable()
+        _held = hold(self.resource, None)
+        self.device.check(
             call_backend(
-                self.home, self.home.table.function_block_size, self.native, shared_bytes, most, &block,
+                self.device, self.device.table.function_block_size, self.native, shared_bytes, most, &block,
                 &min_grid,
             ),
             "suggest a block size",
@@ -258,8 +258,8 @@ cdef inline int pack_usual(PyObject* parameter, PyObject* value, char* into, Dev
     cdef float narrow
     if (<Parameter>parameter).form == POINTER:
         if (
-            <void*>value.ob_type == <void*>classes.buffer and (<Buffer>value).home is device
-            and (<Buffer>value).element is (<Parameter>parameter).pointee and not (<Buffer>value).frozen
+            <void*>value.ob_type == <void*>hooks.buffer and (<Buffer>value).device is device
+            and (<Buffer>value).element is (<Parameter>parameter).pointee and not (<Buffer>value).read_only
         ):
             return 1
     elif (<Parameter>parameter).form == INTEGER:
@@ -290,13 +290,13 @@ cdef int launch_kernel(
     cdef Py_ssize_t position, index, buffer_count = 0
     cdef uint64_t address
     cdef int packed, status = RT_OK
-    if type(function) is not classes.kernel and not isinstance(function, Kernel):
+    if type(function) is not hooks.kernel and not isinstance(function, Kernel):
         raise TypeError(
             f"launch takes a kernel, as from dev.compile(source)[name], not {type(function).__name__}")
     cdef Kernel kernel = <Kernel>function
-    if kernel.home is not device:
+    if kernel.device is not device:
         kernel.check_open()
-        raise TypeError(f"kernel {kernel.name!r} is loaded on {kernel.home.label}, not on {device.label}")
+        raise TypeError(f"kernel {kernel.name!r} is loaded on {kernel.device.label}, not on {device.label}")
     read_extents(grid, shape.grid, 0, device.info.max_grid, "grid")
     read_extents(block, shape.block, 1, device.info.max_block, "block")
     if shape.block[0] * shape.block[1] * shape.block[2] > kernel.info.max_threads_per_block:

@@ -6,10 +6,10 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._memory cimport (
-    BYTE, Buffer, Element, Memory, is_buffer, memory_behind, plan_buffer, to_element,
+    BYTE, Buffer, ElementType, Memory, is_buffer, memory_behind, plan_buffer, to_element,
 )
 from rtcore._native._base cimport (
-    DeviceCore, Keep, Patience, Resource, begin_wait, enter, finish, keep_arrays, use,
+    DeviceCore, KeepAlive, Deadline, Resource, start_deadline, enter, finish, keep_arrays, use,
 )
 
 import numbers
@@ -27,15 +27,15 @@ cdef int copy(Timeline timeline, object target, object source) except -1:
     if is_buffer(target) and is_buffer(source):
         if is_native(<Buffer>target, timeline) and is_native(<Buffer>source, timeline):
             return copy_native(timeline, <Buffer>target, <Buffer>source)
-    return copy_any(timeline, Side(target, True), Side(source, False))
+    return copy_any(timeline, Operand(target, True), Operand(source, False))
 
 
 cdef inline bint is_native(Buffer buffer, Timeline timeline) noexcept:
-    return buffer.home is timeline.device
+    return buffer.device is timeline.device
 
 
 cdef inline int check_match(
-    Element target, uint64_t target_size, Element source, uint64_t source_size,
+    ElementType target, uint64_t target_size, ElementType source, uint64_t source_size,
 ) except -1:
     if not (target is source or target is BYTE or source is BYTE or target.equals(source)):
         raise TypeError(
@@ -59,7 +59,7 @@ cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) exc
     cdef uint64_t to, start, size = target.size
     if target.element is not source.element or size != source.size:
         check_match(target.element, size, source.element, source.size)
-    if target.frozen:
+    if target.read_only:
         raise ValueError("the destination of a copy is read-only")
     enter(timeline)
     try:
@@ -81,13 +81,13 @@ cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) exc
 
 @cython.final
 @cython.no_gc
-cdef class Side:
+cdef class Operand:
     """One end of a copy: a buffer, or a host array that may view rtcore's memory."""
 
     cdef Buffer buffer
     cdef object array
     cdef Memory memory
-    cdef Element element
+    cdef ElementType element
     cdef uint64_t size
     cdef bint packed
 
@@ -97,7 +97,7 @@ cdef class Side:
             self.buffer = operand
             self.memory = self.buffer.memory()
             self.element, self.size, self.packed = self.buffer.element, self.buffer.size, True
-            if written and self.buffer.frozen:
+            if written and self.buffer.read_only:
                 raise ValueError("the destination of a copy is read-only")
             return
         array = to_array(operand, role)
@@ -166,7 +166,7 @@ cdef tuple byte_bounds(object array):
     return low, high + array.itemsize
 
 
-cdef int check_sides(Side target, Side source) except -1:
+cdef int check_sides(Operand target, Operand source) except -1:
     cdef uint64_t low, high
     check_match(target.element, target.size, source.element, source.size)
     if not target.size:
@@ -180,12 +180,12 @@ cdef int check_sides(Side target, Side source) except -1:
 
 
 cdef int wait_for_stream(Timeline timeline) except -1:
-    cdef Patience patience
-    begin_wait(&patience, None)
-    return timeline.wait(timeline.everything() if timeline.exposed else timeline.submitted, &patience)
+    cdef Deadline deadline
+    start_deadline(&deadline, None)
+    return timeline.wait(timeline.count_for_wait() if timeline.exposed else timeline.submitted, &deadline)
 
 
-cdef int copy_any(Timeline timeline, Side target, Side source) except -1:
+cdef int copy_any(Timeline timeline, Operand target, Operand source) except -1:
     cdef DeviceCore device = timeline.device, holder
     check_sides(target, source)
     device.check_usable()
@@ -205,7 +205,7 @@ cdef int copy_any(Timeline timeline, Side target, Side source) except -1:
                 "order and in native byte order"
             )
         wait_for_stream(timeline)  # earlier work may still write the source
-        source = Side(np.ascontiguousarray(source.array, source.element.dtype), False)
+        source = Operand(np.ascontiguousarray(source.array, source.element.dtype), False)
     elif not (capturing or device.traits & RT_HOST_DEVICE):
         # The driver may read pageable memory at once, and its own wait for the stream ignores Ctrl-C.
         if target.is_pageable_for(device) or source.is_pageable_for(device):
@@ -213,16 +213,16 @@ cdef int copy_any(Timeline timeline, Side target, Side source) except -1:
     return queue_copy(timeline, target, source)
 
 
-cdef int queue_copy(Timeline timeline, Side target, Side source) except -1:
+cdef int queue_copy(Timeline timeline, Operand target, Operand source) except -1:
     cdef DeviceCore device = timeline.device
     cdef DeviceCore to_device = target.device_holding(), from_device = source.device_holding()
     cdef bint peer = to_device is not None and from_device is not None and to_device is not from_device
     cdef uint64_t to, start, size = target.size
     cdef int status = RT_OK
-    cdef Keep arrays = None
+    cdef KeepAlive arrays = None
     if target.memory is None or source.memory is None:
         arrays = keep_arrays(
-            device, [(<Side>side).array for side in (target, source) if (<Side>side).memory is None], size,
+            device, [(<Operand>side).array for side in (target, source) if (<Operand>side).memory is None], size,
             None,
         )
     try:
@@ -247,7 +247,7 @@ cdef int queue_copy(Timeline timeline, Side target, Side source) except -1:
     return 0
 
 
-cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Side target, Side source) except -1:
+cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Operand target, Operand source) except -1:
     """This stream cannot reach that memory, so waits while a stream that can does the copy."""
     cdef DeviceCore other = source.device_holding()
     wait_for_stream(timeline)
@@ -255,15 +255,15 @@ cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Side target, Side s
         timeline.raise_fault()
     if other is not None and other.backend is not holder.backend:
         staged = np.empty(source.size, np.uint8)
-        copy_by_proxy(timeline, other, Side(staged, True), source)
-        source = Side(staged, False)
-    copy_any(holder.service, target, source)
-    return wait_for_stream(holder.service)
+        copy_by_proxy(timeline, other, Operand(staged, True), source)
+        source = Operand(staged, False)
+    copy_any(holder.internal, target, source)
+    return wait_for_stream(holder.internal)
 
 
 def prepare_blocking_copy(target, source):
     """Checks a copy, and waits for the work on both ends. Returns the device that should do it, or None."""
-    cdef Side side, to = Side(target, True), start = Side(source, False)
+    cdef Operand side, to = Operand(target, True), start = Operand(source, False)
     check_sides(to, start)
     device = None
     for side in (start, to):
@@ -301,7 +301,7 @@ cdef int fill(Timeline timeline, object target, object value) except -1:
     cdef DeviceCore device = timeline.device
     if memory.device is not device and not (memory.on_host and device.traits & RT_HOST_DEVICE):
         raise TypeError(f"a stream of {device.label} cannot fill memory of {memory.device.label}")
-    if buffer.frozen:
+    if buffer.read_only:
         raise ValueError("the buffer is read-only")
     cdef bytes pattern = to_pattern(value, buffer.element.dtype)
     cdef const char* start = pattern

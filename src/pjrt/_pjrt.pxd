@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from rtcore._native._pjrt_abi cimport Api, Extension_Base
-from rtcore._native._base cimport Patience
+from rtcore._native._base cimport Deadline
 
 
 # plugin.pxi
@@ -47,8 +47,8 @@ cdef class Handle:
 
 
 cdef Handle own_client(const Api* api, void* native)
-cdef void* lend(object kept) except NULL
-cdef void give_back(void* loan) noexcept nogil
+cdef void* keep_for_plugin(object kept) except NULL
+cdef void release_later(void* token) noexcept nogil
 cdef void collect() noexcept
 cdef void begin_work() noexcept nogil
 cdef void end_work() noexcept nogil
@@ -61,14 +61,14 @@ cdef extern from "pjrt_outcome.h" namespace "pjrt" nogil:
     cppclass Outcome:
         Outcome(const Api* api, size_t parts) except +
         const Api* api
-        void* loan
+        void* token
         bint done()
         bint all_ended()
         void* error()
         void* leave()
         bint end_part(void* error, void (*wake)(void*, int) noexcept nogil)
         bint sleep(uint64_t nanoseconds)
-        bint subscribe(void* ticket) except +
+        bint subscribe(void* token) except +
 
 
 @cython.final
@@ -79,9 +79,9 @@ cdef class Completion:
     cdef const char* call
     cdef object kept
 
-    cdef void settle(self) noexcept
-    cdef int outlast(self, Patience* patience) except -1
-    cdef int wait(self, Patience* patience) except -1
+    cdef void release_inputs(self) noexcept
+    cdef int wait_ignoring_errors(self, Deadline* deadline) except -1
+    cdef int wait(self, Deadline* deadline) except -1
     cdef bint query(self) except -1
 
 

@@ -3,7 +3,7 @@
 cimport cython
 
 from rtcore._native cimport _pjrt_abi as abi
-from rtcore._native._base cimport Patience, begin_wait, check_caller, new, process
+from rtcore._native._base cimport Deadline, start_deadline, check_caller, new, process
 from rtcore._native._pjrt_abi cimport invoke
 
 from rtcore._errors import ClosedError
@@ -59,12 +59,12 @@ cdef class Array:
 
     cdef Handle ready(self, object timeout):
         """Waits. The handle that it gives stays valid even if another thread closes the array."""
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Handle handle = self.open()
         cdef Completion completion = self.completion
-        begin_wait(&patience, timeout)
+        start_deadline(&deadline, timeout)
         if completion is not None:
-            completion.wait(&patience)
+            completion.wait(&deadline)
             self.completion = None
         return handle
 

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 from rtcore._native cimport _pjrt_abi as abi
-from rtcore._native._base cimport Patience, begin_wait, check_caller, new
+from rtcore._native._base cimport Deadline, start_deadline, check_caller, new
 from rtcore._native._pjrt_abi cimport invoke
 
 cdef enum:
@@ -18,7 +18,7 @@ cdef class Device:
         raise TypeError("a Device comes from client.devices")
 
     cdef int make_room(self) except -1:
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Completion oldest
         while self.executions:
             oldest = self.executions[0]
@@ -27,8 +27,8 @@ cdef class Device:
             elif len(self.executions) < MAX_EXECUTIONS:
                 break
             else:
-                begin_wait(&patience, None)
-                oldest.outlast(&patience)
+                start_deadline(&deadline, None)
+                oldest.wait_ignoring_errors(&deadline)
         return 0
 
     cdef int note_execution(self, Completion completion) except -1:

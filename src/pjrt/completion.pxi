@@ -4,7 +4,7 @@ cimport cython
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._backend cimport RT_NOT_READY, RT_OK, RT_QUERIES_CAN_SLEEP, RT_SCHEDULE_AUTO
-from rtcore._native._base cimport DeviceCore, Signal, fire, keep_waiting, poll, process
+from rtcore._native._base cimport DeviceCore, Wakeup, wake_up, check_deadline, poll, process
 from rtcore._native._pjrt_abi cimport invoke
 
 # All that `poll` asks of a device is how to idle.
@@ -19,11 +19,11 @@ cdef int query_outcome(void* device, void* target, uint64_t pause) except? -1 no
 
 cdef void on_ready(void* error, void* target) noexcept nogil:
     cdef Outcome* outcome = <Outcome*>target
-    if not outcome.end_part(error, fire):
+    if not outcome.end_part(error, wake_up):
         discard(outcome.api, error)
-    cdef void* loan = outcome.leave()
-    if loan != NULL:
-        give_back(loan)
+    cdef void* token = outcome.leave()
+    if token != NULL:
+        release_later(token)
         end_work()
 
 
@@ -46,7 +46,7 @@ cdef class Completion:
             discard(self.table.api, self.outcome.error())
             del self.outcome
 
-    cdef void settle(self) noexcept:
+    cdef void release_inputs(self) noexcept:
         """Once the work has ended, lets go of what it used."""
         if self.outcome.all_ended():
             for event in self.events:
@@ -54,21 +54,21 @@ cdef class Completion:
             self.events.clear()
             self.kept = None
 
-    cdef int outlast(self, Patience* patience) except -1:
+    cdef int wait_ignoring_errors(self, Deadline* deadline) except -1:
         """Waits, whether the work succeeds or not."""
-        while poll(idling, query_outcome, self.outcome, patience, NULL) == RT_NOT_READY:
-            keep_waiting(patience)
+        while poll(idling, query_outcome, self.outcome, deadline, NULL) == RT_NOT_READY:
+            check_deadline(deadline)
         return 0
 
-    cdef int wait(self, Patience* patience) except -1:
-        self.outlast(patience)
+    cdef int wait(self, Deadline* deadline) except -1:
+        self.wait_ignoring_errors(deadline)
         self.query()
         return 0
 
     cdef bint query(self) except -1:
         if not self.outcome.done():
             return False
-        self.settle()
+        self.release_inputs()
         if self.outcome.error() != NULL:
             raise self.table.exception(self.outcome.error(), self.call)
         return True
@@ -77,10 +77,10 @@ cdef class Completion:
         """Raises if the work failed."""
         return self.query()
 
-    def fire_at_end(self, Signal signal not None):
-        cdef void* ticket = signal.arm()
-        if not self.outcome.subscribe(ticket):
-            fire(ticket, 0)
+    def fire_at_end(self, Wakeup wakeup not None):
+        cdef void* token = wakeup.arm()
+        if not self.outcome.subscribe(token):
+            wake_up(token, 0)
 
 
 @cython.final
@@ -92,7 +92,7 @@ cdef class Watcher:
 
     def __dealloc__(self):
         if not (process.forked or process.exiting):
-            self.completion.settle()
+            self.completion.release_inputs()
 
 
 cdef bint has_succeeded(Table table, void* event) noexcept:
@@ -120,7 +120,7 @@ cdef Completion watch(Table table, void** events, size_t count, const char* call
     cdef Watcher watcher = Watcher.__new__(Watcher)
     completion.events.assign(events, events + count)
     completion.call, completion.kept, watcher.completion = call, kept, completion
-    completion.outcome.loan = lend(watcher)
+    completion.outcome.token = keep_for_plugin(watcher)
     begin_work()
     request.callback, request.user_arg = on_ready, completion.outcome
     for event in completion.events:

@@ -9,7 +9,7 @@ from posix.unistd cimport getpid
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._base cimport (
-    Janitor, capture_is_open, in_callback, process, rt_hand_in, rt_link, rt_take_all, sem_post, sem_t,
+    Worker, capture_is_open, in_callback, process, rt_push, rt_link, rt_take_all, sem_post, sem_t,
 )
 from rtcore._native._pjrt_abi cimport invoke
 
@@ -27,21 +27,21 @@ cdef enum:
     COLLECTOR_DELAY_NS = 10_000_000
 
 cdef rt_link* returned = NULL
-cdef atomic[boolean] rung
+cdef atomic[boolean] woken
 cdef list postponed = []
 
 
-def _tidy():
-    rung.store(False)
+def _release_pending():
+    woken.store(False)
     collect()
     if capture_is_open() and postponed:
-        ring()
+        wake()
     else:
         del postponed[:]
 
 
-cdef Janitor collector = Janitor("rtcore-pjrt-release", _tidy, COLLECTOR_DELAY_NS)
-cdef sem_t* bell = &collector.bell
+cdef Worker collector = Worker("rtcore-pjrt-release", _release_pending, COLLECTOR_DELAY_NS)
+cdef sem_t* semaphore = &collector.semaphore
 
 
 cdef int note_client_started() except -1:
@@ -61,35 +61,35 @@ cdef void end_work() noexcept nogil:
     work_in_flight.fetch_sub(1)
 
 
-cdef void ring() noexcept nogil:
-    if not rung.exchange(True):
-        sem_post(bell)
+cdef void wake() noexcept nogil:
+    if not woken.exchange(True):
+        sem_post(semaphore)
 
 
-cdef void* lend(object kept) except NULL:
-    """Keeps an object alive until `give_back`."""
-    cdef rt_link* loan = <rt_link*>PyMem_Malloc(sizeof(rt_link))
-    if loan == NULL:
+cdef void* keep_for_plugin(object kept) except NULL:
+    """Keeps an object alive until `release_later`."""
+    cdef rt_link* token = <rt_link*>PyMem_Malloc(sizeof(rt_link))
+    if token == NULL:
         raise MemoryError()
     Py_INCREF(kept)
-    loan.owner = <void*>kept
-    return loan
+    token.owner = <void*>kept
+    return token
 
 
-cdef void give_back(void* loan) noexcept nogil:
+cdef void release_later(void* token) noexcept nogil:
     """For any thread. The object goes at the next `collect`, so a plugin's thread never takes the GIL."""
-    rt_hand_in(&returned, <rt_link*>loan)
-    ring()
+    rt_push(&returned, <rt_link*>token)
+    wake()
 
 
 cdef void collect() noexcept:
     cdef rt_link* following
-    cdef rt_link* loan = rt_take_all(&returned)
-    while loan != NULL:
-        following = loan.next
-        Py_DECREF(<object>loan.owner)
-        PyMem_Free(loan)
-        loan = following
+    cdef rt_link* token = rt_take_all(&returned)
+    while token != NULL:
+        following = token.next
+        Py_DECREF(<object>token.owner)
+        PyMem_Free(token)
+        token = following
 
 
 cdef void destroy(const Api* api, Kind kind, void* native) noexcept:
@@ -136,15 +136,15 @@ cdef class Handle:
         return handle
 
     def __dealloc__(self):
-        cdef Handle heir
+        cdef Handle replacement
         if self.native == NULL or process.forked or process.exiting:
             return
         # A GPU plugin's release calls CUDA, which could break a capture and is forbidden in a callback.
         if capture_is_open() or (process.unusual and in_callback()):
-            heir = Handle.__new__(Handle)
-            heir.api, heir.kind, heir.native, heir.parent = self.api, self.kind, self.native, self.parent
-            postponed.append(heir)
-            ring()
+            replacement = Handle.__new__(Handle)
+            replacement.api, replacement.kind, replacement.native, replacement.parent = self.api, self.kind, self.native, self.parent
+            postponed.append(replacement)
+            wake()
         else:
             destroy(self.api, self.kind, self.native)
             collect()

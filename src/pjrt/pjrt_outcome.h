@@ -16,7 +16,7 @@ namespace pjrt {
 
 class Outcome {
 public:
-    using Wake = void (*)(void* ticket, int status);
+    using Wake = void (*)(void* token, int status);
 
     Outcome(const Api* api, size_t parts) : api(api), running_(parts), reporting_(parts) {}
 
@@ -35,12 +35,12 @@ public:
             done_.store(true, std::memory_order_release);
         }
         finished_.notify_all();
-        for (void* ticket : tickets_) wake(ticket, 0);
+        for (void* token : tokens_) wake(token, 0);
         return true;
     }
 
     // A part's last use of this object, unless it is the last part, which gets the loan to give back.
-    void* leave() { return --reporting_ == 0 ? loan : nullptr; }
+    void* leave() { return --reporting_ == 0 ? token : nullptr; }
 
     bool sleep(uint64_t nanoseconds) {
         std::unique_lock<std::mutex> lock(mutex_);
@@ -48,16 +48,16 @@ public:
     }
 
     // False if it is done already, and so will not wake the ticket.
-    bool subscribe(void* ticket) {
+    bool subscribe(void* token) {
         std::lock_guard<std::mutex> lock(mutex_);
         if (done()) return false;
-        tickets_.push_back(ticket);
+        tokens_.push_back(token);
         return true;
     }
 
     const Api* const api;
     // Keeps this object alive.
-    void* loan = nullptr;
+    void* token = nullptr;
 
 private:
     std::atomic<size_t> running_, reporting_;
@@ -65,7 +65,7 @@ private:
     void* error_ = nullptr;
     std::mutex mutex_;
     std::condition_variable finished_;
-    std::vector<void*> tickets_;
+    std::vector<void*> tokens_;
 };
 
 }  // namespace pjrt

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._pjrt_abi cimport invoke
-from rtcore._native._base cimport Patience, begin_wait, check_caller
+from rtcore._native._base cimport Deadline, start_deadline, check_caller
 
 import numpy as np
 
@@ -85,8 +85,8 @@ def copy_to(Array array not None, Device device not None):
     return adopt_buffer(device, array.form, args.dst_buffer, args.call, source)
 
 
-cdef void on_view_deleted(void* address, void* loan) noexcept nogil:
-    give_back(loan)
+cdef void on_view_deleted(void* address, void* token) noexcept nogil:
+    release_later(token)
 
 
 def view(Device device not None, Form form not None, uintptr_t address, owner, bint readonly):
@@ -104,7 +104,7 @@ def view(Device device not None, Form form not None, uintptr_t address, owner, b
     args.dims, args.num_dims = form.dims.data(), form.dims.size()
     # A plugin that refuses may or may not call back, so the loan is of a box that can be emptied instead.
     box = [owner]
-    args.on_delete_callback, args.on_delete_callback_arg = on_view_deleted, lend(box)
+    args.on_delete_callback, args.on_delete_callback_arg = on_view_deleted, keep_for_plugin(box)
     with nogil:
         error = invoke(device.table.api, &args)
     if error != NULL:
@@ -149,6 +149,6 @@ def start_download(Array array not None):
 
 
 def finish_download(Completion completion not None):
-    cdef Patience patience
-    begin_wait(&patience, None)
-    completion.wait(&patience)
+    cdef Deadline deadline
+    start_deadline(&deadline, None)
+    completion.wait(&deadline)

@@ -4,7 +4,7 @@ from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
-from rtcore._native._base cimport Patience
+from rtcore._native._base cimport Deadline
 
 
 # request.pxi
@@ -42,20 +42,20 @@ cdef class Request:
     cdef bint done
     cdef uint64_t arrived
     cdef object error
-    cdef void* ticket           # wakes the task that awaits it
-    cdef PyThread_type_lock bell  # wakes the thread that waits for it
+    cdef void* token           # wakes the task that awaits it
+    cdef PyThread_type_lock waiter_lock  # wakes the thread that waits for it
     cdef Request previous
     cdef Request next
 
     cdef void add(self, object array) noexcept
     cdef int copy_inputs(self, size_t count) except -1
     cdef void finish(self, object error) noexcept
-    cdef bint wait(self, Patience* patience) except -1
+    cdef bint wait(self, Deadline* deadline) except -1
     cdef dict outcome(self)
 
 
 @cython.final
-cdef class Line:
+cdef class RequestQueue:
     cdef Request first
     cdef Request last
     cdef Py_ssize_t length

@@ -10,7 +10,7 @@ from cpython.pythread cimport (
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
 from rtcore._native._memory cimport Buffer
-from rtcore._native._base cimport expired, fire, now_ns, process
+from rtcore._native._base cimport expired, wake_up, now_ns, process
 from rtcore._native._rt cimport Stream
 
 import copy
@@ -47,7 +47,7 @@ if rt_numpy_abi(numpy_api) > <unsigned>RT_NUMPY_NEWEST_ABI:
     raise ImportError(f"rt.Pipeline works with NumPy 1 and 2, and NumPy {np.__version__} has another ABI.")
 
 
-cdef inline rt_ndarray* inside(object array) noexcept:
+cdef inline rt_ndarray* fields_of(object array) noexcept:
     """Its data stays where it is while we refer to it, since NumPy then refuses to resize it."""
     return <rt_ndarray*><PyObject*>array
 
@@ -118,11 +118,11 @@ cdef class Field:
     cdef object accept(self, object value, bint single):
         """The value as a packed array of this field's rows."""
         cdef size_t axis, leading = not single
-        if type(value) is not ndarray or inside(value).dtype != <PyObject*>self.dtype:
+        if type(value) is not ndarray or fields_of(value).dtype != <PyObject*>self.dtype:
             if not single and isinstance(value, (list, tuple)) and not value:
                 return self.allocate(0, False)
             value = self.convert(value)
-        cdef rt_ndarray* array = inside(value)
+        cdef rt_ndarray* array = fields_of(value)
         if <size_t>array.ndim != leading + self.extents.size():
             self.refuse_shape(value, single)
         for axis in range(self.extents.size()):
@@ -197,7 +197,7 @@ cdef Request make_request(tuple inputs, tuple outputs, dict given, bint single):
         if value is None and field.name not in given:
             refuse_names(inputs, given)
         array = field.accept(value, single)
-        rows = 1 if single else inside(array).shape[0]
+        rows = 1 if single else fields_of(array).shape[0]
         if request.arrays.size() and rows != request.rows:
             raise ValueError(
                 f"input {field.name!r} has {rows} rows and {(<Field>inputs[0]).name!r} has {request.rows}: "
@@ -221,14 +221,14 @@ cdef class Request:
 
     def __dealloc__(self):
         cdef Array array
-        if self.bell != NULL:
-            PyThread_free_lock(self.bell)
+        if self.waiter_lock != NULL:
+            PyThread_free_lock(self.waiter_lock)
         for array in self.arrays:
             Py_XDECREF(array.owner)
 
     cdef void add(self, object array) noexcept:
         Py_INCREF(array)
-        self.arrays.push_back(Array(<PyObject*>array, inside(array).data))
+        self.arrays.push_back(Array(<PyObject*>array, fields_of(array).data))
 
     cdef int copy_inputs(self, size_t count) except -1:
         """For a caller that goes on running, and may change its arrays, before they are staged."""
@@ -237,38 +237,38 @@ cdef class Request:
             original = <object>self.arrays[index].owner
             array = original.copy()
             Py_INCREF(array)
-            self.arrays[index] = Array(<PyObject*>array, inside(array).data)
+            self.arrays[index] = Array(<PyObject*>array, fields_of(array).data)
             Py_DECREF(original)
         return 0
 
     cdef void finish(self, object error) noexcept:
         """Wakes the caller. It runs no Python code."""
         self.done, self.error = True, error
-        if self.ticket != NULL:
-            fire(self.ticket, 0)
-            self.ticket = NULL
-        if self.bell != NULL:
-            PyThread_release_lock(self.bell)
+        if self.token != NULL:
+            wake_up(self.token, 0)
+            self.token = NULL
+        if self.waiter_lock != NULL:
+            PyThread_release_lock(self.waiter_lock)
 
-    cdef bint wait(self, Patience* patience) except -1:
+    cdef bint wait(self, Deadline* deadline) except -1:
         """Blocks until it is done. False if time ran out first."""
         cdef uint64_t now, end
-        self.bell = PyThread_allocate_lock()
-        if self.bell == NULL:
+        self.waiter_lock = PyThread_allocate_lock()
+        if self.waiter_lock == NULL:
             raise MemoryError()
-        PyThread_acquire_lock(self.bell, NOWAIT_LOCK)
+        PyThread_acquire_lock(self.waiter_lock, NOWAIT_LOCK)
         while not self.done:
             PyErr_CheckSignals()
             if self.done:
                 break
-            if expired(patience):
+            if expired(deadline):
                 return False
             if process.exiting:
                 raise ClosedError("The interpreter is exiting, and no longer runs a pipeline's requests.")
             now = now_ns()
-            end = min(now + SLICE_NS, patience.deadline) if patience.deadline else now + SLICE_NS
+            end = min(now + SLICE_NS, deadline.expires) if deadline.expires else now + SLICE_NS
             with nogil:
-                PyThread_acquire_lock_timed(self.bell, (max(end, now) - now) // 1000 + 1, True)
+                PyThread_acquire_lock_timed(self.waiter_lock, (max(end, now) - now) // 1000 + 1, True)
         return True
 
     cdef dict outcome(self):
@@ -289,7 +289,7 @@ cdef class Request:
 
 @cython.final
 @cython.no_gc
-cdef class Line:
+cdef class RequestQueue:
     """Requests in order of arrival. Any can leave at once, and no step runs Python code."""
 
     cdef void append(self, Request request) noexcept:

@@ -17,8 +17,8 @@ from libcpp.vector cimport vector
 from rtcore._native._backend cimport RT_NOT_READY, RT_OK, rt_query
 from rtcore._native._memory cimport Buffer
 from rtcore._native._base cimport (
-    DeviceCore, Flag, Janitor, Patience, Signal, Timeline, begin_wait, call_backend, check_caller, expired,
-    fire, nap_until_deadline, now_ns, poll_released, process, pthread_self, sleep_ns,
+    DeviceCore, Flag, Worker, Deadline, Wakeup, Timeline, start_deadline, call_backend, check_caller, expired,
+    wake_up, sleep_briefly, now_ns, poll_released, process, pthread_self, sleep_ns,
 )
 from rtcore._native._rt cimport Executable, GraphHandle, Stream
 
@@ -85,7 +85,7 @@ cdef class Slot:
     cdef vector[Stage] stages  # the inputs, then the outputs
     cdef size_t input_count
     cdef size_t dirty_rows     # the staged inputs hold padding from this row on
-    cdef Janitor janitor
+    cdef Worker worker
     cdef unsigned long thread, caller
     cdef bint busy
     cdef bint delegated        # it is its thread's, not a caller's
@@ -99,7 +99,7 @@ cdef class Slot:
     cdef bint launched
     cdef bint answered
 
-    cdef int equip(self, Scheduler scheduler, Stream stream, tuple staging, tuple executables) except -1:
+    cdef int set_up(self, Scheduler scheduler, Stream stream, tuple staging, tuple executables) except -1:
         cdef Field field
         cdef Buffer buffer
         cdef uint64_t start
@@ -110,8 +110,8 @@ cdef class Slot:
         for field, buffer in zip(scheduler.inputs + scheduler.outputs, staging, strict=True):
             start = buffer.memory().pointer + buffer.offset
             self.stages.push_back(Stage(<char*>start, field.row_bytes, field.pad, len(field.pad)))
-        self.janitor = Janitor(f"rtcore-pipeline-{scheduler.device.label}", self._work, 0)
-        return self.janitor.start()
+        self.worker = Worker(f"rtcore-pipeline-{scheduler.device.label}", self._work, 0)
+        return self.worker.start()
 
     cdef int take(self, Request request) except -1:
         """Adds to the batch as many of the request's rows as fit."""
@@ -143,8 +143,8 @@ cdef class Slot:
         if self.dirty_rows <= bucket:
             self.dirty_rows = self.rows
 
-    cdef bint launch(self, Patience* patience) except -1:
-        """Stages and launches; with `patience`, also waits for one slice. True if the results are out.
+    cdef bint launch(self, Deadline* deadline) except -1:
+        """Stages and launches; with `deadline`, also waits for one slice. True if the results are out.
 
         It lets go of the GIL once, as getting it back can take milliseconds beside a busy thread.
         """
@@ -170,7 +170,7 @@ cdef class Slot:
             return False
         cdef rt_query query = device.table.stream_query
         cdef bint exposed = timeline.exposed
-        cdef Flag* wanted = &timeline.turn.contended
+        cdef Flag* wanted = &timeline.lock.contended
         timeline.enter()
         cdef uint64_t count = timeline.current
         try:
@@ -178,10 +178,10 @@ cdef class Slot:
             with nogil:
                 self.stage(bucket)
                 status = device.table.executable_launch(device.native, timeline.native, handle.native)
-                if status == RT_OK and patience != NULL:
+                if status == RT_OK and deadline != NULL:
                     progress = query(device.native, timeline.native, 0)
                     if progress == RT_NOT_READY:
-                        progress = poll_released(device, query, timeline.native, patience, wanted)
+                        progress = poll_released(device, query, timeline.native, deadline, wanted)
                     if progress == RT_OK:
                         device.table.device_flush(device.native, exposed)
                         move_all(self.moves_out)
@@ -189,7 +189,7 @@ cdef class Slot:
             timeline.leave()
             raise
         timeline.finish(status, "launch a graph")
-        timeline.absorb(progress, count)
+        timeline.apply_status(progress, count)
         return progress == RT_OK
 
     cdef void answer(self, object error) noexcept:
@@ -207,7 +207,7 @@ cdef class Slot:
             elif request.answered == request.rows:
                 self.scheduler.complete(request)
 
-    cdef int move_on(self) except -1:
+    cdef int advance(self) except -1:
         """Takes the next batch or becomes free. The device has finished, or the slot is lost and closed."""
         cdef Member member
         for member in self.members:
@@ -225,7 +225,7 @@ cdef class Slot:
             self.delegated = False
             if self.scheduler.closed:
                 self.retire()
-                self.scheduler.tell_closers()
+                self.scheduler.wake_closers()
         while not self.former_members.empty():  # last, as that can run any finalizer
             member = self.former_members.back()
             self.former_members.pop_back()
@@ -235,18 +235,18 @@ cdef class Slot:
     cdef void delegate(self) noexcept:
         if not self.delegated:
             self.delegated = True
-            self.janitor.ring()
+            self.worker.wake()
 
     cdef void retire(self) noexcept:
-        self.janitor.stop()
+        self.worker.stop()
         _resources = self.stream, self.executables, self.staging
         self.stream = self.timeline = self.executables = self.staging = None
 
-    cdef int start(self, Patience* patience) except -1:
+    cdef int start(self, Deadline* deadline) except -1:
         """The part of a batch that its caller does."""
         self.caller = pthread_self()
         try:
-            finished = self.launch(patience)
+            finished = self.launch(deadline)
         except BaseException as error:
             if not isinstance(error, Exception):  # Ctrl-C, in an observer's Python code
                 self.scheduler.end(<Request>self.members[0].request, error, &self.scheduler.counts.cancelled)
@@ -256,42 +256,42 @@ cdef class Slot:
             self.delegate()
             return 0
         self.answer(None)
-        return self.move_on()
+        return self.advance()
 
     # The slot's thread
 
     def _work(self):
-        cdef Patience patience
+        cdef Deadline deadline
         cdef DeviceCore device = self.scheduler.device
         if not self.thread:
             self.thread = pthread_self()
             call_backend(device, device.table.device_adopt_thread)
         while self.delegated and not process.exiting:
-            begin_wait(&patience, None)
+            start_deadline(&deadline, None)
             finished = False
             try:
-                finished = not self.launched and self.launch(&patience)
+                finished = not self.launched and self.launch(&deadline)
             except BaseException as error:
                 self.answer(error)
             if not finished:
-                if not self.wait_for_device(&patience):
+                if not self.wait_for_device(&deadline):
                     return
                 try:
                     self.collect()
                 except BaseException as error:
                     self.answer(error)
             self.answer(None)
-            self.move_on()
+            self.advance()
 
-    cdef bint wait_for_device(self, Patience* patience) except -1:
+    cdef bint wait_for_device(self, Deadline* deadline) except -1:
         """False if the slot is given up with its work unfinished."""
         cdef Timeline timeline = self.timeline
         cdef uint64_t count = timeline.submitted
         cdef int failures = 0
         while not process.exiting:
-            patience.deadline, patience.timeout = now_ns() + EXIT_CHECK_NS, 0
+            deadline.expires, deadline.timeout = now_ns() + EXIT_CHECK_NS, 0
             try:
-                timeline.wait(count, patience)
+                timeline.wait(count, deadline)
                 self.lost = False
                 return True
             except TimeoutError:
@@ -305,9 +305,9 @@ cdef class Slot:
                 self.lost = failures >= RETRIES_UNTIL_LOST
                 if self.lost:
                     self.scheduler.give_up(error)
-                    self.scheduler.tell_closers()
+                    self.scheduler.wake_closers()
                 if self.lost and self.scheduler.closed:  # the executable keeps what its launch uses
-                    self.move_on()
+                    self.advance()
                     break
                 with nogil:
                     sleep_ns(RETRY_NS)
@@ -317,7 +317,7 @@ cdef class Slot:
         """Copies out the results of finished work, or raises what went wrong with it."""
         cdef Timeline timeline = self.timeline
         try:
-            if process.observed or timeline.troubled or timeline.fault is not None:
+            if process.observed or timeline.has_unreported_error or timeline.fault is not None:
                 (<object>self.stream).synchronize()
         finally:
             if timeline.fault is not None:  # on the CPU that ends only the stream
@@ -341,7 +341,7 @@ cdef class Scheduler:
     cdef Py_ssize_t largest
     cdef Py_ssize_t max_queue
     cdef list slots
-    cdef Line singles, wholes
+    cdef RequestQueue single_rows, whole_batches
     cdef bint closed
     cdef vector[void*] closers  # the tickets of tasks that wait for it to drain
 
@@ -369,7 +369,7 @@ cdef class Scheduler:
         if not request.rows:
             return None
         cdef Slot slot = self.free_slot()
-        if slot is None and self.singles.length + self.wholes.length >= self.max_queue:
+        if slot is None and self.single_rows.length + self.whole_batches.length >= self.max_queue:
             self.counts.rejected += 1
             raise OverloadedError(
                 f"The pipeline's slots are busy and its queue is full (max_queue={self.max_queue}). Try "
@@ -386,27 +386,27 @@ cdef class Scheduler:
         if slot is not None:
             slot.take(request)
         if request.taken < request.rows:
-            self.line_of(request).append(request)
+            self.queue_of(request).append(request)
             while request.queued and (slot := self.free_slot()) is not None:
                 self.fill(slot)
                 slot.delegate()
         return 0
 
-    cdef inline Line line_of(self, Request request):
-        return self.singles if request.single else self.wholes
+    cdef inline RequestQueue queue_of(self, Request request):
+        return self.single_rows if request.single else self.whole_batches
 
     cdef int fill(self, Slot slot) except -1:
         """Gives an empty slot the oldest request, and with a single row all the others that fit."""
-        cdef Request request = self.wholes.first, single = self.singles.first
+        cdef Request request = self.whole_batches.first, single = self.single_rows.first
         if request is not None and (single is None or request.arrived <= single.arrived):
             slot.take(request)
             if request.taken == request.rows:
-                self.wholes.remove(request)
+                self.whole_batches.remove(request)
             return 0
-        while self.singles.first is not None and <Py_ssize_t>slot.rows < self.largest:
-            request = self.singles.first
+        while self.single_rows.first is not None and <Py_ssize_t>slot.rows < self.largest:
+            request = self.single_rows.first
             slot.take(request)
-            self.singles.remove(request)
+            self.single_rows.remove(request)
         return 0
 
     cdef void end(self, Request request, object error, uint64_t* counter) noexcept:
@@ -414,7 +414,7 @@ cdef class Scheduler:
         if request.done:
             return
         if request.queued:
-            self.line_of(request).remove(request)
+            self.queue_of(request).remove(request)
         counter[0] += 1
         request.finish(error)
 
@@ -436,13 +436,13 @@ cdef class Scheduler:
 
     cdef void give_up(self, object error) noexcept:
         """Fails the requests in line if no slot is left that could come free."""
-        while not self.working() and self.singles.length + self.wholes.length:
-            line = self.singles if self.singles.length else self.wholes
-            self.end(line.first, error, &self.counts.failed)
+        while not self.working() and self.single_rows.length + self.whole_batches.length:
+            queue = self.single_rows if self.single_rows.length else self.whole_batches
+            self.end(queue.first, error, &self.counts.failed)
 
-    cdef void tell_closers(self) noexcept:
+    cdef void wake_closers(self) noexcept:
         while not (self.closers.empty() or self.working()):
-            fire(self.closers.back(), 0)
+            wake_up(self.closers.back(), 0)
             self.closers.pop_back()
 
     cdef void shut(self) noexcept:
@@ -451,12 +451,12 @@ cdef class Scheduler:
         if process.forked or process.exiting:
             return
         for slot in self.slots:
-            if not (<Slot>slot).busy and (<Slot>slot).janitor is not None:
+            if not (<Slot>slot).busy and (<Slot>slot).worker is not None:
                 (<Slot>slot).retire()
 
 
 @cython.no_gc_clear
-cdef class Front:
+cdef class PipelineCore:
     """The compiled part of `Pipeline`. The slots' threads do not refer to it, so it can be collected."""
 
     cdef Scheduler scheduler
@@ -482,14 +482,14 @@ cdef class Front:
             raise TypeError("a pipeline is set up only once")
         scheduler.device, scheduler.inputs, scheduler.outputs = device, inputs, outputs
         scheduler.buckets, scheduler.largest, scheduler.max_queue = buckets, buckets[-1], max_queue
-        scheduler.singles, scheduler.wholes, scheduler.slots = Line.__new__(Line), Line.__new__(Line), []
+        scheduler.single_rows, scheduler.whole_batches, scheduler.slots = RequestQueue.__new__(RequestQueue), RequestQueue.__new__(RequestQueue), []
         scheduler.batches.resize(len(buckets))
         scheduler.latencies.resize(LATENCY_SAMPLES)
         try:
             for stream, staging, executables in slots:
                 slot = Slot.__new__(Slot)
                 scheduler.slots.append(slot)
-                slot.equip(scheduler, stream, staging, executables)
+                slot.set_up(scheduler, stream, staging, executables)
         except BaseException:
             scheduler.shut()
             raise
@@ -500,33 +500,33 @@ cdef class Front:
 
         After a timeout or Ctrl-C the request is dropped, and the pipeline stays usable.
         """
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Scheduler scheduler = self.open()
-        begin_wait(&patience, timeout)
+        start_deadline(&deadline, timeout)
         cdef Request request = make_request(scheduler.inputs, scheduler.outputs, inputs, False)
         cdef Slot slot = scheduler.find_room(request)
         scheduler.admit(request, slot)
         if slot is not None:
-            slot.start(&patience)
+            slot.start(&deadline)
         if not request.done:
             try:
-                if not request.wait(&patience):
-                    scheduler.expire(request, patience.timeout)
+                if not request.wait(&deadline):
+                    scheduler.expire(request, deadline.timeout)
             finally:
                 scheduler.end(request, None, &scheduler.counts.cancelled)
         return request.outcome()
 
-    def _submit(self, dict inputs not None, bint single, timeout, Signal signal not None):
-        """Starts or queues a request, which fires `signal` when it is done. It never waits for the device."""
-        cdef Patience patience
+    def _submit(self, dict inputs not None, bint single, timeout, Wakeup wakeup not None):
+        """Starts or queues a request, which fires `wakeup` when it is done. It never waits for the device."""
+        cdef Deadline deadline
         cdef Scheduler scheduler = self.open()
-        begin_wait(&patience, timeout)
+        start_deadline(&deadline, timeout)
         cdef Request request = make_request(scheduler.inputs, scheduler.outputs, inputs, single)
         cdef Slot slot = scheduler.find_room(request)
         if slot is None or request.rows > scheduler.largest:
             request.copy_inputs(len(scheduler.inputs))
             slot = scheduler.find_room(request)  # other threads may have run
-        request.ticket = signal.arm()
+        request.token = wakeup.arm()
         scheduler.admit(request, slot)
         if slot is not None:
             slot.start(NULL)
@@ -545,45 +545,45 @@ cdef class Front:
         """Whether it refuses new requests."""
         return self.scheduler is None or self.scheduler.closed
 
-    def _shut(self, Signal drained not None) -> None:
+    def _shut(self, Wakeup drained not None) -> None:
         """Fires `drained` when every accepted request has finished."""
         cdef Scheduler scheduler = self.open()
         check_caller()
         scheduler.shut()
         scheduler.closers.push_back(drained.arm())
-        scheduler.tell_closers()
+        scheduler.wake_closers()
 
     def _drain(self, timeout) -> None:
         """Shuts, and waits for every accepted request. Then waits for the slots' threads to end."""
-        cdef Patience patience
+        cdef Deadline deadline
         cdef Slot slot
         cdef Scheduler scheduler = self.scheduler
-        begin_wait(&patience, timeout)
+        start_deadline(&deadline, timeout)
         if scheduler is None or process.forked:
             return
         check_caller()
         scheduler.shut()
         for slot in scheduler.slots:
             launching = slot.busy and not slot.delegated and slot.caller == pthread_self()
-            if launching or (slot.thread == pthread_self() and slot.janitor.running):
+            if launching or (slot.thread == pthread_self() and slot.worker.running):
                 return  # a finalizer or a signal handler, which would wait for itself
         while scheduler.working() and not process.exiting:
-            if expired(&patience):
+            if expired(&deadline):
                 raise TimeoutError(
-                    f"The pipeline's requests did not finish within {patience.timeout:g} s. They go on, and "
+                    f"The pipeline's requests did not finish within {deadline.timeout:g} s. They go on, and "
                     "close() can be called again."
                 )
-            nap_until_deadline(&patience)
-        begin_wait(&patience, None)
+            sleep_briefly(&deadline)
+        start_deadline(&deadline, None)
         for slot in () if process.exiting else scheduler.slots:
-            slot.janitor.join(&patience)
+            slot.worker.join(&deadline)
 
     def _snapshot(self) -> tuple:
         """The counts, the batches by bucket, and the latest latencies in nanoseconds."""
         cdef Scheduler scheduler = self.open()
         cdef Counts counts = scheduler.counts
         cdef vector[uint64_t] batches = scheduler.batches, latencies = scheduler.latencies
-        cdef Py_ssize_t in_flight = 0, queued = scheduler.singles.length + scheduler.wholes.length
+        cdef Py_ssize_t in_flight = 0, queued = scheduler.single_rows.length + scheduler.whole_batches.length
         for slot in scheduler.slots:
             in_flight += (<Slot>slot).busy
         latencies.resize(min(counts.completed, <uint64_t>LATENCY_SAMPLES))

@@ -143,7 +143,7 @@ class TrackingAllocator(_memory.TrackingAllocator):
         return f"<rtcore.TrackingAllocator, {_size(usage.current_bytes)} in {usage.allocations} allocations>"
 
 
-def _snapshot(tally: _memory.Tally) -> Usage:
+def _snapshot(tally: _memory.Counters) -> Usage:
     return Usage(tally.current_bytes, tally.peak_bytes, tally.allocations, tally.total_allocations)
 
 

@@ -10,24 +10,24 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rtcore._native import _base
-from rtcore._native._base import Mailbox, Signal, Watch
+from rtcore._native._base import SharedWait, Wakeup, WakeupQueue
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
-    from rtcore._native._rt import Milestone
+    from rtcore._native._rt import WaitPoint
 
 Awaited = TypeVar("Awaited")
 
 
 class _Inbox(NamedTuple):
     loop: weakref.ref[AbstractEventLoop]
-    mailbox: Mailbox
-    watches: dict[Hashable, Watch]
+    wakeups: WakeupQueue
+    watches: dict[Hashable, SharedWait]
 
 
 _inboxes: dict[int, _Inbox] = {}
-_spare_mailboxes: list[Mailbox] = []
+_spare_queues: list[WakeupQueue] = []
 _lock = threading.RLock()  # a signal handler may run a loop of its own
 
 
@@ -36,7 +36,7 @@ def _forget_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _inboxes.clear()
-    _spare_mailboxes.clear()
+    _spare_queues.clear()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
@@ -47,11 +47,11 @@ def _open_inbox(loop: AbstractEventLoop) -> _Inbox:
         for key, inbox in list(_inboxes.items()):
             earlier = inbox.loop()
             if (earlier is None or earlier.is_closed()) and _inboxes.pop(key, None) is not None:
-                _spare_mailboxes.append(inbox.mailbox)
-        mailbox = _spare_mailboxes.pop() if _spare_mailboxes else Mailbox()
+                _spare_queues.append(inbox.wakeups)
+        wakeups = _spare_queues.pop() if _spare_queues else WakeupQueue()
         # In a context of its own, or the loop would keep the first waiter's current stream alive.
-        Context().run(loop.add_reader, mailbox.fd, mailbox.deliver)
-        inbox = _inboxes[id(loop)] = _Inbox(weakref.ref(loop), mailbox, {})
+        Context().run(loop.add_reader, wakeups.fd, wakeups.deliver)
+        inbox = _inboxes[id(loop)] = _Inbox(weakref.ref(loop), wakeups, {})
     return inbox
 
 
@@ -65,38 +65,36 @@ def _new_future() -> tuple[_Inbox, Future[int]]:
     return inbox, loop.create_future()
 
 
-def expect() -> tuple[Signal, Future[int]]:
+def expect() -> tuple[Wakeup, Future[int]]:
     """A signal that any thread can fire, and the future of the running loop that gets its status."""
     inbox, future = _new_future()
-    return Signal(inbox.mailbox, future), future
+    return Wakeup(inbox.wakeups, future), future
 
 
-def _reach(
-    target: Awaited, milestones_of: Callable[[Awaited], list[Milestone]]
-) -> Generator[Any, None, None]:
-    milestones = milestones_of(target)
-    for milestone in milestones:
-        while milestone.pending:
-            (_, mailbox, watches), future = _new_future()
-            point = milestone.point(watches)
+def _reach(target: Awaited, points_of: Callable[[Awaited], list[WaitPoint]]) -> Generator[Any, None, None]:
+    wait_points = points_of(target)
+    for wait_point in wait_points:
+        while wait_point.pending:
+            (_, wakeups, watches), future = _new_future()
+            point = wait_point.point(watches)
             watch = watches.get(point)
             if watch is None:
-                watch = Watch(watches, point)
-                milestone.watch(Signal(mailbox, watch))
+                watch = SharedWait(watches, point)
+                wait_point.watch(Wakeup(wakeups, watch))
                 watches[point] = watch
             watch.futures[future] = None
             try:
-                milestone.arrive((yield from future.__await__()))
+                wait_point.arrive((yield from future.__await__()))
             finally:
                 del watch.futures[future]
-    for milestone in milestones:
-        milestone.report()
+    for wait_point in wait_points:
+        wait_point.report()
 
 
 def wait_for(
-    name: str, target: Awaited, milestones_of: Callable[[Awaited], list[Milestone]]
+    name: str, target: Awaited, points_of: Callable[[Awaited], list[WaitPoint]]
 ) -> Generator[Any, None, None]:
     """The body of an `__await__`."""
     if _base.is_observed():
-        return _base.observe(name, target, (), {}, lambda: _reach(target, milestones_of))
-    return _reach(target, milestones_of)
+        return _base.observe(name, target, (), {}, lambda: _reach(target, points_of))
+    return _reach(target, points_of)

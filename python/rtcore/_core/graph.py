@@ -10,7 +10,7 @@ from rtcore._native import _rt
 
 if TYPE_CHECKING:
     from rtcore._core.device import Device
-    from rtcore._native._rt import Journal
+    from rtcore._native._rt import CaptureLog
 
 # In the order of CUgraphNodeType. Those past "host" come from other libraries.
 _NODE_KINDS = (
@@ -58,8 +58,8 @@ class Graph(_rt.Graph):
     """Captured work. It owns every buffer, array, kernel and callback that the work uses."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__", "_journal")
-    _journal: Journal | None  # None if another library captured the work
+    __slots__ = ("__weakref__", "_capture_log")
+    _capture_log: CaptureLog | None  # None if another library captured the work
 
     @staticmethod
     def adopt(device: Device, handle: int, *, keep: Iterable[object] = ()) -> Graph:
@@ -106,8 +106,8 @@ class Executable(_rt.Executable):
     """A graph that is ready to launch. It owns what the graph uses, and outlives it."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__", "_journal")
-    _journal: Journal | None  # None if another library captured the work
+    __slots__ = ("__weakref__", "_capture_log")
+    _capture_log: CaptureLog | None  # None if another library captured the work
 
     def __repr__(self) -> str:
         return f"<rtcore.Executable on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"

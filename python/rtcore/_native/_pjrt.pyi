@@ -5,8 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
-from rtcore._native._base import Signal
 from rtcore import pjrt
+from rtcore._native._base import Wakeup
 
 API_MAJOR: int
 
@@ -24,7 +24,7 @@ class Handle: ...
 @final
 class Completion:
     def ended(self) -> bool: ...
-    def fire_at_end(self, signal: Signal) -> None: ...
+    def fire_at_end(self, wakeup: Wakeup) -> None: ...
 
 @final
 class Watcher: ...

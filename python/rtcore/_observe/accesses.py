@@ -11,18 +11,18 @@ import numpy as np
 import rtcore as rt
 from rtcore._native import _instrument, _rt
 from rtcore._native._base import WeakKeyDictionary, reraise_interrupt
-from rtcore._native._rt import Journal
-from rtcore._observe.naming import Place, as_text, call_site, work_name
+from rtcore._native._rt import CaptureLog
+from rtcore._observe.naming import CallSite, as_text, call_site, work_name
 
 SITE_DEPTH = 3
 SHARED_ON_PURPOSE = "concurrent"
 # Host arrays and other libraries' memory have no allocation to go by, so they go by address.
 BY_ADDRESS = object()
 
-Witness = Callable[[], object]
+Liveness = Callable[[], object]
 
 # For the buffers that stand for another library's arrays during one call.
-_sources: WeakKeyDictionary[rt.Buffer, Witness] = WeakKeyDictionary()
+_sources: WeakKeyDictionary[rt.Buffer, Liveness] = WeakKeyDictionary()
 
 
 class Region(NamedTuple):
@@ -33,7 +33,7 @@ class Region(NamedTuple):
     stop: int
     exact: bool = True  # False: only some of these bytes, and nobody knows which
     # In a space that outlives its tenants: gives None once these bytes may have gone to another.
-    witness: Witness | None = None
+    liveness: Liveness | None = None
 
 
 class Access(NamedTuple):
@@ -41,7 +41,7 @@ class Access(NamedTuple):
     writes: bool
     work: str = ""
     role: str = ""
-    site: tuple[Place, ...] = ()
+    site: tuple[CallSite, ...] = ()
 
     @property
     def key(self) -> tuple[int, int, bool, bool]:
@@ -59,11 +59,11 @@ class Access(NamedTuple):
 
 def note_source(buffer: object, source: object) -> None:
     """An imported array's bytes stay its own for as long as it lives, though the buffer goes at once."""
-    if isinstance(buffer, rt.Buffer) and (witness := _weakly(source)) is not None:
-        _sources[buffer] = witness
+    if isinstance(buffer, rt.Buffer) and (liveness := _weakly(source)) is not None:
+        _sources[buffer] = liveness
 
 
-def _weakly(owner: object) -> Witness | None:
+def _weakly(owner: object) -> Liveness | None:
     try:
         return weakref.ref(owner)
     except TypeError:
@@ -74,8 +74,8 @@ def _nobody() -> None:
     return None
 
 
-def _while_owned(memory: object) -> Witness:
-    return lambda: None if _instrument.is_let_go(memory) else memory
+def _while_owned(memory: object) -> Liveness:
+    return lambda: None if _instrument.has_no_owner(memory) else memory
 
 
 def _region_in(memory: object, offset: int, size: int, capture: object) -> Region:
@@ -90,8 +90,8 @@ def _region_in(memory: object, offset: int, size: int, capture: object) -> Regio
         return Region(memory, offset, offset + size)
     start = _instrument.extent_of(memory)[0] - _instrument.extent_of(chunk)[0] + offset
     # A graph goes on using its own temporaries after they are let go of.
-    witness = None if _instrument.is_temporary_of(memory, capture) else _while_owned(memory)
-    return Region(chunk, start, start + size, True, witness)
+    liveness = None if _instrument.is_temporary_of(memory, capture) else _while_owned(memory)
+    return Region(chunk, start, start + size, True, liveness)
 
 
 def _region_of_array(operand: Any, capture: object) -> Region | None:
@@ -111,14 +111,14 @@ def _region_of_array(operand: Any, capture: object) -> Region | None:
     if memory is not None:
         region = _region_in(memory, start - _instrument.extent_of(memory)[0], stop - start, capture)
         return region._replace(exact=exact)
-    owner, witness = operand, None
+    owner, liveness = operand, None
     while owner is not None:
-        witness = _weakly(owner) or witness
+        liveness = _weakly(owner) or liveness
         if isinstance(owner, np.ndarray):
             owner = owner.base
         else:
             owner = owner.obj if type(owner) is memoryview else None
-    return Region(BY_ADDRESS, start, stop, exact, witness or _nobody)
+    return Region(BY_ADDRESS, start, stop, exact, liveness or _nobody)
 
 
 def _region_of(operand: object, capture: object) -> Region | None:
@@ -128,7 +128,7 @@ def _region_of(operand: object, capture: object) -> Region | None:
             return None
         region = _region_in(memory, _instrument.offset_of(operand), operand.nbytes, capture)
         if region.space is BY_ADDRESS and operand in _sources:
-            return region._replace(witness=_sources[operand])
+            return region._replace(liveness=_sources[operand])
         return region
     if operand is None or isinstance(operand, (bytes, list, tuple, np.generic)):
         return None
@@ -201,31 +201,31 @@ def of_call(call: str, arguments: tuple[Any, ...], capture: object) -> list[Acce
 
 def of_replay(executable: rt.Executable) -> list[Access]:
     """The accesses of a launch. Of another library's graph, only the allocations that it owns are known."""
-    journal = executable._journal
-    if journal is None:
+    log = executable._capture_log
+    if log is None:
         held = _instrument.memory_held_by(executable)
         wholes = [_region_in(memory, 0, _instrument.extent_of(memory)[1], None) for memory in held]
         vague = [Access(whole._replace(exact=False), False, "another library's graph") for whole in wholes]
         return vague + list(map(_use_of, held))
-    if journal.accesses is None:
+    if log.accesses is None:
         distinct: dict[object, Access] = {}
-        for access in (*map(_use_of, _instrument.memory_held_by(executable)), *_captured(journal)):
+        for access in (*map(_use_of, _instrument.memory_held_by(executable)), *_captured(log)):
             distinct.setdefault((access.region.space, access.key), access)
-        journal.accesses = list(distinct.values())
-    known: list[Access] = journal.accesses
+        log.accesses = list(distinct.values())
+    known: list[Access] = log.accesses
     return known
 
 
-def _captured(journal: Journal) -> Iterator[Access]:
-    for call, kernel, place, extents in journal.entries:
+def _captured(log: CaptureLog) -> Iterator[Access]:
+    for call, kernel, place, extents in log.entries:
         if kernel is not None and _is_empty(kernel[2]):
             continue
         work = f"a {call.partition('.')[2]}" if kernel is None else f"kernel {as_text(kernel[0])!r}"
-        site = () if place is None else (Place(place[0].co_filename, place[1], place[0].co_name),)
+        site = () if place is None else (CallSite(place[0].co_filename, place[1], place[0].co_name),)
         for position, memory, start, size in extents:
             role, writes = _ROLES[call][position] if kernel is None else _parameter(kernel[1], position)
             if memory is None:
-                region = Region(BY_ADDRESS, start, start + size, True, weakref.ref(journal))
+                region = Region(BY_ADDRESS, start, start + size, True, weakref.ref(log))
             else:
                 region = _region_in(memory, start, size, None)
             yield Access(region, writes, work, role, site)

@@ -9,7 +9,7 @@ from types import FrameType
 import rtcore as rt
 from rtcore._native import _instrument
 from rtcore._observe.accesses import BY_ADDRESS, SHARED_ON_PURPOSE
-from rtcore._observe.naming import Place, user_frames
+from rtcore._observe.naming import CallSite, user_frames
 from rtcore._observe.ordering import Queued
 
 _FRAMES_SEARCHED = 3
@@ -39,7 +39,7 @@ def _variables_for(first: object, second: object) -> tuple[str, str]:
     return "first_stream", "second_stream"
 
 
-def _traceback(site: tuple[Place, ...]) -> list[str]:
+def _traceback(site: tuple[CallSite, ...]) -> list[str]:
     lines = []
     for file, line, function in reversed(site):
         source = linecache.getline(file, line).strip()
@@ -56,7 +56,7 @@ def _describe(title: str, queued: Queued, variable: str) -> list[str]:
         extent = f"bytes {region.start} to {region.stop}"
     extent = extent if region.exact else f"some of {extent}"
     role = f" ({access.role})" if access.role else ""
-    lines = [f"{title}, on {queued.moment.lane.name} ({variable}), {access.work} {verb} {extent}{role}:"]
+    lines = [f"{title}, on {queued.timestamp.clock.name} ({variable}), {access.work} {verb} {extent}{role}:"]
     if queued.launch_site is None:
         return lines + _traceback(access.site)
     captured = ["  in a graph, where it was captured at", *_traceback(access.site)] if access.site else []
@@ -64,7 +64,7 @@ def _describe(title: str, queued: Queued, variable: str) -> list[str]:
 
 
 def race_error(first: Queued, second: Queued, in_capture: bool) -> rt.RaceError:
-    timelines = first.moment.lane.timeline, second.moment.lane.timeline
+    timelines = first.timestamp.clock.timeline, second.timestamp.clock.timeline
     earlier, later = _variables_for(*timelines)
     lines = [
         f"Two {'branches of a capture' if in_capture else 'streams'} use the same memory, at least one of "

@@ -19,7 +19,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (contextlib.__file__, threading.__file__)
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
     file: str
     line: int
     function: str
@@ -35,10 +35,10 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def call_site(depth: int) -> tuple[Place, ...]:
+def call_site(depth: int) -> tuple[CallSite, ...]:
     """Where the user's code called rtcore, then its callers. It keeps no frame, and so no buffer, alive."""
     return tuple(
-        Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+        CallSite(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
         for _, frame in zip(range(depth), user_frames(), strict=False)
     )
 

@@ -13,8 +13,8 @@ from rtcore._native._base import WeakKeyDictionary, contextmanager, is_interrupt
 from rtcore._observe import accesses
 from rtcore._observe.accesses import Access
 from rtcore._observe.explaining import race_error
-from rtcore._observe.naming import Place, call_site
-from rtcore._observe.ordering import Lane, Moment, Ordering, Queued
+from rtcore._observe.naming import CallSite, call_site
+from rtcore._observe.ordering import Ordering, Queued, Timestamp, VectorClock
 
 Proceed = Callable[[], Any]
 _NON_BLOCKING = 1
@@ -37,10 +37,10 @@ class _Checker:
         self._lock = threading.RLock()  # a finalizer or a signal handler may call rtcore
         self._process = Ordering()
         self._captures: dict[object, _Capture] = {}
-        self._records: WeakKeyDictionary[rt.Event, tuple[Ordering, Moment]] = WeakKeyDictionary()
-        self._launches: WeakKeyDictionary[rt.Executable, Moment] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[rt.Event, tuple[Ordering, Timestamp]] = WeakKeyDictionary()
+        self._launches: WeakKeyDictionary[rt.Executable, Timestamp] = WeakKeyDictionary()
         # All other libraries' streams as one, which exports make wait and imports wait for.
-        self._outside = Lane(None, "", False)
+        self._outside = VectorClock(None, "", False)
 
     def __call__(
         self, call: str, target: Any, arguments: tuple[Any, ...], options: dict[str, Any], proceed: Proceed
@@ -50,7 +50,7 @@ class _Checker:
             return proceed()
         return handler(self, call, target, arguments, proceed)
 
-    def _place(self, stream: Any) -> tuple[Ordering, Lane] | None:
+    def _place(self, stream: Any) -> tuple[Ordering, VectorClock] | None:
         """Where a stream's work goes. None if it is no open stream, or is in a capture that is not seen."""
         timeline = _instrument.timeline_of(stream)
         if timeline is None:
@@ -60,68 +60,72 @@ class _Checker:
             ordering = self._captures.get(_instrument.capture_on(timeline))
         if ordering is None:
             return None
-        lane = ordering.lane(timeline, not stream.flags & _NON_BLOCKING)
+        clock = ordering.clock(timeline, not stream.flags & _NON_BLOCKING)
         if ordering is self._process and _instrument.is_shared(timeline):
-            self._follow_implicit_waits(lane)
-        return ordering, lane
+            self._follow_implicit_waits(clock)
+        return ordering, clock
 
-    def _follow_implicit_waits(self, lane: Lane) -> None:
+    def _follow_implicit_waits(self, clock: VectorClock) -> None:
         """CUDA orders its legacy stream and the blocking streams against each other."""
-        lane.follow(self._outside.now())
-        is_legacy = _instrument.is_legacy(lane.timeline)
-        if not (is_legacy or lane.is_blocking):
+        clock.follow(self._outside.now())
+        is_legacy = _instrument.is_legacy(clock.timeline)
+        if not (is_legacy or clock.is_blocking):
             return
-        for other in tuple(self._process.lanes.values()):
-            if _instrument.device_of(other.timeline) is _instrument.device_of(lane.timeline) and (
+        for other in tuple(self._process.clocks.values()):
+            if _instrument.device_of(other.timeline) is _instrument.device_of(clock.timeline) and (
                 _instrument.is_legacy(other.timeline) or (is_legacy and other.is_blocking)
             ):
-                lane.follow(other.now())
+                clock.follow(other.now())
 
     # Queuing
 
     def _admit(
-        self, ordering: Ordering, lane: Lane, work: list[Access], launch_site: tuple[Place, ...] | None
-    ) -> tuple[Moment, Callable[[], None]]:
-        """Raises if the work races. Otherwise notes it, and gives its moment and a way to take it back."""
-        moment = Moment(lane, lane.tick + 1, lane.behind)
-        submission = _instrument.submitted(lane.timeline) + 1
-        operation = [Queued(access, moment, submission, launch_site) for access in work]
+        self,
+        ordering: Ordering,
+        clock: VectorClock,
+        work: list[Access],
+        launch_site: tuple[CallSite, ...] | None,
+    ) -> tuple[Timestamp, Callable[[], None]]:
+        """Raises if the work races. Otherwise notes it, and gives its timestamp and a way to undo that."""
+        timestamp = Timestamp(clock, clock.tick + 1, clock.behind)
+        submission = _instrument.submitted(clock.timeline) + 1
+        operation = [Queued(access, timestamp, submission, launch_site) for access in work]
         for queued in operation:
-            earlier = ordering.find_conflict(lane, queued.access)
+            earlier = ordering.find_conflict(clock, queued.access)
             if earlier is not None:
                 raise race_error(earlier, queued, ordering is not self._process)
-        lane.tick += 1
+        clock.tick += 1
         replaced = ordering.add(operation)
-        return moment, lambda: ordering.withdraw(operation, replaced)
+        return timestamp, lambda: ordering.withdraw(operation, replaced)
 
     def _run(
-        self, ordering: Ordering, moment: Moment, take_back: Callable[[], None], proceed: Proceed
+        self, ordering: Ordering, timestamp: Timestamp, undo: Callable[[], None], proceed: Proceed
     ) -> None:
         try:
             proceed()
         except BaseException:
             with self._lock:
-                take_back()
+                undo()
             raise
-        self._finish_if_inline(ordering, moment)
+        self._finish_if_inline(ordering, timestamp)
 
-    def _finish_if_inline(self, ordering: Ordering, moment: Moment) -> None:
-        if ordering is self._process and _instrument.is_inline(moment.lane.timeline):
+    def _finish_if_inline(self, ordering: Ordering, timestamp: Timestamp) -> None:
+        if ordering is self._process and _instrument.is_inline(timestamp.clock.timeline):
             with self._lock:
-                moment.finish()
+                timestamp.finish()
 
     def queue(self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed) -> None:
         with self._lock:
             place = self._place(stream)
             if place is not None:
-                ordering, lane = place
+                ordering, clock = place
                 capture = ordering if isinstance(ordering, _Capture) else None
                 work = accesses.of_call(call, arguments, capture and capture.identity)
-                moment, take_back = self._admit(ordering, lane, work, None)
+                timestamp, undo = self._admit(ordering, clock, work, None)
         if place is None:
             proceed()
             return
-        self._run(ordering, moment, take_back, proceed)
+        self._run(ordering, timestamp, undo, proceed)
 
     def record(self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed) -> rt.Event:
         with self._lock:
@@ -147,48 +151,48 @@ class _Checker:
             place = self._place(stream)  # the wait may have made it join a capture
             if source is None or place is None or place[0] is not source[0]:
                 return
-            ordering, lane = place
-            if ordering is self._process and _waits_on_host(lane, source[1].lane):
+            ordering, clock = place
+            if ordering is self._process and _waits_on_host(clock, source[1].clock):
                 source[1].finish()
-            lane.follow(source[1])
+            clock.follow(source[1])
 
     # Waiting on the host
 
-    def _awaited(self, target: object) -> list[Moment]:
+    def _awaited(self, target: object) -> list[Timestamp]:
         if isinstance(target, rt.Event):
-            ordering, moment = self._records.get(target, (None, None))
-            return [moment] if ordering is self._process and moment is not None else []
+            ordering, timestamp = self._records.get(target, (None, None))
+            return [timestamp] if ordering is self._process and timestamp is not None else []
         if isinstance(target, rt.Buffer):
             memory = _instrument.resource_of(target)
             return [] if memory is None else self._process.last_uses(accesses.space_of(memory))
         if isinstance(target, rt.Device):
-            lanes = tuple(self._process.lanes.values())
-            return [lane.now() for lane in lanes if _instrument.device_of(lane.timeline) is target]
+            clocks = tuple(self._process.clocks.values())
+            return [clock.now() for clock in clocks if _instrument.device_of(clock.timeline) is target]
         place = self._place(target)
         return [place[1].now()] if place is not None and place[0] is self._process else []
 
     @contextmanager
-    def _waiting(self, *targets: object) -> Iterator[list[Moment]]:
+    def _waiting(self, *targets: object) -> Iterator[list[Timestamp]]:
         """Whatever is left in the list at the end of the block has been waited for."""
         with self._lock:
-            moments = [moment for target in targets for moment in self._awaited(target)]
+            timestamps = [timestamp for target in targets for timestamp in self._awaited(target)]
         try:
-            yield moments
+            yield timestamps
         except BaseException as error:
             if isinstance(error, _CUT_SHORT) or not isinstance(error, Exception) or is_interrupt(error):
                 # A callback can raise these too, and then its stream is idle.
-                moments = [moment for moment in moments if _is_idle(moment.lane)]
+                timestamps = [timestamp for timestamp in timestamps if _is_idle(timestamp.clock)]
             raise
         finally:
             with self._lock:
-                for moment in moments:
-                    moment.finish()
+                for timestamp in timestamps:
+                    timestamp.finish()
 
     def wait(self, call: str, target: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        with self._waiting(target, *(arguments if call == "Event.elapsed_time" else ())) as moments:
+        with self._waiting(target, *(arguments if call == "Event.elapsed_time" else ())) as timestamps:
             result = proceed()
             if result is False:
-                moments.clear()
+                timestamps.clear()
         return result
 
     def wait_in_task(
@@ -201,14 +205,14 @@ class _Checker:
 
     def export(self, call: str, buffer: rt.Buffer, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
         with self._lock:  # first, as an export may queue a copy on the consumer's stream
-            for moment in self._awaited(buffer):
-                self._outside.follow(moment)
+            for timestamp in self._awaited(buffer):
+                self._outside.follow(timestamp)
         return proceed()
 
     def import_(self, call: str, stream: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
         source = arguments[0]
         with self._lock:
-            moments = self._awaited(source) if isinstance(source, rt.Buffer) else []
+            timestamps = self._awaited(source) if isinstance(source, rt.Buffer) else []
         buffer = proceed()
         if not isinstance(buffer, rt.Buffer):
             return buffer
@@ -216,8 +220,8 @@ class _Checker:
             accesses.note_source(buffer, source)
             place = self._place(stream or _base.stream_on(buffer.device))
             if place is not None and place[0] is self._process:
-                for moment in (*moments, self._outside.now()):
-                    place[1].follow(moment)
+                for timestamp in (*timestamps, self._outside.now()):
+                    place[1].follow(timestamp)
         return buffer
 
     # Graphs
@@ -250,42 +254,42 @@ class _Checker:
                 place is not None and place[0] is self._process and arguments[0].device is executable.device
             )
             if place is not None and work is not None and seen:
-                lane = place[1]
-                moment, take_back = self._admit_replay(executable, lane, work)
+                clock = place[1]
+                timestamp, undo = self._admit_replay(executable, clock, work)
         if work is None or not seen:
             proceed()
         else:
-            self._run(self._process, moment, take_back, proceed)
+            self._run(self._process, timestamp, undo, proceed)
 
     def _admit_replay(
-        self, executable: rt.Executable, lane: Lane, work: list[Access]
-    ) -> tuple[Moment, Callable[[], None]]:
-        behind = lane.behind
+        self, executable: rt.Executable, clock: VectorClock, work: list[Access]
+    ) -> tuple[Timestamp, Callable[[], None]]:
+        behind = clock.behind
         if executable in self._launches:
-            lane.follow(self._launches[executable])
+            clock.follow(self._launches[executable])
         try:
-            moment, take_back = self._admit(self._process, lane, work, call_site(accesses.SITE_DEPTH))
+            timestamp, undo = self._admit(self._process, clock, work, call_site(accesses.SITE_DEPTH))
         except rt.RaceError:
-            lane.behind = behind
+            clock.behind = behind
             raise
-        self._launches[executable] = moment
-        return moment, take_back
+        self._launches[executable] = timestamp
+        return timestamp, undo
 
 
-def _is_idle(lane: Lane) -> bool:
-    return _instrument.completed(lane.timeline) >= _instrument.submitted(lane.timeline)
+def _is_idle(clock: VectorClock) -> bool:
+    return _instrument.completed(clock.timeline) >= _instrument.submitted(clock.timeline)
 
 
-def _waits_on_host(lane: Lane, awaited: Lane) -> bool:
+def _waits_on_host(clock: VectorClock, awaited: VectorClock) -> bool:
     """Whether `wait` blocks its caller: on an inline stream, and across kinds of device."""
-    kinds = {_instrument.device_of(each.timeline).kind for each in (lane, awaited)}
-    return _instrument.is_inline(lane.timeline) or len(kinds) > 1
+    kinds = {_instrument.device_of(each.timeline).kind for each in (clock, awaited)}
+    return _instrument.is_inline(clock.timeline) or len(kinds) > 1
 
 
 def _accesses_of(executable: rt.Executable) -> list[Access]:
-    if executable._journal is None and not _on_for_good and executable not in _warned_of:
+    if executable._capture_log is None and not _on_for_good and executable not in _warned_of:
         _warned_of[executable] = None
-        (place,) = call_site(1) or (Place(__file__, 0, ""),)
+        (place,) = call_site(1) or (CallSite(__file__, 0, ""),)
         warnings.warn_explicit(
             "Another library captured this graph, so most races with it cannot be seen.",
             RuntimeWarning,
@@ -307,7 +311,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "Buffer.export": _Checker.export,
     "Stream.import": _Checker.import_,
     "Stream._begin_capture": _Checker.begin_capture,
-    "Recording.finish": _Checker.end_capture,
+    "OpenCapture.finish": _Checker.end_capture,
     "Executable.launch": _Checker.replay,
 }
 

@@ -32,9 +32,9 @@ _POLL_SECONDS = 0.001
 _NAMED_WORK = ("Stream.launch", "Stream.call", "Stream.parallel")
 _QUEUING = (*_NAMED_WORK, "Stream.copy", "Stream.fill", "Stream.record", "Stream.wait", "Executable.launch")
 _WAITING = (".synchronize", ".query", ".__await__")
-_UNTRACED = ("Recording.abandon", "Buffer.export", "Stream.import")
+_UNTRACED = ("OpenCapture.abandon", "Buffer.export", "Stream.import")
 _NODE_KINDS = {"Stream.copy": "memcpy", "Stream.fill": "memset"}
-_TITLES = {"Stream._begin_capture": "Stream.begin_capture", "Recording.finish": "Stream.end_capture"}
+_TITLES = {"Stream._begin_capture": "Stream.begin_capture", "OpenCapture.finish": "Stream.end_capture"}
 
 
 def _residence(operand: object) -> str:
@@ -75,11 +75,11 @@ def _contents(graph: rt.Graph) -> dict[str, object]:
     return {}
 
 
-def _journalled_contents(executable: rt.Executable) -> dict[str, object]:
+def _logged_contents(executable: rt.Executable) -> dict[str, object]:
     """For one that was instantiated before the trace, whose nodes can no longer be listed."""
-    if executable.closed or executable._journal is None:
+    if executable.closed or executable._capture_log is None:
         return {}
-    entries = executable._journal.entries
+    entries = executable._capture_log.entries
     return {"work": _tally(kernel[0] if kernel else _NODE_KINDS[call] for call, kernel, *_ in entries)}
 
 
@@ -216,7 +216,7 @@ class _Tracer:
 
     def _graph_details(self, executable: rt.Executable) -> dict[str, object]:
         if executable not in self._graphs:
-            self._graphs[executable] = _journalled_contents(executable)
+            self._graphs[executable] = _logged_contents(executable)
         return self._graphs[executable]
 
     # The devices' side

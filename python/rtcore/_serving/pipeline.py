@@ -12,7 +12,7 @@ import numpy as np
 import rtcore as rt
 from rtcore._core.awaiting import expect
 from rtcore._native._base import Closing
-from rtcore._native._serving import Field, Front
+from rtcore._native._serving import Field, PipelineCore
 from rtcore._serving.row import Row, to_count, to_counts
 from rtcore._serving.slots import Forward, adapt, build_slot
 
@@ -71,7 +71,7 @@ def _fields(rows: Mapping[str, Row]) -> tuple[Field, ...]:
     return tuple(Field(name, row.dtype, row.shape, row._pad_bytes()) for name, row in rows.items())
 
 
-class Pipeline(Front, Closing):
+class Pipeline(PipelineCore, Closing):
     """Serves a model: stages requests, pads them to a bucket, replays a graph and hands back the results.
 
     `forward(stream, n, *inputs, *outputs)` queues the model's work on device buffers of `n` rows. It runs
@@ -160,8 +160,8 @@ class Pipeline(Front, Closing):
     async def _ask(
         self, inputs: dict[str, Any], single: bool, timeout: float | None
     ) -> dict[str, NDArray[Any]]:
-        signal, finished = expect()
-        request = self._submit(inputs, single, timeout, signal)
+        wakeup, finished = expect()
+        request = self._submit(inputs, single, timeout, wakeup)
         timer = None
         try:
             if timeout is not None:
@@ -198,8 +198,8 @@ class Pipeline(Front, Closing):
     async def aclose(self) -> None:
         """`close` for a task: the event loop runs meanwhile."""
         if hasattr(self, "_device"):
-            signal, drained = expect()
-            self._shut(signal)
+            wakeup, drained = expect()
+            self._shut(wakeup)
             await drained
 
     def __enter__(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 import rtcore as rt
 from rtcore._native import _base, _instrument
 from rtcore._native._base import Guard, contextmanager
-from rtcore._observe.ordering import Lane, Moment
+from rtcore._observe.ordering import Timestamp, VectorClock
 
 _WORK = ("Stream.launch", "Stream.copy", "Stream.fill", "Stream.call", "Stream.parallel", "Executable.launch")
 
@@ -18,10 +18,10 @@ class StrayWatch:
 
     def __init__(self, stream: rt.Stream) -> None:
         self._thread = threading.get_ident()
-        self._lanes: dict[object, Lane] = {}
-        self._records: dict[rt.Event, Moment] = {}
-        self._elsewhere: list[Moment] = []
-        self._home = self._lane(stream)
+        self._clocks: dict[object, VectorClock] = {}
+        self._records: dict[rt.Event, Timestamp] = {}
+        self._elsewhere: list[Timestamp] = []
+        self._home = self._clock(stream)
         self._home.tick = 1  # the sample's start
 
     @contextmanager
@@ -35,13 +35,13 @@ class StrayWatch:
     @property
     def found(self) -> bool:
         return any(
-            self._home not in work.behind or self._home.knows_done(work.lane) < work.tick
+            self._home not in work.behind or self._home.knows_done(work.clock) < work.tick
             for work in self._elsewhere
         )
 
-    def _lane(self, stream: object) -> Lane:
+    def _clock(self, stream: object) -> VectorClock:
         timeline = _instrument.timeline_of(stream)
-        return self._lanes.setdefault(timeline, Lane(timeline, "", False))
+        return self._clocks.setdefault(timeline, VectorClock(timeline, "", False))
 
     def __call__(
         self, call: str, target: Any, arguments: tuple[Any, ...], _options: object, proceed: Callable[[], Any]
@@ -50,17 +50,17 @@ class StrayWatch:
         if threading.get_ident() != self._thread:
             return result
         if call == "Stream.record":
-            self._records[result] = self._lane(target).now()
+            self._records[result] = self._clock(target).now()
         elif call == "Stream.wait":
             (awaited,) = arguments
-            moment = (
-                self._records.get(awaited) if isinstance(awaited, rt.Event) else self._lane(awaited).now()
+            timestamp = (
+                self._records.get(awaited) if isinstance(awaited, rt.Event) else self._clock(awaited).now()
             )
-            if moment is not None:
-                self._lane(target).follow(moment)
+            if timestamp is not None:
+                self._clock(target).follow(timestamp)
         elif call in _WORK:
             stream = arguments[0] if call == "Executable.launch" else target
-            if (lane := self._lane(stream)) is not self._home and not stream.capturing:
-                lane.tick += 1
-                self._elsewhere.append(lane.now())
+            if (clock := self._clock(stream)) is not self._home and not stream.capturing:
+                clock.tick += 1
+                self._elsewhere.append(clock.now())
         return result
