@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,33 @@ if TYPE_CHECKING:
 
     from rtcore._core.stream import Stream
 
+    class Interop(Protocol):
+        """What buffers need of `interop`. It is a layer above them, as it opens devices by name."""
+
+        def dlpack_device(self, buffer: Buffer) -> tuple[int, int]: ...
+        def to_dlpack(
+            self,
+            buffer: Buffer,
+            stream: int | None,
+            max_version: tuple[int, int] | None,
+            dl_device: tuple[int, int] | None,
+            make_copy: bool | None,
+        ) -> Any: ...
+        def to_cuda_array_interface(self, buffer: Buffer) -> dict[str, Any]: ...
+        def from_dlpack(self, obj: object) -> Buffer: ...
+        def import_array(self, source: Any, user: Stream | None, for_copy: bool) -> Any: ...
+
+
 Shared = TypeVar("Shared")
+
+_load_interop: Callable[[], Interop]
+_cpu_device: Callable[[], Any]
+
+
+def configure(*, load_interop: Callable[[], Interop], cpu_device: Callable[[], _rt.Device]) -> None:
+    """Takes what this module needs from those above it. `wiring` calls it once."""
+    global _load_interop, _cpu_device
+    _load_interop, _cpu_device = load_interop, cpu_device
 
 
 def _observed(
@@ -67,22 +93,16 @@ class Buffer(_memory.Buffer, Closing):
         copy: bool | None = None,
     ) -> Any:
         """A DLPack capsule. The consumer's stream, or for host memory this call, waits for queued work."""
-        from rtcore._core import interop
-
         return _observed(
-            "Buffer.export", self, (), interop.to_dlpack, self, stream, max_version, dl_device, copy
+            "Buffer.export", self, (), _load_interop().to_dlpack, self, stream, max_version, dl_device, copy
         )
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        from rtcore._core import interop
-
-        return interop.dlpack_device(self)
+        return _load_interop().dlpack_device(self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        from rtcore._core import interop
-
-        return _observed("Buffer.export", self, (), interop.to_cuda_array_interface, self)
+        return _observed("Buffer.export", self, (), _load_interop().to_cuda_array_interface, self)
 
     def __enter__(self) -> Self:
         if self.closed:
@@ -96,15 +116,11 @@ class Buffer(_memory.Buffer, Closing):
 
 def from_dlpack(obj: object) -> Buffer:
     """Another library's contiguous array as a buffer, with no copy. It is ready for the current stream."""
-    from rtcore._core import interop
-
-    return _observed("Stream.import", None, (obj,), interop.from_dlpack, obj)
+    return _observed("Stream.import", None, (obj,), _load_interop().from_dlpack, obj)
 
 
 def import_array(source: object, user: Stream | None, for_copy: bool) -> Any:
-    from rtcore._core import interop
-
-    return _observed("Stream.import", user, (source,), interop.import_array, source, user, for_copy)
+    return _observed("Stream.import", user, (source,), _load_interop().import_array, source, user, for_copy)
 
 
 def as_operand(operand: object) -> object:
@@ -116,9 +132,7 @@ def copy(dst: object, src: object) -> None:
     dst, src = as_operand(dst), as_operand(src)
     device = _rt.prepare_blocking_copy(dst, src)
     if device is None:
-        from rtcore._core import registry
-
-        device = _base.innermost_device() or registry.device("cpu")
+        device = _base.innermost_device() or _cpu_device()
     stream = _base.blocking_stream(device)
     stream.copy(dst, src)
     stream.synchronize()

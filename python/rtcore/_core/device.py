@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from rtcore._core import dispatchers
+from rtcore._core import backends, dispatchers, status
 from rtcore._core.allocators import PoolAllocator
 from rtcore._core.buffer import Buffer, as_operand, copy
-from rtcore._core.module import Module, load
+from rtcore._core.module import Module
 from rtcore._core.stream import DefaultStream, Stream
-from rtcore._errors import UnsupportedError
+from rtcore._errors import Error, UnsupportedError
 from rtcore._native import _base, _rt
 from rtcore._native._base import reraise_interrupt
 
@@ -28,6 +28,8 @@ _SCHEDULES = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 _PINNED_BLOCK_SIZE = 2 << 20
 _PINNED_MAX_IDLE = 256 << 20
 _LEGACY_STREAM, _PER_THREAD_STREAM, _LOWEST_HANDLE = 1, 2, 4096
+# The statuses with which a driver blames the program. Any other keeps its own message.
+_FAULTS_OF_AN_IMAGE = {200, *range(209, 226), *range(300, 304), status.NOT_FOUND}
 
 
 class DeviceAttributes(NamedTuple):
@@ -200,7 +202,21 @@ class Device(_rt.Device, _base.DeviceContext):
 
     def load(self, program: Program | str | os.PathLike[str] | bytes) -> Module:
         """Loads a program, or a saved program, cubin, fatbin or PTX from a file or from bytes."""
-        return load(self, program)
+        from rtcore._compiler import loading
+
+        loaded = loading.read_program(program, self._arch)
+        try:
+            module = self._load(loaded, loaded.binary)
+        except Error as error:
+            log = getattr(error, "log", "")
+            if self.kind == "cuda" and error.name and error.code in _FAULTS_OF_AN_IMAGE and not error.fatal:
+                error.args = (loading.explain_refusal(loaded, error.name, backends.driver_version(), log),)
+            elif log:
+                error.args = (f"{error}\n{log}",)
+            raise
+        if not loaded.kernels and not self._is_host:
+            module._describe_as(loaded._with_symbols(module._symbols()))
+        return module
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"

@@ -9,7 +9,6 @@ from rtcore._errors import Error, GraphError, OutOfMemoryError
 from rtcore._native import _rt
 
 if TYPE_CHECKING:
-    from rtcore._core.device import Device
     from rtcore._native._rt import CaptureLog
 
 # In the order of CUgraphNodeType. Those past "host" come from other libraries.
@@ -62,13 +61,13 @@ class Graph(_rt.Graph):
     _capture_log: CaptureLog | None  # None if another library captured the work
 
     @staticmethod
-    def adopt(device: Device, handle: int, *, keep: Iterable[object] = ()) -> Graph:
+    def adopt(device: _rt.Device, handle: int, *, keep: Iterable[object] = ()) -> Graph:
         """A graph that another library captured. `keep` names the owners of all that it uses.
 
         The result is a copy, and the handle stays that library's to destroy. A graph with memory or
         conditional nodes cannot be copied, so it is borrowed, and `keep` must name its owner too.
         """
-        return _rt.adopt(device, handle, owners_in(keep))
+        return _rt.adopt(device, handle, owners_in(keep))  # type: ignore[arg-type]
 
     @property
     def nodes(self) -> list[GraphNode]:

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from rtcore._core import backends, status
+from rtcore._core import status
 from rtcore._errors import ClosedError, Error
 from rtcore._native import _rt
 
 if TYPE_CHECKING:
     from rtcore._compiler.signature import CType, VariableInfo
     from rtcore._core.buffer import Buffer
-    from rtcore._core.device import Device
-
-# The statuses with which a driver blames the program. Any other keeps its own message.
-_FAULTS_OF_AN_IMAGE = {200, *range(209, 226), *range(300, 304), status.NOT_FOUND}
 
 
 class KernelAttributes(NamedTuple):
@@ -124,21 +120,3 @@ def _typed(raw: Buffer, info: VariableInfo) -> Buffer:
     if element.dtype is None:
         return raw.view("uint8", (*info.shape, element.size))
     return raw.view(element.dtype, (*info.shape, element.lanes) if element.kind == "vector" else info.shape)
-
-
-def load(device: Device, source: object) -> Module:
-    from rtcore._compiler import loading
-
-    program = loading.read_program(source, device._arch)
-    try:
-        module = device._load(program, program.binary)
-    except Error as error:
-        log = getattr(error, "log", "")
-        if device.kind == "cuda" and error.name and error.code in _FAULTS_OF_AN_IMAGE and not error.fatal:
-            error.args = (loading.explain_refusal(program, error.name, backends.driver_version(), log),)
-        elif log:
-            error.args = (f"{error}\n{log}",)
-        raise
-    if not program.kernels and not device._is_host:
-        module._describe_as(program._with_symbols(module._symbols()))
-    return module

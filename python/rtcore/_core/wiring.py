@@ -1,9 +1,10 @@
 """Hands the public classes and the error translator down to the compiled layers, and arranges the exit."""
 
+from __future__ import annotations
+
 import atexit
 
-from rtcore._core import registry, status
-from rtcore._core.buffer import Buffer, import_array
+from rtcore._core import buffer, registry, status
 from rtcore._core.device import Device
 from rtcore._core.graph import Executable, Graph
 from rtcore._core.module import Kernel, Module
@@ -18,9 +19,16 @@ def _shut_down() -> None:
         _base.stop_all()
 
 
+def _load_interop() -> buffer.Interop:
+    from rtcore._core import interop  # on first use, to keep `import rtcore` light
+
+    return interop
+
+
 def connect() -> None:
+    buffer.configure(load_interop=_load_interop, cpu_device=lambda: registry.device("cpu"))
     _base.configure(
-        buffer=Buffer,
+        buffer=buffer.Buffer,
         stream=Stream,
         event=Event,
         graph=Graph,
@@ -28,7 +36,7 @@ def connect() -> None:
         module=Module,
         kernel=Kernel,
         translate=status.translate,
-        import_array=import_array,
+        import_array=buffer.import_array,
         current_device=registry.current_device,
     )
     _rt.install(Stream, Device)

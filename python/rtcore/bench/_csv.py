@@ -2,13 +2,10 @@
 
 import csv
 import io
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 from rtcore.bench import _json
-from rtcore.bench._result import Named
-
-if TYPE_CHECKING:
-    from rtcore.bench._results import Results
+from rtcore.bench._result import Named, Omission, Result
 
 VERSION = 1
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets take the full-width forms too
@@ -22,7 +19,13 @@ def _inert(cell: object) -> object:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
 
 
-def encode(results: "Results") -> str:
+def encode(
+    results: Sequence[Result],
+    failures: Sequence[Omission],
+    skipped: Sequence[Omission],
+    device: Mapping[str, object],
+    versions: Mapping[str, str | None],
+) -> str:
     def row(entry: Named, status: str, **cells: object) -> dict[str, object]:
         return {
             "format_version": VERSION,
@@ -31,9 +34,9 @@ def encode(results: "Results") -> str:
             "mode": entry.mode,
             "status": status,
             **cells,
-            "device": results.device.get("name"),
-            "rtcore": results.versions.get("rtcore"),
-            "driver": results.versions.get("driver"),
+            "device": device.get("name"),
+            "rtcore": versions.get("rtcore"),
+            "driver": versions.get("driver"),
         }
 
     rows = [
@@ -49,8 +52,8 @@ def encode(results: "Results") -> str:
         )
         for result in results
     ]
-    rows += [row(failure, "failed", notes=failure.reason) for failure in results.failures]
-    rows += [row(skip, "skipped", notes=skip.reason) for skip in results.skipped]
+    rows += [row(failure, "failed", notes=failure.reason) for failure in failures]
+    rows += [row(skip, "skipped", notes=skip.reason) for skip in skipped]
     axes = dict.fromkeys(column for cells in rows for column in cells if column.startswith("params."))
     columns = [
         *("format_version", "name", *axes, "mode", "status", *_json.STATISTICS),

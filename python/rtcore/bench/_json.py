@@ -6,16 +6,13 @@ Readers pass over fields that they do not know, so the version changes only when
 import dataclasses
 import json
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from rtcore._native._base import reraise_interrupt
 from rtcore.bench._errors import FormatError
 from rtcore.bench._result import Omission, Result
 from rtcore.bench._text import visible
-
-if TYPE_CHECKING:
-    from rtcore.bench._results import Results
 
 FORMAT = "rtcore.bench"
 VERSION = 1
@@ -23,6 +20,7 @@ VERSION = 1
 STATISTICS = ("median_ms", "q1_ms", "q3_ms", "p99_ms", "min_ms", "noise", "bytes_per_s", "flops_per_s")
 
 Entry = TypeVar("Entry", Result, Omission)
+Built = TypeVar("Built")
 
 
 def statistics(result: Result) -> dict[str, float | None]:
@@ -38,18 +36,18 @@ def _fields(entry: Result | Omission) -> dict[str, Any]:
     return fields
 
 
-def encode(results: "Results") -> str:
-    """One benchmark to a line."""
+def encode(run: Mapping[str, Any]) -> str:
+    """Takes the fields of a `Results`, and writes one benchmark to a line."""
     head = {"format": FORMAT, "version": VERSION}
-    head |= {name: getattr(results, name) for name in ("name", "created", "device", "versions")}
+    head |= {name: run[name] for name in ("name", "created", "device", "versions")}
     lines = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
     for name in ("results", "failures", "skipped"):
-        entries = ",".join(f"\n    {json.dumps(_fields(entry))}" for entry in getattr(results, name))
+        entries = ",".join(f"\n    {json.dumps(_fields(entry))}" for entry in run[name])
         lines.append(f'"{name}": [{entries}\n  ]' if entries else f'"{name}": []')
     return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
 
-def decode(data: bytes, origin: str, build: Callable[..., "Results"]) -> "Results":
+def decode(data: bytes, origin: str, build: Callable[..., Built]) -> Built:
     document = _parse(data, origin)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FormatError(f'{origin} is JSON, but not rtcore\'s results: it lacks "format": "{FORMAT}".')

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rtcore._errors import UnsupportedError
 from rtcore.bench import _files, _text
@@ -17,9 +17,6 @@ try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise UnsupportedError(f"Plots need matplotlib ({error}). Run: pip install matplotlib") from error
-
-if TYPE_CHECKING:
-    from rtcore.bench._results import Results
 
 # Names are text, whatever dollar signs they hold and however the user has set up matplotlib.
 _STYLE = {
@@ -55,12 +52,19 @@ _QUANTITIES = {
 }
 
 
-def plot(results: "Results", path: str | os.PathLike[str] | None, x: str | None, y: str | None) -> Figure:
-    panels = _panels(results.results, x, y)
+def plot(
+    results: Sequence[Result],
+    name: str,
+    device_label: str,
+    path: str | os.PathLike[str] | None,
+    x: str | None,
+    y: str | None,
+) -> Figure:
+    panels = _panels(results, x, y)
     heights = [3.6 if axis else 0.9 + 0.3 * len(members) for (axis, _), members in panels.items()]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(9, sum(heights) + 0.5), layout="constrained")
-        figure.suptitle(" on ".join(filter(None, [_short(results.name), _short(results.device_label)])))
+        figure.suptitle(" on ".join(filter(None, [_short(name), _short(device_label)])))
         parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)[:, 0]
         for part, ((axis, quantity), members) in zip(parts, panels.items(), strict=True):
             if axis is None:

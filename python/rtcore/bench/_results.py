@@ -108,11 +108,11 @@ class Results:
 
     def to_json(self) -> str:
         """Everything, raw samples included, in the format that `load` reads."""
-        return _json.encode(self)
+        return _json.encode(vars(self))
 
     def to_csv(self) -> str:
         """A row of statistics for each benchmark, for a spreadsheet."""
-        return _csv.encode(self)
+        return _csv.encode(self.results, self.failures, self.skipped, self.device, self.versions)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes CSV if the name ends in .csv, and otherwise JSON. If that fails, an older file is kept."""
@@ -133,7 +133,7 @@ class Results:
         """
         from rtcore.bench import _plot
 
-        return _plot.plot(self, path, x, y)
+        return _plot.plot(self.results, self.name, self.device_label, path, x, y)
 
     def __str__(self) -> str:
         return self.table()
