@@ -22,6 +22,7 @@ import simcuda
 
 PATIENCE = 30  # seconds, after which something that should have happened is taken never to happen
 TESTS = Path(__file__).parent.parent
+TOOLS = TESTS.parent / "tools"
 
 needs_simulator = pytest.mark.skipif(
     not simcuda.active(), reason="needs the controls of the simulated GPU (scripts/simulate)"
@@ -206,7 +207,7 @@ def run_python(source, *args, env=None, stdin=b"", check=True):
 
     `env` is added to the environment; a value of None removes the variable.
     """
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS), str(TOOLS)]))
     variables = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **(env or {})}
     done = subprocess.run(
         [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(source), *map(str, args)],

@@ -319,14 +319,15 @@ class Gpu:
 def python_command(function):
     """The command that calls a test module's function, or the one that it wraps, in a new process."""
     script = (
-        "import inspect, runpy, sys; sys.path.insert(0, sys.argv[1]); "
-        "inspect.unwrap(runpy.run_path(sys.argv[2])[sys.argv[3]])()"
+        "import inspect, runpy, sys; sys.path[:0] = sys.argv[1:3]; "
+        "inspect.unwrap(runpy.run_path(sys.argv[3])[sys.argv[4]])()"
     )
     return [
         sys.executable,
         "-c",
         script,
         Path(__file__).parent.parent,
+        Path(__file__).parents[2] / "tools",
         function.__code__.co_filename,
         function.__name__,
     ]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import rtcore as rt
-from conformance.support import eventually, run_test
+from conformance.support import TESTS, TOOLS, eventually, run_test
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -130,7 +130,7 @@ def check_the_guards():
 @pytest.mark.parametrize("scenario", [check_the_guards, kill_replicas_under_load])
 def test_in_a_process_of_its_own(scenario):
     path = os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(EXAMPLES), str(EXAMPLES.parent / "tests")])
+        filter(None, [os.environ.get("PYTHONPATH"), str(EXAMPLES), str(TESTS), str(TOOLS)])
     )
     done = run_test(scenario, {}, env={"PYTHONPATH": path}, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

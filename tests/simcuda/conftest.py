@@ -5,7 +5,7 @@ import pytest
 import simcuda
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _simulator():
     if not simcuda.active():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(

@@ -1,17 +1,14 @@
 """Faults, printing, time, and kernels that run beside the host and each other on the simulator."""
 
 import ctypes
-import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
 
-import simcuda
 from simcuda.kernels.harness import Module, check, compile_source, download, upload
 
 SOURCE = r"""
@@ -71,11 +68,8 @@ def run_in_child(kernel, then, tmp_path):
         assert driver.cuLaunchKernel(function, 1, 1, 1, 64, 1, 1, 64, 0, arguments, 0) == (0,)
         {then}
     """
-    paths = f"{os.environ['PYTHONPATH']}:{Path(simcuda.__file__).parent.parent}"
     command = [sys.executable, "-c", script, image]
-    return subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True, timeout=60
-    )
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
 @pytest.mark.parametrize(
