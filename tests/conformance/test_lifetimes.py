@@ -453,6 +453,7 @@ def test_every_handle_goes_back_to_the_driver_with_no_synchronize(cuda):
         # Memory may stay in a pool, and a stream keeps its fences for reuse.
         return {kind: count for kind, count in simcuda.live_handles().items() if "mem" not in kind.lower()}
 
+    cuda.default_stream.empty(1).close()  # the driver's pool is made on first use, and then stays
     before = handles()
     for way in WAYS_TO_LET_GO.values():
         objects = one_of_everything(cuda)

@@ -69,6 +69,7 @@ def check(seeds, devices):
 def check_leaving_nothing(seeds, devices):
     for dev in devices:
         kernels(dev)
+        dev.default_stream.empty(1).close()  # the driver's pool is made on first use, and then stays
     before = driver_objects(devices)
     lines = check(seeds, devices)
     check_for_leaks(devices, before + Counter(event=2))  # the default stream keeps its fences for reuse

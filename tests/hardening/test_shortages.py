@@ -9,10 +9,21 @@ STREAM = "s = dev.stream(); s.fill(x, 0); s.synchronize()\n"
 PROGRAM = CPU + "program = dev.compiler.compile(SOURCE); dev.load(program)"
 UNCACHED = "os.environ['RTCORE_CACHE_SIZE'] = '0'; compiler = rt.Compiler()\n"
 WARM = UNCACHED + "compiler.compile('')\n"
+# glibc reuses the stacks of threads that have ended. These threads take them, and never end.
+NO_CACHED_STACKS = """
+import _thread, threading
+before = len(os.listdir("/proc/self/task"))
+dev = rt.device("cpu")
+x = dev.empty(4)
+while len(os.listdir("/proc/self/task")) > before + _thread._count():  # one is still ending
+    time.sleep(0.001)
+for _ in range(8):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+"""
 
 ADDRESS_SPACE = {
     "opening the CPU device": ("", "rt.device('cpu')", 0, "DeviceUnavailableError"),
-    "a stream's thread": (CPU + "x = dev.empty(4)", STREAM, 4, "OutOfMemoryError"),
+    "a stream's thread": (NO_CACHED_STACKS, STREAM, 4, "OutOfMemoryError"),
     "allocating": (CPU, "dev.empty(64 << 20)", 40, "OutOfMemoryError"),
     "allocating on a stream": (CPU + "s = dev.stream()", "s.empty(64 << 20)", 40, "OutOfMemoryError"),
     "importing the compiler": (CPU, "dev.compiler", 2, "OutOfMemoryError"),
