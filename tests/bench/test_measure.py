@@ -9,9 +9,9 @@ import pytest
 import rtcore as rt
 from rtcore import bench
 from rtcore.bench import _cache, _sampler
-from rtcore.bench._lead_in import most_calls
 from rtcore.bench._options import Options
-from rtcore.bench._rig import Rig
+from rtcore.bench._resources import DeviceResources
+from rtcore.bench._warmup import max_warmup_calls
 
 MODES = ["hot", "cold", "graph", "host"]
 
@@ -119,10 +119,10 @@ def test_on_the_cpu_untimed_calls_lead_each_hot_sample(cpu, brief, monkeypatch, 
     assert "".join(order) == "www" + "w|w|" + ("w" * calls + "|w|") * 3
 
 
-def test_the_lead_in_fits_the_time_and_the_queue():
+def test_a_samples_warmup_fits_the_time_and_the_queue():
     options = Options(max_time=5, min_samples=20)
     costs = [(1e-6, 1), (1 / 64, 1), (9, 1), (1e-6, 300), (1e-6, 3000)]
-    assert [most_calls(options, *cost) for cost in costs] == [128, 16, 1, 3, 0]
+    assert [max_warmup_calls(options, *cost) for cost in costs] == [128, 16, 1, 3, 0]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -268,9 +268,9 @@ def test_a_replay_that_a_reset_cuts_to_one_call_is_noted(dev, brief, calls):
 
 
 def test_the_flush_memory_is_made_before_the_time_runs(dev, brief, small_cache):
-    with Rig(dev) as rig:
-        _sampler.Sampler(lambda _: None, Options(mode="cold", **brief), rig, dev.stream()).prepare()
-        assert rig._flusher is not None
+    with DeviceResources(dev) as resources:
+        _sampler.Sampler(lambda _: None, Options(mode="cold", **brief), resources, dev.stream()).prepare()
+        assert resources._flusher is not None
 
 
 def test_the_stream_is_current_and_the_collector_waits(dev, brief):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rtcore as rt
-from rtcore._compiler.loading import explain_refusal, read_program
+from rtcore._compiler.loading import explain_load_error, read_program
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
@@ -189,17 +189,21 @@ def test_damage_is_refused_or_passed_on_but_breaks_no_parser(binaries, kind, cha
 
 def test_ptx_that_is_too_new_names_both_versions(programs):
     code = ".version 9.7\n.target sm_90\n.address_size 64\n.entry k() { ret; }\n"
-    message = explain_refusal(read_program(code, "sm_90"), "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 13000, "")
+    message = explain_load_error(read_program(code, "sm_90"), "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 13000, "")
     assert "PTX 9.7 (CUDA 13.7)" in message and "CUDA 13.0 (PTX 9.0)" in message
 
     version = programs["compute_90"].binary.split(b".version ")[1].split()[0].decode()
     packed = read_program(make_fatbin([programs["compute_90"]]), "sm_90")
-    assert f"holds PTX {version} " in explain_refusal(packed, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 13000, "")
+    assert f"holds PTX {version} " in explain_load_error(
+        packed, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", 13000, ""
+    )
 
 
 def test_other_refusals_carry_the_drivers_log(programs):
-    message = explain_refusal(programs["compute_90"], "CUDA_ERROR_INVALID_PTX", 13020, "line 3: bad opcode\0")
+    message = explain_load_error(
+        programs["compute_90"], "CUDA_ERROR_INVALID_PTX", 13020, "line 3: bad opcode\0"
+    )
     assert message.endswith("CUDA_ERROR_INVALID_PTX: its PTX does not compile.\nline 3: bad opcode")
-    assert "compiled for sm_80" in explain_refusal(
+    assert "compiled for sm_80" in explain_load_error(
         programs["sm_80"], "CUDA_ERROR_NO_BINARY_FOR_GPU", 13020, ""
     )

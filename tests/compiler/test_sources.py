@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rtcore as rt
-from rtcore._compiler import standins, text
+from rtcore._compiler import shims, text
 
 KERNEL = 'extern "C" __global__ void k(int* x) { *x = VALUE; }\n'
 
@@ -187,9 +187,7 @@ def test_standard_headers_give_the_right_values():
         "1_PI": 1 / np.pi,
     }
     checks += [f"M_{name} == {float(value).hex()}" for name, value in constants.items()]
-    source = "".join(
-        f"#include <{name}>\n" for name, body in standins.STAND_INS.items() if "cuda/std" not in body
-    )
+    source = "".join(f"#include <{name}>\n" for name, body in shims.SHIMS.items() if "cuda/std" not in body)
     source += "struct S { int a; double b; };\n" + "".join(f"static_assert({check});\n" for check in checks)
     source += "__global__ void k(float* x) { x[0] = std::sqrt(x[1]); x[1] = NAN; }"
     program = rt.Compiler("compute_90").compile(source)

@@ -138,7 +138,7 @@ def test_new_bytecode_is_not_blamed_for_another_fault(client):
         client.compile(to_bytecode(custom_call("unheard_of"), None))
 
 
-def test_bytecode_is_screened_like_text(client):
+def test_bytecode_is_validated_like_text(client):
     with pytest.raises(rt.CompileError, match="crashes the plugin"):
         client.compile(to_bytecode(unary(VECTOR, f"%y = func.call @main(%x) : ({VECTOR}) -> {VECTOR}")))
     with pytest.raises(rt.UnsupportedError, match="infeed"):

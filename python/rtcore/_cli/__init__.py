@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import rtcore as rt
 from rtcore._cli import bench, compare, compile, info
-from rtcore._cli.outcome import CommandError, Status, complain, show_json, show_log
+from rtcore._cli.outcome import CommandError, Status, print_diagnostic, show_json, show_log
 from rtcore.bench import FormatError
 from rtcore.bench._text import show
 
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+            warnings.showwarning = lambda message, *_, **__: print_diagnostic("warning", str(message))
             return _run_or_report(words)
     except KeyboardInterrupt:
         print("rtcore: interrupted", file=sys.stderr)
@@ -76,7 +76,7 @@ def _run_or_report(words: list[str]) -> int:
         message, status = _classify(error)
         log = error.log if isinstance(error, CommandError) else ""
     show_log(log)
-    complain("error", message)
+    print_diagnostic("error", message)
     if "--json" in words:
         show_json("error", {"error": message, "status": status, "log": log})
     return status

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import rtcore as rt
 from rtcore._cli import machine
-from rtcore._cli.outcome import CommandError, Status, check_output, complain, open_device, show_json
+from rtcore._cli.outcome import CommandError, Status, check_output, open_device, print_diagnostic, show_json
 from rtcore.bench import Results, Suite, _options
 from rtcore.bench._errors import explain
 from rtcore.bench._text import show
@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> Status:
         raise CommandError("--suite chooses among the suites of a FILE")
 
     with (
-        _output_kept_clean(arguments.json),
+        _stdout_to_stderr(arguments.json),
         _default_device(arguments.device),
-        _importing_beside(arguments.file),
+        _script_environment(arguments.file),
     ):
         suite = machine.suite() if arguments.file is None else _find_suite(arguments.file, arguments.suite)
         labels = [label for label in suite.labels if arguments.only in label]
@@ -98,7 +98,7 @@ def _report(results: Results, arguments: argparse.Namespace) -> Status:
             elif results:
                 results.plot(path)
         except (OSError, ValueError) as error:
-            complain("error", f"{path}: {getattr(error, 'strerror', None) or error}")
+            print_diagnostic("error", f"{path}: {getattr(error, 'strerror', None) or error}")
             status = Status.BAD_INPUT
     show(results.to_json().rstrip() if arguments.json else results.table())
     return status
@@ -126,7 +126,7 @@ def _find_suite(path: str, variable: str | None) -> Suite:
 
 
 @contextlib.contextmanager
-def _output_kept_clean(wanted: bool) -> Iterator[None]:
+def _stdout_to_stderr(wanted: bool) -> Iterator[None]:
     """Sends what the suite prints, from Python or from a kernel, to standard error."""
     if not wanted:
         yield
@@ -158,7 +158,7 @@ def _default_device(spec: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _importing_beside(path: str | None) -> Iterator[None]:
+def _script_environment(path: str | None) -> Iterator[None]:
     """As when Python runs the file with no arguments."""
     before = sys.path[:], sys.argv
     if path is not None:

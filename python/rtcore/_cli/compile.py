@@ -11,8 +11,8 @@ from rtcore.bench._text import show, visible
 SUMMARY = "compile CUDA C++ into a program that dev.load reads on a machine with no compiler"
 
 # A file with one of these names gets the bare binary, which needs such an architecture.
-_BARE = {".cubin": "sm_", ".ptx": "compute_"}
-_FOREIGN = (".fatbin", ".so", ".o", ".cu", ".cuh", ".h")
+_ARCH_PREFIXES = {".cubin": "sm_", ".ptx": "compute_"}
+_UNSUPPORTED_SUFFIXES = (".fatbin", ".so", ".o", ".cu", ".cuh", ".h")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,13 +41,13 @@ def run(arguments: argparse.Namespace) -> Status:
     output = f"{source.stem}.rtc" if arguments.output is None else arguments.output
     check_output(output, arguments.file)
     suffix = Path(output).suffix.lower()
-    if suffix in _FOREIGN:
+    if suffix in _UNSUPPORTED_SUFFIXES:
         raise CommandError(f"rtcore writes no {suffix} files: use .rtc, or .cubin or .ptx for a bare binary")
     try:
         compiler = open_device(None).compiler if arguments.arch is None else rt.Compiler(arguments.arch)
-        if not compiler.arch.startswith(_BARE.get(suffix, "")):
+        if not compiler.arch.startswith(_ARCH_PREFIXES.get(suffix, "")):
             raise CommandError(
-                f"a {suffix} file needs --arch {_BARE[suffix]}90 or the like, not {compiler.arch}"
+                f"a {suffix} file needs --arch {_ARCH_PREFIXES[suffix]}90 or the like, not {compiler.arch}"
             )
         program = compiler.compile(
             source,
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> Status:
             missing = "C++ compiler" in str(error)
             raise CommandError(str(error), Status.UNAVAILABLE if missing else Status.BAD_INPUT) from None
         raise CommandError(f"{source} does not compile", Status.FAILED, error.log) from None
-    if suffix in _BARE:
+    if suffix in _ARCH_PREFIXES:
         write(output, program.binary.removesuffix(b"\0") if suffix == ".ptx" else program.binary)
     else:
         program.save(output)

@@ -54,8 +54,10 @@ def _describe_backend(kind: str) -> dict[str, Any]:
     except rt.DeviceUnavailableError as error:
         return facts | {"state": "broken", "reason": str(error)}  # which says what to do
     if not started.devices:
-        advice = _NO_DEVICE if kind != "cuda" else _NO_DRIVER if "libcuda" in started.absence else _NO_GPU
-        return facts | {"state": "missing", "reason": started.absence, "advice": advice}
+        advice = (
+            _NO_DEVICE if kind != "cuda" else _NO_DRIVER if "libcuda" in started.missing_reason else _NO_GPU
+        )
+        return facts | {"state": "missing", "reason": started.missing_reason, "advice": advice}
     for index in range(started.devices):
         try:
             facts["devices"].append(_describe_device(rt.device(f"{kind}:{index}")))

@@ -71,14 +71,16 @@ def suite() -> bench.Suite:
         rt.copy(source, _pattern(bytes))
         rt.copy(target, np.zeros(bytes, np.uint8))
 
-        def arrived() -> bool:
+        def copied_correctly() -> bool:
             return np.array_equal(
                 target.numpy() if isinstance(target, rt.Buffer) else target, _pattern(bytes)
             )
 
         # A GPU's copy with pageable memory waits for its stream.
         gate = device.kind == "cpu" or "pageable" not in direction
-        return bench.Work(lambda stream: stream.copy(target, source), bytes=bytes, check=arrived, gate=gate)
+        return bench.Work(
+            lambda stream: stream.copy(target, source), bytes=bytes, check=copied_correctly, gate=gate
+        )
 
     return suite
 

@@ -40,7 +40,7 @@ def show_log(log: str) -> None:
         print(visible(line.expandtabs()), file=sys.stderr)
 
 
-def complain(kind: str, message: str) -> None:
+def print_diagnostic(kind: str, message: str) -> None:
     print(f"rtcore: {kind}: {visible(message)}", file=sys.stderr)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rtcore._compiler import cxxtypes, names, nvrtc, probing, ptx, standins, toolkit
+from rtcore._compiler import cxxtypes, names, nvrtc, probing, ptx, shims, toolkit
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.includes import Includes, scan
@@ -15,7 +15,7 @@ from rtcore._compiler.signature import KernelInfo, VariableInfo
 from rtcore._errors import CompileError
 
 # What __CUDA_ARCH__ stands for when the target is the CPU.
-_CPU_STAND_IN = GpuArch(80, virtual=True)
+_ARCH_FOR_CPU = GpuArch(80, virtual=True)
 _PROBE_HEADER, _IMPLICIT_HEADER, _MACRO_HEADER = "__rt_probe.h", "__rt_implicit.h", "command-line"
 _NAME_EXPRESSION_PLACE = re.compile(r"__nv_name_map\(\d+\)")
 _MISSING_NAME = re.compile(r'identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)"')
@@ -30,7 +30,7 @@ class Analysis:
     ptx: str
     cubin: bytes  # empty unless the target is a real GPU
     log: str
-    implicit_header: bool  # whether the source needed standins.IMPLICIT_HEADER
+    implicit_header: bool  # whether the source needed shims.IMPLICIT_HEADER
 
 
 class _Unit:
@@ -40,14 +40,14 @@ class _Unit:
         self.implicit_header = False
         self._text = includes.text
         self._filename = request.filename
-        self._target = GpuArch.parse(request.arch) or _CPU_STAND_IN
+        self._target = GpuArch.parse(request.arch) or _ARCH_FOR_CPU
         _check_supported(self._target)
         options, macros = split_macros(includes.options)
         self._headers = {
-            **standins.STAND_INS,
+            **shims.SHIMS,
             **includes.headers,
             _PROBE_HEADER: cxxtypes.PROBE_HEADER,
-            _IMPLICIT_HEADER: standins.IMPLICIT_HEADER,
+            _IMPLICIT_HEADER: shims.IMPLICIT_HEADER,
             _MACRO_HEADER: macros,
         }
         folders = (*request.include_dirs, *toolkit.include_dirs())
@@ -56,7 +56,7 @@ class _Unit:
     def compile(self, expressions: Sequence[str]) -> nvrtc.Output:
         output = self._run("\n", [f"--gpu-architecture={self._target}", *self._options], expressions)
         missing = {first or second for first, second in _MISSING_NAME.findall(output.log)}
-        if not output.succeeded and missing & standins.IMPLICIT_NAMES and not self.implicit_header:
+        if not output.succeeded and missing & shims.IMPLICIT_NAMES and not self.implicit_header:
             self.implicit_header = True
             self._options.insert(1, PRE_INCLUDE + _IMPLICIT_HEADER)
             return self.compile(expressions)
@@ -90,7 +90,7 @@ def analyze(request: Request, includes: Includes | None = None) -> Analysis:
     asked = {instance: output.symbols[f"&{instance}"] for instance in request.instances}
     variables = names.name_variables(module.variables)
     subjects = _subjects(module, variables, asked, [includes.text, *includes.headers.values()])
-    probing.learn(list(subjects.values()), unit.probe)
+    probing.infer_types(list(subjects.values()), unit.probe)
 
     kernels = [
         _typed_kernel(kernel, subjects[kernel.symbol], module.kernels[kernel.symbol])

@@ -58,7 +58,7 @@ class Dependencies:
         else:
             self.absent_files.add(path)
 
-    def hold(self) -> bool:
+    def up_to_date(self) -> bool:
         return (
             not any(map(os.path.isfile, self.absent_files))
             and not any(map(os.path.isdir, self.absent_folders))
@@ -85,12 +85,12 @@ def digest_of(path: str) -> str:
 
 def key_for(request: Request, host: str) -> str:
     """`host` is the fingerprint of the host compiler and CPU, where they matter."""
-    parts = [vars(request), host, toolkit.identity(), _own_code(), os.uname().machine]
+    parts = [vars(request), host, toolkit.identity(), _compiler_fingerprint(), os.uname().machine]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 @functools.cache
-def _own_code() -> list[tuple[str, str]]:
+def _compiler_fingerprint() -> list[tuple[str, str]]:
     """Another rtcore may compile the same request differently."""
     with os.scandir(os.path.dirname(__file__)) as files:
         return sorted((file.name, toolkit.stamp(file.path)) for file in files if file.is_file())
@@ -138,7 +138,7 @@ def _read_entry(descriptor: int, key: str) -> Program | None:
         return None
     description, binary = container.unpack(os.read(descriptor, status.st_size), "The cache entry")
     dependencies = Dependencies(**description["dependencies"])
-    if description["key"] != key or not dependencies.hold():
+    if description["key"] != key or not dependencies.up_to_date():
         return None
     library = toolkit.loaded_library()
     if library and library[1] not in dependencies.stamps.values():
@@ -162,7 +162,7 @@ def store(key: str, program: Program, dependencies: Dependencies) -> None:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.makedirs(path, 0o700, exist_ok=True)
         with _private_folder(path) as parent:
-            container.write_whole(f"{key}.rtc", data, 0o600, folder=parent)
+            container.write_atomically(f"{key}.rtc", data, 0o600, folder=parent)
             _evict(parent, most)
     except OSError as error:
         reraise_interrupt(error)

@@ -107,6 +107,6 @@ def _compile_and_store(request: Request) -> Program:
             (path, toolkit.stamp(path)) for path in host_files if path not in dependencies.digests
         )
         # A file saved during the compile may have been read in either state.
-        if dependencies.hold():
+        if dependencies.up_to_date():
             cache.store(_cache_key(request), program, dependencies)
     return program

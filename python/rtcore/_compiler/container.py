@@ -75,7 +75,9 @@ def damaged(origin: str, why: str) -> UnsupportedError:
     return UnsupportedError(f"{origin} is a damaged program: {why}. Compile it again.")
 
 
-def write_whole(path: str, data: bytes, mode: int, *, folder: int | None = None, sync: bool = False) -> None:
+def write_atomically(
+    path: str, data: bytes, mode: int, *, folder: int | None = None, sync: bool = False
+) -> None:
     """Readers see the old file or the new one, and a failure leaves the old one as it was."""
     temporary = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.tmp")
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)

@@ -55,7 +55,7 @@ def machine(data: bytes) -> int:
     return int.from_bytes(data[18:20], "big" if data[5:6] == b"\x02" else "little")
 
 
-def check_whole(data: bytes, origin: str) -> None:
+def check_complete(data: bytes, origin: str) -> None:
     _File(data, origin, "ELF file")
 
 
@@ -75,7 +75,7 @@ class _File:
         self._data = data
         self._origin = origin
         self._what = what
-        self._need(_HEADER.size)
+        self._require_size(_HEADER.size)
         if data[:6] != MAGIC + _LITTLE_ENDIAN_64:
             raise self._damaged("it is not 64-bit little-endian ELF")
         (_, _, _, _, _, segments_at, sections_at, self._flags, _, *tables) = _HEADER.unpack_from(data)
@@ -87,7 +87,7 @@ class _File:
         ):
             raise self._damaged("its header describes no valid tables")
 
-        self._need(
+        self._require_size(
             max(
                 sections_at + max(section_count, 1) * section_size, segments_at + segment_count * segment_size
             )
@@ -97,14 +97,14 @@ class _File:
         section_count = section_count or first.size
         if self._names_index == _EXTENDED_INDEX:
             self._names_index = first.link
-        self._need(sections_at + section_count * section_size)
+        self._require_size(sections_at + section_count * section_size)
         self._sections = [self._section(sections_at + index * section_size) for index in range(section_count)]
         for section in self._sections:
             if section.kind not in _WITHOUT_CONTENT:
-                self._need(section.offset + section.size)
+                self._require_size(section.offset + section.size)
         for index in range(segment_count):
             _, _, offset, _, _, size, _, _ = _SEGMENT.unpack_from(data, segments_at + index * segment_size)
-            self._need(offset + size)
+            self._require_size(offset + size)
 
     def cubin(self) -> Cubin:
         section_names = self._content(self._names_index)
@@ -163,7 +163,7 @@ class _File:
             raise self._damaged("a name lies outside its table")
         return table[start:end].decode(errors="replace")
 
-    def _need(self, size: int) -> None:
+    def _require_size(self, size: int) -> None:
         if size > len(self._data):
             raise UnsupportedError(
                 f"{self._origin} is a truncated or damaged {self._what}: "

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from rtcore._compiler import options, toolkit
 from rtcore._compiler.cache import Dependencies
 from rtcore._compiler.request import Request
-from rtcore._compiler.standins import ALWAYS_STOOD_IN, STAND_INS
+from rtcore._compiler.shims import ALWAYS_SHIMMED, SHIMS
 from rtcore._compiler.text import MAX_SOURCE_BYTES, decode, read_bytes
 from rtcore._errors import CompileError
 from rtcore._native._base import reraise_interrupt
@@ -70,11 +70,11 @@ class _Scanner:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._dependencies = Dependencies()
-        self._knowable = options.cacheable(request.options)
+        self._cacheable = options.cacheable(request.options)
         self._names: dict[str, str] = {}  # by real path, so that #pragma once sees one file as one
         self._user_queue: list[tuple[str, str, str]] = []  # name, text, folder
         self._toolkit_queue: list[str] = []
-        self._stand_ins_seen: set[str] = set()
+        self._shims_seen: set[str] = set()
         self._is_file: dict[str, bool] = {}
 
     def run(self) -> Includes:
@@ -91,12 +91,12 @@ class _Scanner:
                 headers[name] = self._rewrite(content, folder, None)
             else:
                 self._follow_toolkit_file(self._toolkit_queue.pop())
-        dependencies = self._dependencies if self._knowable else None
+        dependencies = self._dependencies if self._cacheable else None
         return Includes(text, headers, words, tuple(self._names.values()), dependencies)
 
     def _rewrite_option(self, option: str) -> str:
         if _CLOCK_MACRO.search(option):
-            self._knowable = False
+            self._cacheable = False
         if not option.startswith(options.PRE_INCLUDE):
             return option
         name = option.removeprefix(options.PRE_INCLUDE)
@@ -105,7 +105,7 @@ class _Scanner:
     def _rewrite(self, text: str, folder: str | None, memory_folder: str | None) -> str:
         """`folder` and `memory_folder` are where the text's quoted includes are sought first."""
         if _CLOCK_MACRO.search(text):
-            self._knowable = False
+            self._cacheable = False
         self._check_nesting(text)
         if "include" not in text:
             return text
@@ -114,7 +114,7 @@ class _Scanner:
             token, target = match[0], match["target"]
             is_directive = match["directive"] or match["test"]
             if match["next"] or (is_directive and not target):
-                self._knowable = False  # only the preprocessor knows which file this is
+                self._cacheable = False  # only the preprocessor knows which file this is
                 return token
             if not target:
                 return token
@@ -142,13 +142,13 @@ class _Scanner:
         folders = [*([folder] if folder else []), *self._request.include_dirs]
         if os.path.isabs(name):
             folders = ["/"]
-        if name not in ALWAYS_STOOD_IN and (path := self._search(name, folders)):
+        if name not in ALWAYS_SHIMMED and (path := self._search(name, folders)):
             return self._add_user_file(path)
-        if name not in STAND_INS:
+        if name not in SHIMS:
             self._add_toolkit_file(self._search(name, toolkit.include_dirs()))
-        elif name not in self._stand_ins_seen:
-            self._stand_ins_seen.add(name)
-            for _, inner in _TOOLKIT_INCLUDE.findall(STAND_INS[name].encode()):
+        elif name not in self._shims_seen:
+            self._shims_seen.add(name)
+            for _, inner in _TOOLKIT_INCLUDE.findall(SHIMS[name].encode()):
                 self._resolve(inner.decode(), None, None)
         return None
 
@@ -175,7 +175,7 @@ class _Scanner:
         except (OSError, CompileError) as error:
             reraise_interrupt(error)
             # It matters only if the #include is reached.
-            self._knowable = False
+            self._cacheable = False
             text = f"#error {' '.join(str(error).split())}\n"
         if real not in self._names:
             if len(self._names) == MAX_HEADERS:
@@ -194,7 +194,7 @@ class _Scanner:
     def _follow_toolkit_file(self, path: str) -> None:
         """NVRTC reads these from disk itself, and looks in the user's folders first."""
         for name, quoted in _toolkit_includes(path, self._dependencies.stamps[path]):
-            if name in STAND_INS or name in self._request.headers:
+            if name in SHIMS or name in self._request.headers:
                 continue
             beside = [os.path.dirname(path)] if quoted else []
             found = self._search(name, [*beside, *self._request.include_dirs, *toolkit.include_dirs()])

@@ -68,7 +68,7 @@ def _checked(program: Program, origin: str, device_arch: str) -> Program:
         from rtcore._compiler import host
 
         host.check_loadable(program)
-        elf.check_whole(program.binary, origin)
+        elf.check_complete(program.binary, origin)
     elif _from_binary(program.binary, origin, program.name, device_arch).binary != program.binary:
         raise container.damaged(origin, "its PTX is not plain text that ends in a NUL")
     return program
@@ -121,7 +121,7 @@ def _parse_ptx(data: bytes, origin: str) -> tuple[bytes, ptx.Module, GpuArch]:
     if ptx.version(code) is None:
         raise _foreign(data, code, origin)
     module = ptx.parse(code)
-    if not module.whole:
+    if not module.complete:
         raise UnsupportedError(
             f"{origin} is truncated PTX: it stops in the middle of a statement or a kernel"
         )
@@ -164,7 +164,7 @@ def _other_architecture(origin: str, built_for: str, device_arch: str) -> Unsupp
     )
 
 
-def explain_refusal(program: Program, status_name: str, driver_version: int, jit_log: str = "") -> str:
+def explain_load_error(program: Program, status_name: str, driver_version: int, jit_log: str = "") -> str:
     """Says why the driver would not load a program. `driver_version` is as cuDriverGetVersion gives it."""
     major, minor = driver_version // 1000, driver_version % 1000 // 10
     driver = f"CUDA {major}.{minor}"

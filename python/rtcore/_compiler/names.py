@@ -49,14 +49,14 @@ def split_function(symbol: str) -> tuple[str, str | None]:
     text = demangle(symbol)
     if not text.endswith(")"):
         return text, None
-    start = _opening(text, len(text) - 1, "(", ")")
+    start = _matching_bracket(text, len(text) - 1, "(", ")")
     name = text[:start]
     # A template's symbol carries its return type, which may be any spelling of void.
-    arguments = _opening(name, len(name) - 1, "<", ">") if name.endswith(">") else len(name)
+    arguments = _matching_bracket(name, len(name) - 1, "<", ">") if name.endswith(">") else len(name)
     return name[name.rfind(" ", 0, arguments) + 1 :], text[start:]
 
 
-def _opening(text: str, closing: int, left: str, right: str) -> int:
+def _matching_bracket(text: str, closing: int, left: str, right: str) -> int:
     depth = 0
     for index in range(closing, -1, -1):
         depth += (text[index] == right) - (text[index] == left)

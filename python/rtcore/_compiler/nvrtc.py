@@ -16,8 +16,8 @@ from rtcore._native._base import call_uninterrupted, reraise_interrupt
 
 # NVRTC recurses as deep as the source nests, and a thread's usual 8 MiB overflow on generated code.
 # Only the pages that it touches take memory.
-_LEAST_STACK_BYTES = 256 << 20
-_MOST_STACK_BYTES = 4 << 30
+_MIN_STACK_BYTES = 256 << 20
+_MAX_STACK_BYTES = 4 << 30
 _STACK_BYTES_PER_CHARACTER = 4096
 # NVRTC may abort when an allocation fails. With less address space than this, it runs in a child process.
 _AMPLE_BYTES = 8 << 30
@@ -108,7 +108,7 @@ def _run_here(
 ) -> Output:
     _api()
     longest = max(map(len, [text, *headers.values()]))
-    stack_bytes = min(_LEAST_STACK_BYTES + longest * _STACK_BYTES_PER_CHARACTER, _MOST_STACK_BYTES)
+    stack_bytes = min(_MIN_STACK_BYTES + longest * _STACK_BYTES_PER_CHARACTER, _MAX_STACK_BYTES)
     work = functools.partial(_compile, text, filename, headers, options, expressions)
     if (left := _shortage.address_space_left()) is not None:
         stack_bytes = min(stack_bytes, left - _THREAD_WORKING_BYTES)
@@ -133,7 +133,7 @@ def _on_large_stack(work: Callable[[], Output], stack_bytes: int) -> Output:
         finally:
             finished.release()
 
-    if not (_start(target, stack_bytes) or _start(target, _LEAST_STACK_BYTES)):
+    if not (_start(target, stack_bytes) or _start(target, _MIN_STACK_BYTES)):
         return work()
     # An interrupted join() can leave a running thread marked as ended.
     finished.acquire()

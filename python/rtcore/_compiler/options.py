@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 # Options whose value may be the next word, with the prefix that joins it.
-_VALUED = {
+_OPTIONS_WITH_VALUES = {
     "-I": "-I",
     "--include-path": "-I",
     "-D": "-D",
@@ -28,7 +28,7 @@ _VALUED = {
 }
 _ARCHITECTURE = {"arch", "gpu-architecture", "gencode", "generate-code", "code", "gpu-code"}
 # nvcc's, for things that NVRTC always does. nvcc's -O is for host code only.
-_NEEDLESS = {"O2", "O3", "expt-relaxed-constexpr", "expt-extended-lambda", "extended-lambda"}
+_IGNORED = {"O2", "O3", "expt-relaxed-constexpr", "expt-extended-lambda", "extended-lambda"}
 _UNLOADABLE = {"dlto", "dlink-time-opt", "optix-ir", "fdevice-syntax-only"}
 # These read or write files that the cache cannot follow.
 _UNCACHEABLE = {"pch", "create-pch", "use-pch", "time", "fdevice-time-trace", "use-bundled-headers"}
@@ -53,7 +53,7 @@ def normalize(options: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]
             folders.append(option[2:])
         elif option.startswith(PRE_INCLUDE) and os.path.isfile(option.removeprefix(PRE_INCLUDE)):
             kept.append(PRE_INCLUDE + os.path.abspath(option.removeprefix(PRE_INCLUDE)))
-        elif _stem(option) not in _NEEDLESS:
+        elif _stem(option) not in _IGNORED:
             kept.append(option)
     return tuple(kept), tuple(folders)
 
@@ -88,7 +88,7 @@ def _stem(option: str) -> str:
 def _joined(word: str, following: Iterable[str]) -> str:
     if not word.startswith("-"):
         raise ValueError(f"{word!r} is not an option: options start with a dash")
-    for flag, prefix in _VALUED.items():
+    for flag, prefix in _OPTIONS_WITH_VALUES.items():
         if word == flag:
             value = next(iter(following), "")
         elif word.startswith((flag + "=", flag + " ")):

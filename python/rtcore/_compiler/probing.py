@@ -16,10 +16,10 @@ from rtcore._compiler.signature import CType
 Runner = Callable[[str, Sequence[str]], Output]
 
 _FILE = "__rt_probes"
-_BLAMED_LINE = re.compile(rf'{_FILE}\((\d+)\): |at line (\d+) of "?{_FILE}')
+_ERROR_LINE = re.compile(rf'{_FILE}\((\d+)\): |at line (\d+) of "?{_FILE}')
 _NAMESPACE_TOKEN = re.compile(r"\bnamespace\s+([\w:]+)\s*\{|[{}]")
 _RESTRICT = re.compile(r"(?<= )restrict\b")
-_MOST_NAMESPACES = 16
+_MAX_NAMESPACES = 16
 
 
 @dataclass
@@ -59,7 +59,7 @@ def _c_name_candidates(name: str, sources: Sequence[str]) -> Iterator[str]:
     """An extern "C" symbol does not say which namespace it is in, so those around its name are tried."""
     yield f"&{name}"
     scopes = dict.fromkeys(scope for text in sources for scope in _scopes_mentioning(name, text))
-    yield from (f"&{scope}::{name}" for scope in list(scopes)[:_MOST_NAMESPACES])
+    yield from (f"&{scope}::{name}" for scope in list(scopes)[:_MAX_NAMESPACES])
 
 
 def _scopes_mentioning(name: str, text: str) -> Iterator[str]:
@@ -78,7 +78,7 @@ def _scopes_mentioning(name: str, text: str) -> Iterator[str]:
             open_scopes.pop()
 
 
-def learn(subjects: Sequence[Subject], run: Runner) -> None:
+def infer_types(subjects: Sequence[Subject], run: Runner) -> None:
     """Sets `types` and `expression` of each subject that C++ can name. One run is usual."""
     batches = [[subject for subject in subjects if subject.advance()]]
     while batches:
@@ -94,10 +94,10 @@ def learn(subjects: Sequence[Subject], run: Runner) -> None:
             ]
             batches.append([subject for subject in wrong if subject.advance()])
             continue
-        blamed = {int(first or second) for first, second in _BLAMED_LINE.findall(output.log)}
-        blamed = {1} if len(batch) == 1 else blamed & set(range(1, len(batch) + 1))
-        if blamed:
-            batches.append([s for number, s in enumerate(batch, 1) if number not in blamed or s.advance()])
+        failed = {int(first or second) for first, second in _ERROR_LINE.findall(output.log)}
+        failed = {1} if len(batch) == 1 else failed & set(range(1, len(batch) + 1))
+        if failed:
+            batches.append([s for number, s in enumerate(batch, 1) if number not in failed or s.advance()])
         else:
             batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
 

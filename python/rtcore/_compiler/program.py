@@ -101,7 +101,7 @@ class Program:
             return
         mode = 0o666 if existing is None else stat.S_IMODE(existing)
         try:
-            container.write_whole(os.path.realpath(name), data, mode, sync=True)
+            container.write_atomically(os.path.realpath(name), data, mode, sync=True)
         except OSError as error:
             reraise_interrupt(error)
             raise OSError(error.errno, error.strerror, name) from None

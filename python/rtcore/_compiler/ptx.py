@@ -24,7 +24,7 @@ class Module:
     target: GpuArch | None
     kernels: dict[str, tuple[int, ...]]  # the size of each parameter, by symbol
     variables: tuple[str, ...]
-    whole: bool  # every brace is closed, and the text does not stop inside a statement
+    complete: bool  # every brace is closed, and the text does not stop inside a statement
 
 
 def version(text: str) -> tuple[int, int] | None:
@@ -48,7 +48,7 @@ def parse(text: str) -> Module:
         target=GpuArch.parse(f"compute_{target[1]}") if target else None,
         kernels=kernels,
         variables=tuple(_VARIABLE.findall(code)),
-        whole=ends_well and code.count("{") == code.count("}"),
+        complete=ends_well and code.count("{") == code.count("}"),
     )
 
 

@@ -9,7 +9,7 @@ from rtcore._errors import CompileError
 MAX_SOURCE_BYTES = 64 << 20
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -56,7 +56,7 @@ def encode(text: str) -> bytes:
 
 
 def _decode_bytes(data: bytes, filename: str) -> str:
-    wide = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
+    wide = next((name for mark, name in _BOMS if data.startswith(mark)), None) or _unmarked_utf16(data)
     if wide:
         try:
             return data.decode(wide)

@@ -97,12 +97,12 @@ def include_dirs() -> tuple[str, ...]:
     found = (find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
     folders = [os.path.normpath(folder) for folder in found if folder]
     for header in (_RUNTIME, _CRT, _CCCL):
-        if not _holding(header, folders):
-            folders += _holding(header, _system_include_dirs())
+        if not _dirs_containing(header, folders):
+            folders += _dirs_containing(header, _system_include_dirs())
     return tuple(dict.fromkeys(folders))
 
 
-def _holding(header: str, folders: list[str] | tuple[str, ...]) -> list[str]:
+def _dirs_containing(header: str, folders: list[str] | tuple[str, ...]) -> list[str]:
     return [folder for folder in folders if os.path.isfile(os.path.join(folder, header))]
 
 

@@ -16,10 +16,10 @@ _OLDEST_DRIVER = 13000
 _BINDINGS_BYTES = 32 << 20
 
 
-class Started(NamedTuple):
+class BackendState(NamedTuple):
     backend: Backend | None
     devices: int
-    absence: str = ""  # why there are none, on a machine that simply lacks them
+    missing_reason: str = ""  # why there are none, on a machine that simply lacks them
 
 
 class _AbsentError(Exception):
@@ -62,7 +62,7 @@ def _load_cuda() -> object:
 
 lock = threading.RLock()
 _loaders: dict[str, Callable[[], object]] = {"cpu": _load_cpu, "cuda": _load_cuda}
-_started: dict[str, Started] = {}
+_started: dict[str, BackendState] = {}
 _searched_entry_points = False
 
 
@@ -91,7 +91,7 @@ def kinds() -> list[str]:
     return list(_loaders)
 
 
-def start(kind: str) -> Started:
+def start(kind: str) -> BackendState:
     """Raises DeviceUnavailableError for a backend that is unknown, or present but broken."""
     check_usable()
     if kind not in _loaders and kind not in kinds():
@@ -104,16 +104,16 @@ def start(kind: str) -> Started:
         return _started[kind]
 
 
-def _start(kind: str) -> Started:
+def _start(kind: str) -> BackendState:
     try:
         backend = Backend(kind, _loaders[kind]())
         count = backend.count()
-    except _AbsentError as absence:
-        return Started(None, 0, str(absence))
+    except _AbsentError as missing_reason:
+        return BackendState(None, 0, str(missing_reason))
     except Exception as error:
         reraise_interrupt(error)
         if isinstance(error, Error) and error.code == status.NO_DEVICE:
-            return Started(None, 0, f"its driver finds no device ({error.name})")
+            return BackendState(None, 0, f"its driver finds no device ({error.name})")
         what = f"The {kind} backend cannot be started"
         shortage = _shortage.diagnose(what, error)
         if shortage is not None:
@@ -121,7 +121,7 @@ def _start(kind: str) -> Started:
         if "has run out of" in str(error):
             raise DeviceUnavailableError(f"{what}. {error}") from error
         raise unavailable(f"The {kind} backend is installed, but does not work", error) from error
-    return Started(backend, count, "" if count else "its driver finds no device")
+    return BackendState(backend, count, "" if count else "its driver finds no device")
 
 
 def unavailable(what: str, cause: Exception) -> DeviceUnavailableError:

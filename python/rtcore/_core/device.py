@@ -29,7 +29,7 @@ _PINNED_BLOCK_SIZE = 2 << 20
 _PINNED_MAX_IDLE = 256 << 20
 _LEGACY_STREAM, _PER_THREAD_STREAM, _LOWEST_HANDLE = 1, 2, 4096
 # The statuses with which a driver blames the program. Any other keeps its own message.
-_FAULTS_OF_AN_IMAGE = {200, *range(209, 226), *range(300, 304), status.NOT_FOUND}
+_IMAGE_ERRORS = {200, *range(209, 226), *range(300, 304), status.NOT_FOUND}
 
 
 class DeviceAttributes(NamedTuple):
@@ -209,8 +209,8 @@ class Device(_rt.Device, _base.DeviceContext):
             module = self._load(loaded, loaded.binary)
         except Error as error:
             log = getattr(error, "log", "")
-            if self.kind == "cuda" and error.name and error.code in _FAULTS_OF_AN_IMAGE and not error.fatal:
-                error.args = (loading.explain_refusal(loaded, error.name, backends.driver_version(), log),)
+            if self.kind == "cuda" and error.name and error.code in _IMAGE_ERRORS and not error.fatal:
+                error.args = (loading.explain_load_error(loaded, error.name, backends.driver_version(), log),)
             elif log:
                 error.args = (f"{error}\n{log}",)
             raise

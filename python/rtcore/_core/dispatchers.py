@@ -149,7 +149,7 @@ class ThreadDispatcher(Dispatcher):
     def dispatch_parallel(self, task: Callable[[int, int], object], parallelism: int) -> None:
         indices = iter(range(parallelism))
 
-        def take_share(thread_id: int) -> Callable[[], None]:
+        def make_worker(thread_id: int) -> Callable[[], None]:
             def run() -> None:
                 for index in indices:
                     task(index, thread_id)
@@ -157,7 +157,7 @@ class ThreadDispatcher(Dispatcher):
             return run
 
         for thread_id in range(min(self.threads, parallelism)):
-            ThreadDispatcher.dispatch(self, take_share(thread_id))
+            ThreadDispatcher.dispatch(self, make_worker(thread_id))
 
     def sync(self) -> None:
         unsynced, self._unsynced = self._unsynced, []

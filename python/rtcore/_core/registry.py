@@ -17,7 +17,7 @@ from rtcore._native._base import Guard, check_usable, is_forked
 _SPEC = re.compile(rf"({backends.KIND.pattern})(?::([0-9]{{1,9}}))?")
 _opened: dict[tuple[str, int], Device] = {}
 # These have their threads already, so one whose set-up was interrupted is taken up again.
-_begun: dict[tuple[str, int], Device] = {}
+_partly_opened: dict[tuple[str, int], Device] = {}
 _warned_of_fallback = False
 # Higher layers add what must happen before any work can be queued. After an interrupt it runs again.
 before_first_device: list[Callable[[], None]] = []
@@ -68,7 +68,7 @@ def _open_default() -> Device:
         return _open("cuda", 0)
     _warned_of_fallback = True
     warnings.warn(
-        f"rtcore is using the CPU device, as there is no CUDA device: {cuda.absence}. "
+        f"rtcore is using the CPU device, as there is no CUDA device: {cuda.missing_reason}. "
         "Set RTCORE_DEVICE=cpu, or ask for rt.device('cpu'), to choose it without this warning.",
         RuntimeWarning,
         stacklevel=3,
@@ -79,9 +79,9 @@ def _open_default() -> Device:
 def _open(kind: str, index: int) -> Device:
     if found := _opened.get((kind, index)):
         return found
-    backend, count, absence = backends.start(kind)
+    backend, count, missing_reason = backends.start(kind)
     if backend is None or index >= count:
-        cause = absence or f"this machine has {count} {kind} device(s), numbered from 0"
+        cause = missing_reason or f"this machine has {count} {kind} device(s), numbered from 0"
         raise DeviceUnavailableError(f"There is no {kind}:{index}: {cause}. rt.devices() lists the devices.")
     key = kind, index
     with backends.lock:
@@ -91,13 +91,15 @@ def _open(kind: str, index: int) -> Device:
             before_first_device.clear()
             try:
                 found = _rt.Device.__new__(Device)
-                if key not in _begun:
-                    with Guard(partial(found._open, backend, index), partial(_begun.setdefault, key, found)):
+                if key not in _partly_opened:
+                    with Guard(
+                        partial(found._open, backend, index), partial(_partly_opened.setdefault, key, found)
+                    ):
                         pass
-                found = _begun[key]
+                found = _partly_opened[key]
                 found._set_up()
             except Error as error:
-                _begun.pop(key, None)
+                _partly_opened.pop(key, None)
                 raise backends.unavailable(f"{kind}:{index} is present, but cannot be used", error) from error
             _opened[key] = found
         return _opened[key]

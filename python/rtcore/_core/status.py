@@ -42,7 +42,7 @@ _KINDS: dict[int, tuple[type[Error], str]] = {
     904: (CaptureError, "Join each forked stream with origin.wait(fork) before the capture ends."),
     910: (GraphError, "Instantiate the new graph instead."),
 }
-_OTHERWISE = (Error, "If it happens again, check the system's limits, its log and the driver.")
+_DEFAULT_KIND = (Error, "If it happens again, check the system's limits, its log and the driver.")
 _DEVICE_LOST = (
     "Queued work crashed, and this device can do nothing more until the process restarts. "
     "compute-sanitizer finds the kernel at fault."
@@ -53,10 +53,10 @@ _STREAM_LOST = "The work behind it on that stream was dropped. Fix the kernel, a
 def translate(
     *, code: int, name: str, text: str, call: str, doing: str, fatal: bool, ends_device: bool
 ) -> Error:
-    kind, advice = _KINDS.get(code, _OTHERWISE)
+    kind, advice = _KINDS.get(code, _DEFAULT_KIND)
     if fatal:
         kind, advice = DeviceFaultError, _DEVICE_LOST if ends_device else _STREAM_LOST
-    if shortage := _shortage_behind(code, text, doing):
+    if shortage := _diagnose_shortage(code, text, doing):
         if fatal:
             advice = f"{shortage} The work behind it on that stream was dropped, so use a new stream."
         else:
@@ -70,7 +70,7 @@ def translate(
     return kind(f"{doing}: {cause}. {advice}", code=code, name=name, call=call, fatal=fatal)
 
 
-def _shortage_behind(code: int, text: str, doing: str) -> str:
+def _diagnose_shortage(code: int, text: str, doing: str) -> str:
     """A failure that wanted memory gives the size in its words, where that is known."""
     if code not in (OUT_OF_MEMORY, _OPERATING_SYSTEM) and "out of memory for " not in text:
         return ""

@@ -114,7 +114,7 @@ class Pipeline(PipelineCore, Closing):
             raise
         self._device, self._buckets, self._depth, self._max_queue = device, sizes, depth, max_queue
 
-    def _if_set_up(self) -> Self:
+    def _require_initialized(self) -> Self:
         if not hasattr(self, "_device"):
             raise rt.ClosedError("The pipeline was never set up.")
         return self
@@ -122,42 +122,42 @@ class Pipeline(PipelineCore, Closing):
     @property
     def device(self) -> rt.Device:
         """The device that runs the model."""
-        return self._if_set_up()._device
+        return self._require_initialized()._device
 
     @property
     def inputs(self) -> Mapping[str, Row]:
         """The inputs' rows, by name."""
-        return self._if_set_up()._inputs
+        return self._require_initialized()._inputs
 
     @property
     def outputs(self) -> Mapping[str, Row]:
         """The outputs' rows, by name."""
-        return self._if_set_up()._outputs
+        return self._require_initialized()._outputs
 
     @property
     def buckets(self) -> tuple[int, ...]:
         """The batch sizes that have a graph, in ascending order."""
-        return self._if_set_up()._buckets
+        return self._require_initialized()._buckets
 
     @property
     def depth(self) -> int:
         """How many batches can be in flight."""
-        return self._if_set_up()._depth
+        return self._require_initialized()._depth
 
     @property
     def max_queue(self) -> int:
         """How many requests can wait for a slot."""
-        return self._if_set_up()._max_queue
+        return self._require_initialized()._max_queue
 
     async def run_async(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, NDArray[Any]]:
         """`run` for a task. Cancelling it drops the request."""
-        return await self._ask(inputs, False, timeout)
+        return await self._submit_and_wait(inputs, False, timeout)
 
     async def infer(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, NDArray[Any]]:
         """Runs one row: at once if a slot is free, and otherwise in a batch with the others that wait."""
-        return await self._ask(inputs, True, timeout)
+        return await self._submit_and_wait(inputs, True, timeout)
 
-    async def _ask(
+    async def _submit_and_wait(
         self, inputs: dict[str, Any], single: bool, timeout: float | None
     ) -> dict[str, NDArray[Any]]:
         wakeup, finished = expect()

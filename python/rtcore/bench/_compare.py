@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rtcore.bench import _text
-from rtcore.bench._options import real
+from rtcore.bench._options import check_float
 from rtcore.bench._result import Omission, Result, describe
 from rtcore.bench._results import Results
 
 Verdict = Literal["faster", "slower", "same", "undecided"]
 
 THRESHOLD = 0.03
-_FEWEST_BLOCKS, _MOST_BLOCKS, _BLOCK_SAMPLES = 10, 12, 3
+_MIN_BLOCKS, _MAX_BLOCKS, _BLOCK_SAMPLES = 10, 12, 3
 _Z_95 = 1.96
 _SHORTEST_MS = 1e-9  # stands for zero, which has no logarithm
 
@@ -126,7 +126,7 @@ def compare(
     The verdict is "slower" or "faster" when the whole 95% interval of the ratio lies beyond `threshold`,
     "same" when it lies within it, and otherwise "undecided".
     """
-    threshold = real(threshold, "threshold", 0, 100)
+    threshold = check_float(threshold, "threshold", 0, 100)
     if isinstance(old, Result) and isinstance(new, Result):
         return _compare_one(old, new, threshold)
     if isinstance(old, Results) and isinstance(new, Results):
@@ -156,7 +156,7 @@ def _compare_one(old: Result, new: Result, threshold: float) -> Comparison:
 def _log_block_medians(result: Result) -> NDArray[np.float64]:
     """Neighbouring samples share the machine's mood, so each stretch of a run counts as one observation."""
     samples = np.array(result.samples_ms)
-    wanted = max(_FEWEST_BLOCKS, min(samples.size // _BLOCK_SAMPLES, _MOST_BLOCKS))
+    wanted = max(_MIN_BLOCKS, min(samples.size // _BLOCK_SAMPLES, _MAX_BLOCKS))
     blocks = np.array_split(samples, min(wanted, samples.size))
     logarithms = np.log(np.maximum([np.median(block) for block in blocks], _SHORTEST_MS))
     return np.asarray(logarithms, np.float64)

@@ -11,7 +11,7 @@ VERSION = 1
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets take the full-width forms too
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """Quotes do not stop a spreadsheet from running text as a formula, but a leading apostrophe does."""
     if not isinstance(cell, str):
         return cell
@@ -61,6 +61,6 @@ def encode(
     ]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(cells.get(column)) for column in columns] for cells in rows)
+    writer.writerow(map(_escape_formula, columns))
+    writer.writerows([_escape_formula(cells.get(column)) for column in columns] for cells in rows)
     return text.getvalue()

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from rtcore._compiler.container import write_whole
+from rtcore._compiler.container import write_atomically
 from rtcore._native._base import reraise_interrupt
 from rtcore.bench._errors import FormatError
 from rtcore.bench._text import visible
@@ -30,7 +30,7 @@ def write(path: str | os.PathLike[str], data: bytes) -> None:
         existing = stat.S_IFREG | 0o666
     try:
         if stat.S_ISREG(existing):
-            write_whole(os.path.realpath(name), data, stat.S_IMODE(existing), sync=True)
+            write_atomically(os.path.realpath(name), data, stat.S_IMODE(existing), sync=True)
         else:
             with open(name, "wb") as pipe:
                 pipe.write(data)

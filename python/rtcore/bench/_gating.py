@@ -19,38 +19,38 @@ from rtcore.bench._errors import BlockedError, users_frame
 # A driver's launch queue holds about 1024 operations, and rtcore lets a producer run 4096 ahead.
 _FULL_QUEUE = 1000
 # It also makes a producer wait once the stream holds this much.
-MOST_HELD_BYTES = 256 << 20
+MAX_HELD_BYTES = 256 << 20
 _WATCHER_GRACE_SECONDS = 1.0
 
 
-class Gatekeeper:
+class SampleGate:
     """Gates one benchmark's samples.
 
-    A sample whose gate had to open itself is spoiled. Once may be a stall of the machine; after that a
+    A sample whose gate timed out is dropped. Once may be a stall of the machine; after that a
     second thread watches for where the function blocks, and the next time is an error.
     """
 
     def __init__(self, stream: rt.Stream, timeout: float) -> None:
         self.timeout = timeout
-        self.escapes = 0
+        self.timeouts = 0
         self.held_bytes = 0  # by the latest sample
         self._stream = stream
         self._gate: Gate | None = None
         self._forced: Gate | None = None
         self._operations = 0
-        self._place = ""
+        self._location = ""
 
     @contextmanager
     def holding(self) -> Iterator[None]:
         """The block begins when earlier work is done, and what it queues starts when it ends."""
-        timeout = self.timeout + self.escapes * _WATCHER_GRACE_SECONDS
+        timeout = self.timeout + self.timeouts * _WATCHER_GRACE_SECONDS
         inside = threading.Lock()
         with Guard(partial(Gate, self._stream, timeout), methodcaller("open")) as gate, inside:
             self._gate = gate
             # A stream that has faulted never gets to the gate, and the query raises.
             while not (self._stream.query() or gate.reached()):
                 pass
-            if self.escapes:
+            if self.timeouts:
                 # A signal handler can leave a threading.Thread half started.
                 _thread.start_new_thread(self._watch, (inside, gate, threading.get_ident()))
             before = count_operations(self._stream)
@@ -64,12 +64,12 @@ class Gatekeeper:
                 self.held_bytes = count_held_bytes(self._stream)
             self._operations = count_operations(self._stream) - before
 
-    def spoiled(self) -> bool:
+    def timed_out(self) -> bool:
         """Whether the latest sample, now finished, must be dropped."""
         if self._gate is None or not (self._gate.escaped or self._gate is self._forced):
             return False
-        self.escapes += 1
-        if self.escapes > 1:
+        self.timeouts += 1
+        if self.timeouts > 1:
             raise BlockedError(self._explanation())
         return True
 
@@ -77,16 +77,16 @@ class Gatekeeper:
         if inside.acquire(timeout=min(self.timeout, threading.TIMEOUT_MAX)):
             return
         if not gate.escaped:  # otherwise it blocked with the GIL held, and has moved on since
-            self._note_place(sys._current_frames().get(thread))
+            self._record_location(sys._current_frames().get(thread))
         self._forced, self.held_bytes = gate, count_held_bytes(self._stream)
         gate.open()
 
-    def _note_place(self, frame: FrameType | None) -> None:
+    def _record_location(self, frame: FrameType | None) -> None:
         stack = reversed(traceback.extract_stack(frame) if frame else [])
         # Past the harness's own frames come those of its caller.
         here = os.path.dirname(__file__)
         if call := users_frame(takewhile(lambda call: os.path.dirname(call.filename) != here, stack)):
-            self._place = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
+            self._location = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
 
     def _explanation(self) -> str:
         if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1" and self._stream.device.kind == "cuda":
@@ -96,10 +96,10 @@ class Gatekeeper:
                 f"One sample has {self._operations:,} operations, and a full launch queue blocks. "
                 "Queue fewer, or use mode='graph'."
             )
-        elif self.held_bytes > MOST_HELD_BYTES:
+        elif self.held_bytes > MAX_HELD_BYTES:
             cause = (
                 f"One sample holds {self.held_bytes >> 20:,} MiB of temporaries and host arrays, and a "
-                f"stream blocks past {MOST_HELD_BYTES >> 20}. Use buffers that are allocated beforehand."
+                f"stream blocks past {MAX_HELD_BYTES >> 20}. Use buffers that are allocated beforehand."
             )
         else:
             cause = (
@@ -108,7 +108,7 @@ class Gatekeeper:
                 "memory."
             )
         return (
-            f"The function blocked for {self.timeout:.3g} s{self._place} while its stream was held at the "
+            f"The function blocked for {self.timeout:.3g} s{self._location} while its stream was held at the "
             f"gate, which keeps Python out of the time. {cause} Or pass gate=False to time it as it is, "
             "Python included. If it is only slow at times, raise gate_timeout."
         )

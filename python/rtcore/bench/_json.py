@@ -51,7 +51,7 @@ def decode(data: bytes, origin: str, build: Callable[..., Built]) -> Built:
     document = _parse(data, origin)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FormatError(f'{origin} is JSON, but not rtcore\'s results: it lacks "format": "{FORMAT}".')
-    version = _as_whole(document.get("version"))
+    version = _as_int(document.get("version"))
     if type(version) is int and version > VERSION:
         raise FormatError(
             f"{origin} is in version {version!s:.20} of the results format, and this rtcore reads up to "
@@ -73,7 +73,7 @@ def decode(data: bytes, origin: str, build: Callable[..., Built]) -> Built:
         raise FormatError(f"{origin} is damaged: {visible(error)}.") from None
 
 
-def _as_whole(value: object) -> object:
+def _as_int(value: object) -> object:
     """JSON has one kind of number, and some tools write 1 back as 1.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -110,7 +110,7 @@ def _entries(entries: object, where: str, kind: type[Entry], content: str) -> li
                 if name not in entry:
                     raise ValueError(f'"{name}" is missing')
             fields = {name: entry[name] for name in known if name in entry}
-            fields |= {name: _as_whole(fields[name]) for name in ("calls", "throttled") if name in fields}
+            fields |= {name: _as_int(fields[name]) for name in ("calls", "throttled") if name in fields}
             built.append(kind(**fields))
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)

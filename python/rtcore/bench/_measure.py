@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import rtcore as rt
 from rtcore.bench._options import Mode, Options, check_function
+from rtcore.bench._resources import DeviceResources
 from rtcore.bench._result import Result
-from rtcore.bench._rig import Rig
 from rtcore.bench._sampler import Sampler
 
 
@@ -74,8 +74,8 @@ def measure(
     elif not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__}")
     stream = _stream_for(device, stream, gate)
-    with Rig(stream.device) as rig, stream:
-        sampler = Sampler(fn, options, rig, stream)
+    with DeviceResources(stream.device) as resources, stream:
+        sampler = Sampler(fn, options, resources, stream)
         sampler.prepare()
         while not sampler.stopped_by:
             sampler.sample()

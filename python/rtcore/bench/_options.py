@@ -15,7 +15,7 @@ MAX_CALLS = 1_000_000
 MAX_WORK = 1e30
 
 
-def real(value: object, name: str, low: float, high: float = math.inf) -> float:
+def check_float(value: object, name: str, low: float, high: float = math.inf) -> float:
     """`value` as a float, if it is a number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
@@ -29,7 +29,7 @@ def real(value: object, name: str, low: float, high: float = math.inf) -> float:
     return number
 
 
-def whole(value: object, name: str, low: int, high: int) -> int:
+def check_int(value: object, name: str, low: int, high: int) -> int:
     """`value` as an int, if it is an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
@@ -78,19 +78,23 @@ class Options:
         for name in ("reset", "check"):
             if getattr(self, name) is not None:
                 check_function(getattr(self, name), name)
-        real(self.noise, "noise", 0)
-        real(self.max_time, "max_time", 0)
-        whole(self.min_samples, "min_samples", 1, MAX_SAMPLES)
-        whole(self.max_samples, "max_samples", 1, MAX_SAMPLES)
-        real(self.warmup, "warmup", 0, 3600)
-        real(self.gate_timeout, "gate_timeout", 0.001, 3600)
-        real(self.min_clock, "min_clock", 0, 1)
+        check_float(self.noise, "noise", 0)
+        check_float(self.max_time, "max_time", 0)
+        check_int(self.min_samples, "min_samples", 1, MAX_SAMPLES)
+        check_int(self.max_samples, "max_samples", 1, MAX_SAMPLES)
+        check_float(self.warmup, "warmup", 0, 3600)
+        check_float(self.gate_timeout, "gate_timeout", 0.001, 3600)
+        check_float(self.min_clock, "min_clock", 0, 1)
         for name in ("bytes", "flops"):
             if getattr(self, name) is not None:
-                real(getattr(self, name), name, 0, MAX_WORK)
+                check_float(getattr(self, name), name, 0, MAX_WORK)
         if not isinstance(self.gate, bool):
             raise TypeError(f"gate must be True or False, not {type(self.gate).__name__}")
-        if self.calls is not None and whole(self.calls, "calls", 1, MAX_CALLS) > 1 and self.mode == "cold":
+        if (
+            self.calls is not None
+            and check_int(self.calls, "calls", 1, MAX_CALLS) > 1
+            and self.mode == "cold"
+        ):
             raise ValueError("a cold sample has one call, as a second would find the cache warm")
 
 

@@ -27,7 +27,7 @@ _STYLE = {
 }
 _MARKERS = "osD^v<>"
 _LONGEST_LABEL = 70
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 _LOGARITHMIC_FROM = 20
 
 
@@ -98,7 +98,7 @@ def _panels(
         best = next(quantity for quantity in _QUANTITIES.values() if all(map(quantity.fits, members)))
         axis = _first_numeric_axis(members) if x is None else x
         panels.setdefault((axis, best if y is None else _QUANTITIES[y]), []).extend(members)
-    if sum(len(members) if axis is None else 10 for (axis, _), members in panels.items()) > _MOST_ROWS:
+    if sum(len(members) if axis is None else 10 for (axis, _), members in panels.items()) > _MAX_ROWS:
         raise ValueError("there are too many results for one plot: choose an axis with x=, or run fewer")
     return panels
 

@@ -10,14 +10,14 @@ from typing import Literal, get_args
 import numpy as np
 
 from rtcore.bench import _text
-from rtcore.bench._options import MAX_CALLS, MAX_SAMPLES, MAX_WORK, Mode, check_mode, real, whole
+from rtcore.bench._options import MAX_CALLS, MAX_SAMPLES, MAX_WORK, Mode, check_float, check_int, check_mode
 
 Parameter = str | int | float | bool | None
 Key = tuple[Parameter, str, frozenset[tuple[Parameter, Parameter]]]
 Stop = Literal["noise", "count", "time"]
 
 _LONGEST_MS = 1e12
-_QUARTILES_APART = 1.349  # standard deviations, in a normal distribution
+_NORMAL_IQR = 1.349  # standard deviations, in a normal distribution
 
 
 def noise_of(samples: Sequence[float]) -> float:
@@ -27,7 +27,7 @@ def noise_of(samples: Sequence[float]) -> float:
     low, median, high = np.quantile(samples, [0.25, 0.5, 0.75]).tolist()
     if high == low:
         return 0.0
-    return float((high - low) / _QUARTILES_APART / median) if median else math.inf
+    return float((high - low) / _NORMAL_IQR / median) if median else math.inf
 
 
 def describe(params: Mapping[str, Parameter]) -> str:
@@ -57,8 +57,8 @@ class Named:
 
     @property
     def _key(self) -> Key:
-        params = frozenset((_composed(axis), _composed(value)) for axis, value in self.params.items())
-        return _composed(self.name), self.mode, params
+        params = frozenset((_normalized(axis), _normalized(value)) for axis, value in self.params.items())
+        return _normalized(self.name), self.mode, params
 
     @property
     def label(self) -> str:
@@ -111,23 +111,23 @@ class Result(Named):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        samples = _listed(self.samples_ms, "samples_ms")
+        samples = _as_tuple(self.samples_ms, "samples_ms")
         if not 1 <= len(samples) <= MAX_SAMPLES:
             raise ValueError(f"a result has 1 to {MAX_SAMPLES:,} samples, not {len(samples):,}")
         if self.stopped_by not in get_args(Stop):
             raise ValueError(f"stopped_by must be one of {', '.join(get_args(Stop))}")
-        notes = _listed(self.notes, "notes")
+        notes = _as_tuple(self.notes, "notes")
         if not all(isinstance(note, str) for note in notes):
             raise TypeError("notes must be strings")
         settle = functools.partial(object.__setattr__, self)
         settle("samples_ms", tuple(_sample(sample) for sample in samples))
         settle("notes", notes)
-        settle("calls", whole(self.calls, "calls", 1, MAX_CALLS))
+        settle("calls", check_int(self.calls, "calls", 1, MAX_CALLS))
         if self.throttled is not None:
-            settle("throttled", whole(self.throttled, "throttled", 0, 2**53))
+            settle("throttled", check_int(self.throttled, "throttled", 0, 2**53))
         for name in ("bytes", "flops"):
             if getattr(self, name) is not None:
-                settle(name, real(getattr(self, name), name, 0, MAX_WORK))
+                settle(name, check_float(getattr(self, name), name, 0, MAX_WORK))
 
     @functools.cached_property
     def _quantiles(self) -> list[float]:
@@ -192,7 +192,7 @@ class Result(Named):
         return f"<rtcore.bench.Result {str(self).splitlines()[0]}>"
 
 
-def _composed(value: Parameter) -> Parameter:
+def _normalized(value: Parameter) -> Parameter:
     """An accent has two spellings, and a name taken from a file may have either."""
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
@@ -200,10 +200,10 @@ def _composed(value: Parameter) -> Parameter:
 def _sample(value: object) -> float:
     if type(value) is float and 0 <= value <= _LONGEST_MS:
         return value
-    return real(value, "a sample", 0, _LONGEST_MS)
+    return check_float(value, "a sample", 0, _LONGEST_MS)
 
 
-def _listed(values: object, name: str) -> tuple[object, ...]:
+def _as_tuple(values: object, name: str) -> tuple[object, ...]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, not {type(values).__name__}")
     return tuple(values)

@@ -14,12 +14,12 @@ import rtcore as rt
 from rtcore._native._base import CollectorPause, reraise_interrupt
 from rtcore._native._instrument import count_operations, is_shared, timeline_of
 from rtcore.bench._errors import CheckError, ThrottledError
-from rtcore.bench._gating import MOST_HELD_BYTES, Gatekeeper
-from rtcore.bench._lead_in import LeadIn, most_calls
+from rtcore.bench._gating import MAX_HELD_BYTES, SampleGate
 from rtcore.bench._options import Options
+from rtcore.bench._resources import DeviceResources
 from rtcore.bench._result import Parameter, Result, Stop, noise_of
-from rtcore.bench._rig import Rig
 from rtcore.bench._strays import StrayWatch
+from rtcore.bench._warmup import SampleWarmup, max_warmup_calls
 
 Function = Callable[[rt.Stream], object]
 
@@ -33,17 +33,22 @@ _RECOVERY_SECONDS = (0.005, 0.5)
 class Sampler:
     """Call `prepare`, then `sample` until `stopped_by` is set, then `finish`, with `stream` current."""
 
-    def __init__(self, fn: Function, options: Options, rig: Rig, stream: rt.Stream) -> None:
+    def __init__(self, fn: Function, options: Options, resources: DeviceResources, stream: rt.Stream) -> None:
         self.stream = stream
         self.stopped_by: Stop | None = None
-        self._fn, self._options, self._rig = fn, options, rig
+        self._fn, self._options, self._resources = fn, options, resources
         self._reset, self._check = _given_stream(options.reset), _given_stream(options.check)
-        self._watches_clock = rig.device.kind == "cuda" and options.mode != "host" and options.min_clock > 0
-        self._gatekeeper = Gatekeeper(stream, options.gate_timeout)
+        self._watches_clock = (
+            resources.device.kind == "cuda" and options.mode != "host" and options.min_clock > 0
+        )
+        self._gate = SampleGate(stream, options.gate_timeout)
         # On the CPU, a wait that spins would take a core from the work.
-        self._start, self._end = rig.device.event(), rig.device.event(blocking=rig.device.kind == "cpu")
+        self._start, self._end = (
+            resources.device.event(),
+            resources.device.event(blocking=resources.device.kind == "cpu"),
+        )
         self._calls = 1
-        self._lead_in = LeadIn()
+        self._warmup = SampleWarmup()
         self._body, self._repeats = fn, 1
         self._samples: list[float] = []
         self._notes: list[str] = []
@@ -55,7 +60,7 @@ class Sampler:
     def prepare(self) -> None:
         """Checks, warms up and sizes the batch. It is not gated, as first calls load, compile and wait."""
         options = self._options
-        self._rig.device.synchronize()
+        self._resources.device.synchronize()
         self._run_once(self._fn)
         self._verify("its first call")
         warm_at = perf_counter() + min(options.warmup, options.max_time)
@@ -77,44 +82,46 @@ class Sampler:
                 "With a reset, a replay has one call and its launch counts. Give calls= for more."
             )
         if options.mode == "cold":
-            self._rig.make_flusher()
+            self._resources.make_flusher()
         self._calls = self._repeats = options.calls or self._batch_size(host, total, int(operations))
         if options.mode == "graph":
             self._body, self._repeats = self._replay_of(self._calls), 1
             host = self._run_once(self._body)[0]
-        self._gatekeeper.timeout += _GATE_MARGIN * host
+        self._gate.timeout += _GATE_MARGIN * host
         if options.gate and options.mode == "host" and options.calls is None and self._calls > 1:
             self._calls = self._repeats = min(self._calls, self._calls_that_fit_in_memory())
-        elif self._rig.device.kind == "cpu" and (most := most_calls(options, host, int(operations))):
-            self._lead_in = LeadIn(max(0, min(most, self._calls_that_fit_in_memory() - self._calls)))
-        self._gatekeeper.timeout += _GATE_MARGIN * host * (self._repeats - 1 + self._lead_in.most)
+        elif self._resources.device.kind == "cpu" and (
+            most := max_warmup_calls(options, host, int(operations))
+        ):
+            self._warmup = SampleWarmup(max(0, min(most, self._calls_that_fit_in_memory() - self._calls)))
+        self._gate.timeout += _GATE_MARGIN * host * (self._repeats - 1 + self._warmup.max_calls)
 
     def rewarm(self) -> None:
         """Brings back into the caches what another benchmark has pushed out."""
-        if self._options.mode != "cold" and not self._lead_in.calls:
+        if self._options.mode != "cold" and not self._warmup.calls:
             began = perf_counter()
             self._run_once(self._body)
             self._seconds += perf_counter() - began
 
     def sample(self) -> None:
         began = perf_counter()
-        self._start_afresh()
+        self._reset_state()
         if self._options.mode == "cold":
-            self._rig.flush(self.stream)
+            self._resources.flush(self.stream)
         throttled = self._is_throttled()
         milliseconds = self._time_batch() / self._calls
         throttled = self._is_throttled() or throttled
-        spoiled = self._gatekeeper.spoiled()
+        timed_out = self._gate.timed_out()
         if throttled:
             self._throttled += 1
             time.sleep(min(self._recovery, max(0.0, self._options.max_time - self._seconds)))
             self._recovery = min(2 * self._recovery, _RECOVERY_SECONDS[1])
-        elif not spoiled:
+        elif not timed_out:
             self._samples.append(max(0.0, milliseconds))
-            self._lead_in.learn(milliseconds)
+            self._warmup.update(milliseconds)
             self._recovery = _RECOVERY_SECONDS[0]
         self._seconds += perf_counter() - began
-        if not spoiled:
+        if not timed_out:
             self.stopped_by = self._reason_to_stop()
 
     def finish(self, name: str, params: Mapping[str, Parameter]) -> Result:
@@ -128,13 +135,13 @@ class Sampler:
         if options.check is not None and options.reset is not None:
             self._run_once(self._replay_of(1) if options.mode == "graph" else self._fn)
             self._verify("a replay" if options.mode == "graph" else "a call after the last sample")
-        if self._gatekeeper.escapes:
+        if self._gate.timeouts:
             self._notes.append("One sample was dropped because the function stalled behind the gate.")
         if not options.gate and options.mode != "host":
             self._notes.append("Not gated: the time includes Python's.")
-        watched = self._watches_clock and not self._rig.why_no_clock
+        watched = self._watches_clock and not self._resources.clock_error
         if self._watches_clock and not watched:
-            self._notes.append(f"Throttling was not checked: {self._rig.why_no_clock}.")
+            self._notes.append(f"Throttling was not checked: {self._resources.clock_error}.")
         # Behind the gate, a host sample ends before any of the work has begun.
         does_work = not (options.mode == "host" and options.gate)
         return Result(
@@ -158,14 +165,14 @@ class Sampler:
         options = self._options
         return min(1.0, max(self._seconds / options.max_time, len(self._samples) / options.max_samples))
 
-    def _start_afresh(self) -> None:
+    def _reset_state(self) -> None:
         if self._options.reset is not None:
             self._reset(self.stream)
-            self._rig.device.synchronize()  # it may have used another stream, or another library
+            self._resources.device.synchronize()  # it may have used another stream, or another library
 
     def _run_once(self, body: Function, watch: StrayWatch | None = None) -> tuple[float, float, int]:
         """The seconds to queue, the seconds to finish, and the number of operations."""
-        self._start_afresh()
+        self._reset_state()
         self.stream.synchronize()
         with watch.following() if watch else contextlib.nullcontext():
             before, began = count_operations(self.stream), perf_counter()
@@ -207,12 +214,12 @@ class Sampler:
 
     def _calls_that_fit_in_memory(self) -> int:
         """What a call holds shows only behind the gate, where none of it can be let go."""
-        with CollectorPause(), self._gatekeeper.holding():
+        with CollectorPause(), self._gate.holding():
             self._fn(self.stream)
         self.stream.synchronize()
-        if self._gatekeeper.spoiled():
+        if self._gate.timed_out():
             return 1
-        return max(1, MOST_HELD_BYTES // 2 // max(self._gatekeeper.held_bytes, 1))
+        return max(1, MAX_HELD_BYTES // 2 // max(self._gate.held_bytes, 1))
 
     def _replay_of(self, calls: int) -> Function:
         try:
@@ -229,11 +236,11 @@ class Sampler:
         stream, gated = self.stream, self._options.gate
         if not gated:
             stream.synchronize()
-        with CollectorPause(), self._gatekeeper.holding() if gated else contextlib.nullcontext():
+        with CollectorPause(), self._gate.holding() if gated else contextlib.nullcontext():
             if self._options.mode == "host":
                 seconds = self._queue()
             else:
-                for _ in range(self._lead_in.calls):
+                for _ in range(self._warmup.calls):
                     self._body(stream)
                 stream.record(self._start)
                 self._queue()
@@ -253,7 +260,7 @@ class Sampler:
         return perf_counter() - began
 
     def _is_throttled(self) -> bool:
-        return self._watches_clock and self._rig.is_throttled(self._options.min_clock)
+        return self._watches_clock and self._resources.is_throttled(self._options.min_clock)
 
     def _reason_to_stop(self) -> Stop | None:
         options, count = self._options, len(self._samples)

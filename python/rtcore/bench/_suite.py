@@ -18,14 +18,14 @@ from rtcore.bench._errors import explain
 from rtcore.bench._measure import chosen_device
 from rtcore.bench._options import Mode, Options
 from rtcore.bench._progress import ProgressBar
+from rtcore.bench._resources import DeviceResources
 from rtcore.bench._result import Named, Omission, Parameter, Result, refuse_duplicates
 from rtcore.bench._results import Results, describe_run
-from rtcore.bench._rig import Rig
 from rtcore.bench._sampler import Sampler
 
 MAX_BENCHMARKS = 10_000
-_TURN_SAMPLES = 5
-_TURN_SECONDS = 0.05
+_SLICE_SAMPLES = 5
+_SLICE_SECONDS = 0.05
 
 Setup = TypeVar("Setup", bound=Callable[..., object])
 
@@ -128,8 +128,8 @@ class Suite:
         if not chosen:
             raise ValueError(f"no benchmark's label contains {only!r}" if only else "the suite has no cases")
         device = chosen_device(device)
-        with Rig(device) as rig, ProgressBar(progress) as bar:
-            runs = [_Run(benchmark, rig, self._options, overrides) for benchmark in chosen]
+        with DeviceResources(device) as resources, ProgressBar(progress) as bar:
+            runs = [_Run(benchmark, resources, self._options, overrides) for benchmark in chosen]
             _interleave(runs, bar)
         results = Results(
             [run.result for run in runs if run.result],
@@ -150,32 +150,41 @@ class _Run:
     """One benchmark on its way to a result, a failure or a skip. It has a sampler while under way."""
 
     def __init__(
-        self, benchmark: _Benchmark, rig: Rig, defaults: dict[str, Any], overrides: dict[str, Any]
+        self,
+        benchmark: _Benchmark,
+        resources: DeviceResources,
+        defaults: dict[str, Any],
+        overrides: dict[str, Any],
     ) -> None:
         self.identity = benchmark.identity
         self.sampler: Sampler | None = None
         self.result: Result | None = None
         self.failure: Omission | None = None
         self.skip: Omission | None = None
-        self._benchmark, self._rig, self._defaults, self._overrides = benchmark, rig, defaults, overrides
+        self._benchmark, self._resources, self._defaults, self._overrides = (
+            benchmark,
+            resources,
+            defaults,
+            overrides,
+        )
 
     def prepare(self) -> None:
-        device = self._rig.device
+        device = self._resources.device
         with self._recording_failure(), device.stream() as stream:
             made = self._benchmark.setup(device, **self._benchmark.arguments)
             if not (isinstance(made, Work) or callable(made)):
                 raise TypeError(f"a case returns a function or a bench.Work, not {type(made).__name__}")
             work = made if isinstance(made, Work) else Work(made)
             options = Options(self.identity.mode, **(self._defaults | work.options | self._overrides))
-            self.sampler = Sampler(work.fn, options, self._rig, stream)
+            self.sampler = Sampler(work.fn, options, self._resources, stream)
             self.sampler.prepare()
 
-    def take_turn(self, sampler: Sampler, after_another: bool) -> None:
+    def run_slice(self, sampler: Sampler, after_another: bool) -> None:
         with self._recording_failure(), sampler.stream:
             if after_another:
                 sampler.rewarm()
-            ends = perf_counter() + _TURN_SECONDS
-            for _ in range(_TURN_SAMPLES):
+            ends = perf_counter() + _SLICE_SECONDS
+            for _ in range(_SLICE_SAMPLES):
                 sampler.sample()
                 if sampler.stopped_by or perf_counter() >= ends:
                     break
@@ -207,7 +216,7 @@ def _interleave(runs: list[_Run], bar: ProgressBar) -> None:
                 done = sum(other.sampler.progress if other.sampler else 1 for other in runs)
                 bar.draw(done / len(runs), run.identity.label)
             if run.sampler:
-                run.take_turn(run.sampler, run is not latest)
+                run.run_slice(run.sampler, run is not latest)
             latest = run
 
 

@@ -31,7 +31,7 @@ def place_of(device: Device) -> tuple[int, int] | None:
     return None if kind is None else (kind, device._hardware_id)
 
 
-async def _until_ended(completion: Completion | None) -> None:
+async def _wait_async(completion: Completion | None) -> None:
     if completion is not None and not completion.ended():
         from rtcore._core import awaiting
 
@@ -59,13 +59,13 @@ class Array(_pjrt.Array, Closing):
     async def numpy_async(self) -> NDArray[Any]:
         """As `numpy`, but lets the event loop run while it waits."""
         array = self._share()
-        await _until_ended(array._completion)
+        await _wait_async(array._completion)
         host, completion = _pjrt.start_download(array)
-        await _until_ended(completion)
+        await _wait_async(completion)
         return np.asarray(host, order="C")
 
     def __await__(self) -> Generator[Any, None, Self]:
-        yield from _until_ended(self._completion).__await__()
+        yield from _wait_async(self._completion).__await__()
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

@@ -9,10 +9,10 @@ from typing import NoReturn, Self
 from rtcore._errors import ClosedError
 from rtcore._native import _base, _pjrt
 from rtcore._native._base import Closing
-from rtcore.pjrt import _array, _executable, _options, _programs, _screening, _sharing
+from rtcore.pjrt import _array, _executable, _options, _programs, _sharing, _validation
 from rtcore.pjrt._array import Array
 from rtcore.pjrt._device import Device
-from rtcore.pjrt._errors import Code, PjrtUnavailableError, refusal
+from rtcore.pjrt._errors import Code, PjrtUnavailableError, make_error
 from rtcore.pjrt._executable import Executable
 from rtcore.pjrt._plugin import Plugin
 
@@ -33,7 +33,7 @@ class Client(Closing):
         _options.warn_of_ignored(options, self._plugin.path.name, self._plugin.api_version)
         self._devices = self._plugin._start_client(values)
         if not self._devices:
-            raise refusal(PjrtUnavailableError, Code.NOT_FOUND, f"{self._plugin.path} found no devices.")
+            raise make_error(PjrtUnavailableError, Code.NOT_FOUND, f"{self._plugin.path} found no devices.")
 
     def _open(self) -> tuple[Device, ...]:
         devices = self._devices
@@ -62,9 +62,9 @@ class Client(Closing):
         devices = self._open()
         count = _options.count(num_replicas, "num_replicas", len(devices), ", the client's number of devices")
         code = _programs.read(program)
-        _screening.check_contents(code, count)
+        _validation.check_contents(code, count)
         if devices[0].platform == "cpu":
-            _screening.check_readable(self._plugin.path, code)
+            _validation.check_readable(self._plugin.path, code)
         return _executable.build(self._plugin, devices, code, count)
 
     def load(self, serialized: bytes | bytearray | memoryview | str | os.PathLike[str]) -> Executable:

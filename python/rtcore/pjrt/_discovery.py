@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from rtcore.pjrt._errors import Code, PjrtUnavailableError, refusal
+from rtcore.pjrt._errors import Code, PjrtUnavailableError, make_error
 
 # Plugins install themselves into these namespace packages.
 _NAMESPACES = ("xla_plugins", "jax_plugins")
@@ -36,7 +36,7 @@ def locate(plugin: str | os.PathLike[str]) -> str:
     if name in installed or versions:
         return str(installed[name if name in installed else versions[-1]])
     advice = f"Run pip install {_PACKAGES[name]}" if name in _PACKAGES else "Install its package"
-    raise refusal(
+    raise make_error(
         PjrtUnavailableError,
         Code.NOT_FOUND,
         f"No PJRT plugin named {plugin!r} is installed (found: {', '.join(sorted(installed)) or 'none'}). "

@@ -55,7 +55,7 @@ class PjrtUnsupportedError(PjrtError, UnsupportedError):
     """The plugin, or rtcore on this plugin, cannot do what was asked."""
 
 
-def refusal(kind: type[PjrtError], code: Code, message: str) -> PjrtError:
+def make_error(kind: type[PjrtError], code: Code, message: str) -> PjrtError:
     return kind(message, code=int(code), name=code.name)
 
 

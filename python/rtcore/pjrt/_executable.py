@@ -15,7 +15,7 @@ from rtcore.pjrt._errors import (
     PjrtError,
     PjrtUnsupportedError,
     advise,
-    refusal,
+    make_error,
 )
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Executable(_pjrt.Executable, Closing):
             layouts = program._results[0].minor_to_major, program._parameters[0].minor_to_major
             if layouts != key[2:]:
                 message = f"The plugin cannot change a {form} argument from layout {key[3]} to {key[2]}."
-                raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
+                raise make_error(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
             self._rearrangers[key] = program
         return program(array, device=array.device)[0]
 
@@ -86,7 +86,7 @@ def _assemble(
     replicas = devices[:1] if num_replicas == 1 else compiled.placement(devices)
     # The plugin writes as many handles as it likes into the room that these counts make.
     if (compiled.num_outputs(), len(replicas)) != (len(signature.results), num_replicas):
-        raise refusal(
+        raise make_error(
             PjrtUnsupportedError,
             Code.UNIMPLEMENTED,
             f"The plugin made a program with {compiled.num_outputs()} results on {len(replicas)} devices, "
@@ -111,7 +111,7 @@ def build(plugin: Plugin, devices: tuple[Device, ...], code: bytes, num_replicas
     if signature is None and not code.startswith(_programs.BYTECODE_MAGIC):
         signature = _signature.from_text(code.decode("utf-8", "replace"))
     if signature is None:
-        raise refusal(
+        raise make_error(
             PjrtUnsupportedError,
             Code.UNIMPLEMENTED,
             "This plugin does not say what a program takes, so its arguments could not be checked. "
@@ -145,7 +145,7 @@ def load(plugin: Plugin, devices: tuple[Device, ...], data: bytes) -> Executable
         cause = f"a processor with {', '.join(sorted(missing))}, which this one lacks"
     if cause is not None:
         message = f"The executable was compiled for {cause}. Compile the program again."
-        raise refusal(PjrtError, Code.FAILED_PRECONDITION, message)
+        raise make_error(PjrtError, Code.FAILED_PRECONDITION, message)
     if num_replicas > len(devices):
         raise ValueError(
             f"the executable has {num_replicas} replicas, but the client has {len(devices)} devices"

@@ -11,7 +11,7 @@ _RTLD_DL_SYMENT = 1
 _STT_OBJECT = 1
 
 
-def _check_whole(path: str) -> None:
+def _check_complete(path: str) -> None:
     """The loader maps a truncated library without a word, and the first touch is a bus error."""
     if not os.path.isfile(path):
         raise OSError("it is not a file" if os.path.exists(path) else "there is no such file")
@@ -40,7 +40,7 @@ def _is_variable(address: int) -> bool:
 
 def function_address(path: str, symbol: str) -> int:
     """Raises OSError with a reason that can follow the file's name."""
-    _check_whole(path)
+    _check_complete(path)
     library = ctypes.CDLL(os.path.abspath(path))
     try:
         address = ctypes.cast(library[symbol], ctypes.c_void_p).value

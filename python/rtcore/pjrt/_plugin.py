@@ -17,7 +17,7 @@ from rtcore.pjrt._errors import (
     PjrtError,
     PjrtUnavailableError,
     PjrtUnsupportedError,
-    refusal,
+    make_error,
     translate,
 )
 
@@ -60,7 +60,9 @@ class Plugin:
             except (OSError, ValueError) as cause:
                 reraise_interrupt(cause)
                 code = Code.INVALID_ARGUMENT if os.path.exists(path) else Code.NOT_FOUND
-                raise refusal(PjrtUnavailableError, code, f"{path} is not a PJRT plugin: {cause}.") from None
+                raise make_error(
+                    PjrtUnavailableError, code, f"{path} is not a PJRT plugin: {cause}."
+                ) from None
             if entry not in _loaded:
                 _loaded[entry] = super().__new__(cls)._start(table, Path(path).absolute())
             return _loaded[entry]  # type: ignore[return-value]
@@ -68,7 +70,7 @@ class Plugin:
     def _start(self, table: _pjrt.Table, path: Path) -> Self:
         major, minor = table.version
         if major != _pjrt.API_MAJOR or minor < OLDEST_MINOR:
-            raise refusal(
+            raise make_error(
                 PjrtUnavailableError,
                 Code.FAILED_PRECONDITION,
                 f"{path} has PJRT API version {major}.{minor}, and rtcore needs "
@@ -127,13 +129,13 @@ class Plugin:
         _check_name(name, "name")
         symbol = name if symbol is None else _check_name(symbol, "symbol")
         path = os.fsdecode(library)
-        platform = self._route(platform, typed)
+        platform = self._ffi_platform(platform, typed)
         try:
             function = _libraries.function_address(path, symbol)
         except OSError as cause:
             reraise_interrupt(cause)
             message = f"Cannot register the custom call {name!r} from {path}: {cause}."
-            raise refusal(PjrtError, Code.NOT_FOUND, message) from None
+            raise make_error(PjrtError, Code.NOT_FOUND, message) from None
         with _lock:
             key = platform, name, bool(typed)
             if key not in self._custom_calls:
@@ -141,18 +143,18 @@ class Plugin:
                 self._custom_calls[key] = function
             elif self._custom_calls[key] != function:
                 message = f"The custom call {name!r} is already registered with another function. Rename one."
-                raise refusal(PjrtError, Code.ALREADY_EXISTS, message)
+                raise make_error(PjrtError, Code.ALREADY_EXISTS, message)
 
-    def _route(self, platform: str | None, typed: bool) -> str | None:
+    def _ffi_platform(self, platform: str | None, typed: bool) -> str | None:
         """The platform to name to the FFI extension, or None for the GPU extension."""
         if platform is None and _pjrt.has_gpu_extension(self._table):
             return None
         if not typed:
             message = "Only a GPU plugin takes an untyped custom call. Write it as an XLA FFI handler."
-            raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
+            raise make_error(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
         if not _pjrt.has_ffi_extension(self._table):
             message = f"{self._path} has no extension for custom calls that rtcore can use."
-            raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
+            raise make_error(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
         return "cpu" if platform is None else _check_name(platform, "platform")
 
     def _register(self, name: str, function: int, platform: str | None, typed: bool) -> None:
@@ -163,9 +165,9 @@ class Plugin:
             return
         message = f"The plugin refused the custom call {name!r}: {reason}"
         if reason.startswith("Duplicate"):
-            raise refusal(PjrtError, Code.ALREADY_EXISTS, f"{message}\nGive it another name.")
+            raise make_error(PjrtError, Code.ALREADY_EXISTS, f"{message}\nGive it another name.")
         advice = f"Build it with the headers of a jaxlib whose XLA FFI version is {version[0]}.{version[1]}."
-        raise refusal(PjrtError, Code.FAILED_PRECONDITION, f"{message}\n{advice}")
+        raise make_error(PjrtError, Code.FAILED_PRECONDITION, f"{message}\n{advice}")
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Plugin cannot be copied or pickled; pass its path instead")

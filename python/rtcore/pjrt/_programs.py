@@ -8,7 +8,7 @@ from typing import Any
 
 from rtcore._native._pjrt import Form
 from rtcore.pjrt import _elements, _protobuf, _stored
-from rtcore.pjrt._errors import Code, PjrtCompileError, refusal
+from rtcore.pjrt._errors import Code, PjrtCompileError, make_error
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
 
@@ -22,7 +22,7 @@ _NUM_REPLICAS, _NUM_PARTITIONS = 4, 5
 
 
 def _refuse(message: str) -> Exception:
-    return refusal(PjrtCompileError, Code.INVALID_ARGUMENT, message)
+    return make_error(PjrtCompileError, Code.INVALID_ARGUMENT, message)
 
 
 def portable_version(code: bytes) -> tuple[int, ...]:

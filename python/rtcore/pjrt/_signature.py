@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rtcore._native._pjrt import Form
 from rtcore.pjrt import _elements
-from rtcore.pjrt._errors import Code, PjrtError, PjrtUnsupportedError, refusal
+from rtcore.pjrt._errors import Code, PjrtError, PjrtUnsupportedError, make_error
 from rtcore.pjrt._protobuf import Message
 
 # Field numbers, from XLA's hlo.proto and xla_data.proto.
@@ -30,7 +30,7 @@ class Signature(NamedTuple):
 
 
 def _unsupported(what: str, why: str) -> PjrtError:
-    return refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, f"The program's {what} {why}.")
+    return make_error(PjrtUnsupportedError, Code.UNIMPLEMENTED, f"The program's {what} {why}.")
 
 
 def _from_shape(shape: Message, what: str) -> Form:

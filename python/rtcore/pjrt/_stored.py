@@ -15,7 +15,7 @@ import json
 import struct
 from typing import Any
 
-from rtcore.pjrt._errors import Code, PjrtError, refusal
+from rtcore.pjrt._errors import Code, PjrtError, make_error
 
 MAGIC = b"\x89RTX\r\n\x1a\n"
 VERSION = 1
@@ -33,10 +33,10 @@ def pack(description: dict[str, Any], code: bytes) -> bytes:
 def unpack(data: bytes) -> tuple[dict[str, Any], bytes]:
     if not data.startswith(MAGIC):
         message = "The data is not from Executable.serialize. For StableHLO, use client.compile."
-        raise refusal(PjrtError, Code.INVALID_ARGUMENT, message)
+        raise make_error(PjrtError, Code.INVALID_ARGUMENT, message)
     _, version, text_bytes = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
     if version != VERSION and len(data) >= _HEADER.size:
-        raise refusal(
+        raise make_error(
             PjrtError,
             Code.FAILED_PRECONDITION,
             f"The executable is in format version {version}, and this rtcore reads version {VERSION}. "
@@ -44,6 +44,6 @@ def unpack(data: bytes) -> tuple[dict[str, Any], bytes]:
         )
     if hashlib.sha256(memoryview(data)[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
         message = "The executable is truncated or damaged: its checksum is wrong. Compile the program again."
-        raise refusal(PjrtError, Code.DATA_LOSS, message)
+        raise make_error(PjrtError, Code.DATA_LOSS, message)
     code_start = _HEADER.size + text_bytes
     return json.loads(data[_HEADER.size : code_start]), data[code_start:-_DIGEST_BYTES]

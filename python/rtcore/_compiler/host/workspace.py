@@ -10,7 +10,7 @@ from rtcore._compiler.host.rewrite import unescape
 from rtcore._compiler.includes import Includes
 from rtcore._compiler.options import PRE_INCLUDE, split_macros
 from rtcore._compiler.request import Request
-from rtcore._compiler.standins import IMPLICIT_HEADER, STAND_INS
+from rtcore._compiler.shims import IMPLICIT_HEADER, SHIMS
 from rtcore._compiler.text import encode
 
 MAIN = "main.cpp"
@@ -56,7 +56,7 @@ def lay_out(
     by_name = {
         **dict.fromkeys(_BUILT_IN_HEADERS, ""),
         **dict(_toolkit_headers()),
-        **STAND_INS,
+        **SHIMS,
         # An #include whose name comes from a macro could not be relocated.
         **{name: f"#include <../{files[name]}>\n" for name in request.headers},
     }

@@ -7,12 +7,12 @@ from rtcore.bench._cache import Flusher
 from rtcore.bench._clocks import Clock, ClockUnavailableError
 
 
-class Rig:
+class DeviceResources:
     """A device, with its cache flusher and its clock, each made when first wanted."""
 
     def __init__(self, device: rt.Device) -> None:
         self.device = device
-        self.why_no_clock = ""
+        self.clock_error = ""
         self._clock: Clock | None = None
         self._flusher: Flusher | None = None
 
@@ -33,13 +33,13 @@ class Rig:
         self.make_flusher().flush(stream)
 
     def is_throttled(self, min_clock: float) -> bool:
-        """False too if the clock cannot be read, and `why_no_clock` then says why."""
-        if self.why_no_clock:
+        """False too if the clock cannot be read, and `clock_error` then says why."""
+        if self.clock_error:
             return False
         try:
             if self._clock is None:
                 self._clock = Clock(self.device)
             return self._clock.is_throttled(min_clock)
         except ClockUnavailableError as error:
-            self.why_no_clock = str(error)
+            self.clock_error = str(error)
             return False

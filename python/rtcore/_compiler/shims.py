@@ -1,4 +1,4 @@
-"""Stand-ins for the standard headers that GPU code includes and NVRTC lacks.
+"""Shims for the standard headers that GPU code includes and NVRTC lacks.
 
 NVRTC already declares the math functions, printf, assert, malloc and memcpy, so the C headers need
 only types and constants. The C++ headers forward to CCCL, which is slow to compile and so is kept out
@@ -213,9 +213,9 @@ _BODIES = {
     **{header: _from_cccl(header) for header in _FROM_CCCL},
 }
 
-STAND_INS = {name: f"#pragma once\n{body}" for name, body in _BODIES.items()}
+SHIMS = {name: f"#pragma once\n{body}" for name, body in _BODIES.items()}
 # The real ones are for host code, so these win even where the user lists a toolkit's include folder.
-ALWAYS_STOOD_IN = ("cuda.h", "cuda_runtime.h")
+ALWAYS_SHIMMED = ("cuda.h", "cuda_runtime.h")
 
 # What nvcc gives every source unasked. Code written for NVRTC often defines these names itself, so the
 # header is added only for a source that turns out to need one of them.

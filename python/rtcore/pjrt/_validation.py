@@ -12,7 +12,7 @@ import numpy as np
 from rtcore._native import _pjrt
 from rtcore._native._base import reraise_interrupt
 from rtcore.pjrt import _elements, _programs
-from rtcore.pjrt._errors import Code, PjrtCompileError, PjrtUnsupportedError, refusal
+from rtcore.pjrt._errors import Code, PjrtCompileError, PjrtUnsupportedError, make_error
 
 # MLIR's parser recurses, and would overflow a small thread's stack.
 MAX_NESTING = 200
@@ -33,7 +33,7 @@ _FIRST_SHAPES = re.compile(rb"\(\s*tensor<((?:\d{1,18}x)++)[^()]*+\)\s*->\s*\(?\
 _PAIRS = re.compile(rb"source_target_pairs\s*=\s*dense<([\d\s,\[\]]*)>")
 
 # It ended well, or from outside.
-_BLAMELESS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+_NOT_CRASHES = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 _TRIAL = """
 import _imp, sys
 class spec:
@@ -89,10 +89,10 @@ def check_contents(code: bytes, num_replicas: int) -> None:
         code = _STRING_OR_COMMENT.sub(rb"\1", code)
         if _nesting(code) > MAX_NESTING:
             message = f"The program's brackets nest more than {MAX_NESTING} deep."
-            raise refusal(PjrtCompileError, Code.INVALID_ARGUMENT, message)
+            raise make_error(PjrtCompileError, Code.INVALID_ARGUMENT, message)
     if feed := _find_operation(code, _FEEDS):
         message = f"The program has an {feed}, which nothing would serve. Use arguments and results instead."
-        raise refusal(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
+        raise make_error(PjrtUnsupportedError, Code.UNIMPLEMENTED, message)
     if is_text and (named := _replicas_named(code)) > num_replicas:
         raise ValueError(f"the program is written for {named} replicas, but num_replicas is {num_replicas}")
     if not is_text and num_replicas == 1 and (collective := _find_operation(code, _COLLECTIVES)):
@@ -122,7 +122,7 @@ def check_readable(plugin: os.PathLike[str], code: bytes) -> None:
     except OSError as error:
         reraise_interrupt(error)
         return
-    if trial.stdout.startswith(b"reading\n") and trial.returncode not in _BLAMELESS:
+    if trial.stdout.startswith(b"reading\n") and trial.returncode not in _NOT_CRASHES:
         log = trial.stderr.decode("utf-8", "replace").strip()
         raise PjrtCompileError(
             f"The program crashes the plugin as it is read (status {trial.returncode}, in a trial process). "
