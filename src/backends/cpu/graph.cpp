@@ -27,7 +27,7 @@ void Capture::merge(const Frontier& other, Frontier& frontier) {
     frontier = std::move(both);
 }
 
-void Capture::enrol(Stream* stream) {
+void Capture::add_stream(Stream* stream) {
     std::lock_guard lock(mutex_);
     streams_.push_back(stream);
 }

@@ -30,7 +30,7 @@ class Capture {
 public:
     void add(Work work, Frontier& frontier);
     void merge(const Frontier& other, Frontier& frontier);
-    void enrol(Stream* stream);
+    void add_stream(Stream* stream);
     // Null unless every node leads to the origin stream's frontier.
     Graph finish(const Frontier& origin);
     std::vector<Stream*> streams();

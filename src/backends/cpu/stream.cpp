@@ -23,22 +23,22 @@ void Marker::stamp(FaultPtr stream_fault) {
 }
 
 void Marker::wake() {
-    signal.notify();
-    if (!watched_) return;
+    notifier.notify();
+    if (!has_callbacks_) return;
     std::lock_guard lock(mutex_);
-    for (const auto& [notify, argument] : watchers_) notify(argument, fault ? fault->status : RT_OK);
-    watchers_.clear();
+    for (const auto& [notify, argument] : callbacks_) notify(argument, fault ? fault->status : RT_OK);
+    callbacks_.clear();
 }
 
-void Marker::when_reached(rt_notification notify, void* argument) {
+void Marker::add_callback(rt_notification notify, void* argument) {
     std::lock_guard lock(mutex_);
-    watched_ = true;  // before the look at `reached`, so that one side sees the other
+    has_callbacks_ = true;  // before `reached` is read, so that one side sees the other
     if (reached()) notify(argument, fault ? fault->status : RT_OK);
-    else watchers_.emplace_back(notify, argument);
+    else callbacks_.emplace_back(notify, argument);
 }
 
-void Marker::await() {
-    signal.spin_then_sleep_until([this] { return reached(); }, FOREVER_NS);
+void Marker::wait() {
+    notifier.spin_then_sleep_until([this] { return reached(); }, FOREVER_NS);
 }
 
 Event::Record Event::get() {
@@ -90,7 +90,7 @@ MarkerPtr Stream::mark(bool timed) {
     // A fence right behind a user's event is the same point, and must not keep the stream busy after it.
     if (!timed && last_queued_record_ && last_queued_record_->position() == pushed_) return last_queued_record_;
     auto marker = std::make_shared<Marker>(finished_, pushed_ + 1);
-    push(Reach{marker});
+    push(RecordStep{marker});
     return last_queued_record_ = marker;
 }
 
@@ -100,19 +100,19 @@ void Stream::wait(Event& event) {
         if (!capture_) join(record.capture);
         capture_->merge(record.frontier, frontier_);
     } else if (record.marker) {
-        push(Await{std::move(record.marker)});
+        push(WaitStep{std::move(record.marker)});
     }
 }
 
 void Stream::replay(Executable& executable) {
     auto done = std::make_shared<Marker>(finished_, pushed_ + 1);
-    push(Replay{executable.graph, executable.last_launch, done});
+    push(ReplayStep{executable.graph, executable.last_launch, done});
     executable.last_launch = std::move(done);
 }
 
-bool Stream::await_idle(uint64_t patience_ns) {
+bool Stream::wait_idle(uint64_t timeout_ns) {
     const uint64_t wanted = pushed_;
-    return drained_.sleep_until([&] { return *finished_ >= wanted; }, patience_ns);
+    return drained_.sleep_until([&] { return *finished_ >= wanted; }, timeout_ns);
 }
 
 FaultPtr Stream::fault() {
@@ -130,7 +130,7 @@ void Stream::set_fault(FaultPtr fault) {
 void Stream::begin_capture() { join(std::make_shared<Capture>()); }
 
 void Stream::join(std::shared_ptr<Capture> capture) {
-    capture->enrol(this);
+    capture->add_stream(this);
     capture_ = std::move(capture);
     frontier_.clear();
 }
@@ -202,16 +202,16 @@ void Stream::complete(const Step& step) {
 Marker* Stream::execute(const Step& step) {
     if (const auto* work = std::get_if<Work>(&step)) {
         run(*work);
-    } else if (const auto* reach = std::get_if<Reach>(&step)) {
-        reach->marker->stamp(fault());
-        return reach->marker.get();
-    } else if (const auto* await = std::get_if<Await>(&step)) {
-        await->marker->await();
+    } else if (const auto* record = std::get_if<RecordStep>(&step)) {
+        record->marker->stamp(fault());
+        return record->marker.get();
+    } else if (const auto* wait = std::get_if<WaitStep>(&step)) {
+        wait->marker->wait();
         // What follows would read results that were never written.
-        if (await->marker->fault && !faulted_) set_fault(await->marker->fault);
+        if (wait->marker->fault && !faulted_) set_fault(wait->marker->fault);
     } else {
-        const auto& replay = std::get<Replay>(step);
-        if (replay.previous) replay.previous->await();
+        const auto& replay = std::get<ReplayStep>(step);
+        if (replay.previous) replay.previous->wait();
         for (const Node& node : *replay.graph) run(node.work);
         return replay.done.get();
     }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph.h"
-#include "waking.h"
+#include "threading.h"
 
 namespace rtcore::cpu {
 
@@ -19,21 +19,21 @@ struct Marker {
 
     uint64_t time_ns = 0;
     FaultPtr fault;
-    Signal signal;
+    Notifier notifier;
 
     bool reached() const { return *finished_ >= position_; }
     uint64_t position() const { return position_; }
     void stamp(FaultPtr stream_fault);  // before its step is counted
     void wake();                        // after
-    void await();
-    void when_reached(rt_notification notify, void* argument);
+    void wait();
+    void add_callback(rt_notification notify, void* argument);
 
 private:
     const std::shared_ptr<const StepCount> finished_;
     const uint64_t position_;
-    std::atomic<bool> watched_{false};
+    std::atomic<bool> has_callbacks_{false};
     std::mutex mutex_;
-    std::vector<std::pair<rt_notification, void*>> watchers_;
+    std::vector<std::pair<rt_notification, void*>> callbacks_;
 };
 using MarkerPtr = std::shared_ptr<Marker>;
 
@@ -71,7 +71,7 @@ public:
     void wait(Event& event);
     void replay(Executable& executable);
 
-    bool await_idle(uint64_t patience_ns);
+    bool wait_idle(uint64_t timeout_ns);
     FaultPtr fault();
     void set_fault(FaultPtr fault);
 
@@ -79,10 +79,10 @@ public:
     Graph end_capture();
 
 private:
-    struct Reach { MarkerPtr marker; };
-    struct Await { MarkerPtr marker; };
-    struct Replay { Graph graph; MarkerPtr previous, done; };
-    using Step = std::variant<Work, Reach, Await, Replay>;
+    struct RecordStep { MarkerPtr marker; };
+    struct WaitStep { MarkerPtr marker; };
+    struct ReplayStep { Graph graph; MarkerPtr previous, done; };
+    using Step = std::variant<Work, RecordStep, WaitStep, ReplayStep>;
 
     MarkerPtr mark(bool timed);
     void push(Step step);
@@ -103,7 +103,7 @@ private:
     std::atomic<bool> faulted_{false}, destroyed_{false};
     StepCount pushed_{0};
     const std::shared_ptr<StepCount> finished_ = std::make_shared<StepCount>(0);
-    Signal step_pushed_, drained_;
+    Notifier step_pushed_, drained_;
     MarkerPtr last_queued_record_;
 
     std::shared_ptr<Capture> capture_;

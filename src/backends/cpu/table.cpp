@@ -130,8 +130,8 @@ rt_status stream_destroy(void*, void* stream) {
     return RT_OK;
 }
 
-rt_status stream_query(void*, void* stream, uint64_t patience_ns) {
-    return as_stream(stream).await_idle(patience_ns) ? report(as_stream(stream).fault()) : RT_NOT_READY;
+rt_status stream_query(void*, void* stream, uint64_t timeout_ns) {
+    return as_stream(stream).wait_idle(timeout_ns) ? report(as_stream(stream).fault()) : RT_NOT_READY;
 }
 
 rt_status stream_wait(void*, void* stream, void* event) {
@@ -154,15 +154,15 @@ rt_status event_record(void*, void* stream, void* event) {
     return RT_OK;
 }
 
-rt_status event_query(void*, void* event, uint64_t patience_ns) {
+rt_status event_query(void*, void* event, uint64_t timeout_ns) {
     const MarkerPtr marker = as_event(event).marker();
     if (!marker) return RT_OK;
-    if (!marker->signal.sleep_until([&] { return marker->reached(); }, patience_ns)) return RT_NOT_READY;
+    if (!marker->notifier.sleep_until([&] { return marker->reached(); }, timeout_ns)) return RT_NOT_READY;
     return report(marker->fault);
 }
 
 rt_status event_notify(void*, void* event, uint64_t, uint64_t, rt_notification notify, void* argument) {
-    if (const MarkerPtr marker = as_event(event).marker()) marker->when_reached(notify, argument);
+    if (const MarkerPtr marker = as_event(event).marker()) marker->add_callback(notify, argument);
     else notify(argument, RT_OK);
     return RT_OK;
 }

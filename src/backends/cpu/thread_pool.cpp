@@ -26,7 +26,7 @@ void ThreadPool::run_parallel(rt_task task, void* argument, uint64_t count) {
         std::lock_guard lock(mutex_);
         jobs_.push_back(&job);
         ++jobs_posted_;
-        start_helpers(count - 1);
+        start_workers(count - 1);
     }
     job_posted_.notify();
     job.work(0);
@@ -34,14 +34,14 @@ void ThreadPool::run_parallel(rt_task task, void* argument, uint64_t count) {
         std::lock_guard lock(mutex_);
         jobs_.erase(std::find(jobs_.begin(), jobs_.end(), &job));
     }
-    helper_left_.spin_then_sleep_until([&] { return job.helpers == 0; }, FOREVER_NS);
+    worker_left_.spin_then_sleep_until([&] { return job.workers == 0; }, FOREVER_NS);
 }
 
-void ThreadPool::start_helpers(uint64_t wanted) {
+void ThreadPool::start_workers(uint64_t wanted) {
     for (uint32_t id = 1; id < executor_.threads && id <= wanted; ++id) {
         if (running_[id]) continue;
         try {
-            start_thread("rtcore-pool", [pool = shared_from_this(), id] { pool->help(id); });
+            start_thread("rtcore-pool", [pool = shared_from_this(), id] { pool->worker_loop(id); });
         } catch (const std::exception&) {
             return;  // the caller does the work that nobody else takes
         }
@@ -49,17 +49,17 @@ void ThreadPool::start_helpers(uint64_t wanted) {
     }
 }
 
-void ThreadPool::help(uint32_t thread_id) {
+void ThreadPool::worker_loop(uint32_t thread_id) {
     std::unique_lock lock(mutex_);
     for (;;) {
         auto open = std::find_if(jobs_.begin(), jobs_.end(), [](Job* job) { return job->next < job->count; });
         if (open != jobs_.end()) {
             Job* job = *open;
-            ++job->helpers;
+            ++job->workers;
             lock.unlock();
             job->work(thread_id);
-            --job->helpers;
-            helper_left_.notify();
+            --job->workers;
+            worker_left_.notify();
             lock.lock();
             continue;
         }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "rtcore/backend.h"
-#include "waking.h"
+#include "threading.h"
 
 namespace rtcore::cpu {
 
@@ -22,13 +22,13 @@ private:
         void* argument;
         uint64_t count;
         std::atomic<uint64_t> next{0};
-        std::atomic<uint32_t> helpers{0};
+        std::atomic<uint32_t> workers{0};
         void work(uint32_t thread_id);
     };
 
     void run_parallel(rt_task task, void* argument, uint64_t count);
-    void start_helpers(uint64_t wanted);
-    void help(uint32_t thread_id);
+    void start_workers(uint64_t wanted);
+    void worker_loop(uint32_t thread_id);
 
     rt_executor executor_;
     std::mutex mutex_;
@@ -36,7 +36,7 @@ private:
     std::vector<bool> running_;  // by thread id
     std::atomic<uint64_t> jobs_posted_{0};
     std::atomic<bool> stopped_{false};
-    Signal job_posted_, helper_left_;
+    Notifier job_posted_, worker_left_;
 };
 
 }  // namespace rtcore::cpu

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "waking.h"
+#include "threading.h"
 
 namespace rtcore::cpu {
 namespace {
@@ -52,7 +52,7 @@ struct RunningGrid {
     }
 };
 
-struct Performer {
+struct WorkVisitor {
     const rt_executor& executor;
 
     FaultPtr operator()(const Launch& launch) const {
@@ -111,6 +111,6 @@ struct Performer {
 
 }  // namespace
 
-FaultPtr perform(const Work& work, const rt_executor& executor) { return std::visit(Performer{executor}, work); }
+FaultPtr perform(const Work& work, const rt_executor& executor) { return std::visit(WorkVisitor{executor}, work); }
 
 }  // namespace rtcore::cpu

@@ -12,7 +12,7 @@ cdef extern from * nogil:
     #define rt_load(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define rt_store(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
     #define rt_set_bits(place, bits) __atomic_fetch_or(place, bits, __ATOMIC_ACQ_REL)
-    #define rt_replace(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
+    #define rt_compare_and_swap(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
     """
     bint load_flag "rt_load"(bint* place)
     uint64_t load_number "rt_load"(uint64_t* place)
@@ -20,8 +20,8 @@ cdef extern from * nogil:
     void store_flag "rt_store"(bint* place, bint value)
     void store_number "rt_store"(uint64_t* place, uint64_t value)
     void set_bits "rt_set_bits"(uint64_t* place, uint64_t bits)
-    bint replace_number "rt_replace"(uint64_t* place, uint64_t expected, uint64_t value)
-    bint replace_handle "rt_replace"(void** place, void* expected, void* value)
+    bint compare_and_swap "rt_compare_and_swap"(uint64_t* place, uint64_t expected, uint64_t value)
+    bint compare_and_swap_handle "rt_compare_and_swap"(void** place, void* expected, void* value)
 
 
 cdef struct Gpu:
@@ -44,7 +44,7 @@ cdef struct Scope:
 
 
 cdef void add_device_slots(rt_backend* table) noexcept
-cdef void note_failure(const char* call) noexcept nogil
+cdef void record_failed_call(const char* call) noexcept nogil
 cdef Gpu* open_gpus() noexcept nogil
 
 
@@ -52,27 +52,27 @@ cdef inline cu.CUmemoryPool pool_of(void* gpu) noexcept nogil:
     return <cu.CUmemoryPool>load_handle(&(<Gpu*>gpu).pool)
 
 
-cdef inline int if_lasting(int status) noexcept nogil:
+cdef inline int only_if_fatal(int status) noexcept nogil:
     """For a call that rtcore can do without: its status if no later call could succeed, or else RT_OK."""
     return status if status == RT_DEINITIALIZED or rt_status_is_fatal(status) else RT_OK
 
 
-cdef inline int named(int status, const char* call) noexcept nogil:
+cdef inline int checked(int status, const char* call) noexcept nogil:
     if status != RT_OK:
-        note_failure(call)
+        record_failed_call(call)
     return status
 
 
 cdef inline int enter(void* gpu, Scope* scope) except? -1 nogil:
     """Makes the context current. A thread with none keeps ours; any other is put back by `leave`."""
     cdef cu.CUcontext current = NULL, ours = (<Gpu*>gpu).context
-    cdef int status = named(cu.cuCtxGetCurrent(&current), "cuCtxGetCurrent")
+    cdef int status = checked(cu.cuCtxGetCurrent(&current), "cuCtxGetCurrent")
     scope.pushed = scope.relaxed = False
     if status != RT_OK or current == ours:
         return status
     if current == NULL:
-        return named(cu.cuCtxSetCurrent(ours), "cuCtxSetCurrent")
-    status = named(cu.cuCtxPushCurrent(ours), "cuCtxPushCurrent")
+        return checked(cu.cuCtxSetCurrent(ours), "cuCtxSetCurrent")
+    status = checked(cu.cuCtxPushCurrent(ours), "cuCtxPushCurrent")
     scope.pushed = status == RT_OK
     return status
 
@@ -98,7 +98,7 @@ cdef inline int leave(Scope* scope, int status, const char* call) except? -1 nog
         cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
     if scope.pushed:
         cu.cuCtxPopCurrent(&popped)
-    return status if call == NULL else named(status, call)
+    return status if call == NULL else checked(status, call)
 
 
 # copies.pxi

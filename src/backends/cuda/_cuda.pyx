@@ -70,14 +70,14 @@ cdef int stream_destroy(void* gpu, void* stream) except? -1 nogil:
         return status
     # The pool can trim what was freed on this stream only after a synchronise has seen it.
     if pool_of(gpu) != NULL:
-        status = named(cu.cuStreamQuery(<cu.CUstream>stream), "cuStreamQuery")
-        status = status or named(cu.cuStreamSynchronize(<cu.CUstream>stream), "cuStreamSynchronize")
+        status = checked(cu.cuStreamQuery(<cu.CUstream>stream), "cuStreamQuery")
+        status = status or checked(cu.cuStreamSynchronize(<cu.CUstream>stream), "cuStreamSynchronize")
     if status == RT_NOT_READY:
         status = RT_OK
-    return leave(&scope, named(cu.cuStreamDestroy(<cu.CUstream>stream), "cuStreamDestroy") or status, NULL)
+    return leave(&scope, checked(cu.cuStreamDestroy(<cu.CUstream>stream), "cuStreamDestroy") or status, NULL)
 
 
-cdef int stream_query(void* gpu, void* stream, uint64_t patience_ns) except? -1 nogil:
+cdef int stream_query(void* gpu, void* stream, uint64_t timeout_ns) except? -1 nogil:
     cdef Scope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuStreamQuery(<cu.CUstream>stream), "cuStreamQuery")
 
@@ -106,13 +106,13 @@ cdef int event_destroy(void* gpu, void* event) except? -1 nogil:
 
 cdef int record_in_context(cu.CUstream stream, cu.CUevent event) except? -1 nogil:
     cdef cu.CUgreenCtx green = NULL
-    cdef int status = named(cu.cuEventRecord(event, stream), "cuEventRecord")
+    cdef int status = checked(cu.cuEventRecord(event, stream), "cuEventRecord")
     if status != cu.CUDA_ERROR_INVALID_HANDLE:
         return status
     # Only this call, which covers all its streams, is promised to take our event in a green context.
     if cu.cuStreamGetGreenCtx(stream, &green) != cu.CUDA_SUCCESS or green == NULL:
         return status
-    return named(cu.cuGreenCtxRecordEvent(green, event), "cuGreenCtxRecordEvent")
+    return checked(cu.cuGreenCtxRecordEvent(green, event), "cuGreenCtxRecordEvent")
 
 
 cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
@@ -122,12 +122,12 @@ cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
     if <size_t>stream > <size_t>cu.CU_STREAM_PER_THREAD:
         status = cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream)
     if status != cu.CUDA_ERROR_INVALID_CONTEXT and status != cu.CUDA_ERROR_INVALID_HANDLE:
-        return named(status, "cuEventRecord")
+        return checked(status, "cuEventRecord")
     return enter(gpu, &scope) or leave(
         &scope, record_in_context(<cu.CUstream>stream, <cu.CUevent>event), NULL)
 
 
-cdef int event_query(void* gpu, void* event, uint64_t patience_ns) except? -1 nogil:
+cdef int event_query(void* gpu, void* event, uint64_t timeout_ns) except? -1 nogil:
     cdef Scope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuEventQuery(<cu.CUevent>event), "cuEventQuery")
 
@@ -153,7 +153,7 @@ cdef int event_elapsed(void* gpu, void* start, void* end, double* milliseconds) 
 cdef int device_synchronize(void* gpu) except? -1 nogil:
     cdef Scope scope
     return enter_relaxed(gpu, &scope) or leave(
-        &scope, named(cu.cuCtxSynchronize(), "cuCtxSynchronize") or trim_unused(<Gpu*>gpu), NULL)
+        &scope, checked(cu.cuCtxSynchronize(), "cuCtxSynchronize") or trim_unused(<Gpu*>gpu), NULL)
 
 
 cdef int event_synchronize(void* gpu, void* event) except? -1 nogil:
@@ -166,12 +166,12 @@ cdef int synchronize_idle_stream(Gpu* gpu) except? -1 nogil:
     cdef cu.CUstream stream = NULL
     cdef int status
     if load_handle(&gpu.idle_stream) == NULL:
-        status = named(cu.cuStreamCreate(&stream, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
+        status = checked(cu.cuStreamCreate(&stream, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
         if status != RT_OK:
             return status
-        if not replace_handle(<void**>&gpu.idle_stream, NULL, stream):
+        if not compare_and_swap_handle(<void**>&gpu.idle_stream, NULL, stream):
             cu.cuStreamDestroy(stream)
-    return named(cu.cuStreamSynchronize(<cu.CUstream>load_handle(&gpu.idle_stream)), "cuStreamSynchronize")
+    return checked(cu.cuStreamSynchronize(<cu.CUstream>load_handle(&gpu.idle_stream)), "cuStreamSynchronize")
 
 
 cdef int device_flush(void* gpu, int foreign_work) except? -1 nogil:
@@ -192,9 +192,9 @@ cdef int stream_inspect(void* gpu, void* stream, int* priority, uint32_t* flags)
     cdef cu.CUgreenCtx green = NULL
     cdef int status = enter_relaxed(gpu, &scope) or leave(
         &scope,
-        named(cu.cuStreamGetCtx_v2(<cu.CUstream>stream, &context, &green), "cuStreamGetCtx")
-        or named(cu.cuStreamGetPriority(<cu.CUstream>stream, priority), "cuStreamGetPriority")
-        or named(cu.cuStreamGetFlags(<cu.CUstream>stream, flags), "cuStreamGetFlags"),
+        checked(cu.cuStreamGetCtx_v2(<cu.CUstream>stream, &context, &green), "cuStreamGetCtx")
+        or checked(cu.cuStreamGetPriority(<cu.CUstream>stream, priority), "cuStreamGetPriority")
+        or checked(cu.cuStreamGetFlags(<cu.CUstream>stream, flags), "cuStreamGetFlags"),
         NULL,
     )
     return RT_NOT_FOUND if status == RT_OK and context != (<Gpu*>gpu).context else status
@@ -224,10 +224,10 @@ cdef int fill_columns(
     while column < size and status == RT_OK:
         if by_words:
             memcpy(&word, pattern + column, 4)
-            status = named(
+            status = checked(
                 cu.cuMemsetD2D32Async(target + column, size, word, 1, count, stream), "cuMemsetD2D32Async")
         else:
-            status = named(
+            status = checked(
                 cu.cuMemsetD2D8Async(target + column, size, pattern[column], 1, count, stream),
                 "cuMemsetD2D8Async",
             )

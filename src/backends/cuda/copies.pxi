@@ -17,28 +17,28 @@ from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY, rt_backend
 cdef uint64_t NODE_BYTES = 1 << 30
 
 
-cdef struct Side:
+cdef struct Endpoint:
     uint64_t address
     Gpu* owner  # NULL for host memory
     cu.CUmemoryPool pool  # NULL unless it is from one
 
 
-cdef int locate(uint64_t address, Side* side) except? -1 nogil:
+cdef int locate(uint64_t address, Endpoint* endpoint) except? -1 nogil:
     cdef unsigned int memory_type = 0
     cdef int ordinal = -1
-    side[0] = Side(address, NULL, NULL)
+    endpoint[0] = Endpoint(address, NULL, NULL)
     cdef cu.CUpointer_attribute[3] wanted = [
         cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         cu.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
     ]
-    cdef (void*)[3] values = [<void*>&memory_type, <void*>&ordinal, <void*>&side.pool]
-    cdef int status = named(cu.cuPointerGetAttributes(3, wanted, values, address), "cuPointerGetAttributes")
+    cdef (void*)[3] values = [<void*>&memory_type, <void*>&ordinal, <void*>&endpoint.pool]
+    cdef int status = checked(cu.cuPointerGetAttributes(3, wanted, values, address), "cuPointerGetAttributes")
     if memory_type == cu.CU_MEMORYTYPE_DEVICE:
-        side.owner = open_gpus()
-        while side.owner != NULL and <int>side.owner.device != ordinal:
-            side.owner = side.owner.next
-    if side.owner == NULL:
-        side.pool = NULL
+        endpoint.owner = open_gpus()
+        while endpoint.owner != NULL and <int>endpoint.owner.device != ordinal:
+            endpoint.owner = endpoint.owner.next
+    if endpoint.owner == NULL:
+        endpoint.pool = NULL
     return status
 
 
@@ -53,83 +53,85 @@ cdef int enable_peer_access(Gpu* accessor, Gpu* owner) except? -1 nogil:
     cdef uint64_t bit = <uint64_t>1 << <int>owner.device if <int>owner.device < 64 else 0
     if load_number(&accessor.peers_tried) & bit:
         return RT_OK
-    cdef int status = named(
+    cdef int status = checked(
         cu.cuDeviceCanAccessPeer(&possible, accessor.device, owner.device), "cuDeviceCanAccessPeer")
     if status == RT_OK and possible:
         # Another library may have enabled it already, or used up the peers that a device can have.
-        status = enter(accessor, &scope) or if_lasting(
+        status = enter(accessor, &scope) or only_if_fatal(
             leave(&scope, cu.cuCtxEnablePeerAccess(owner.context, 0), "cuCtxEnablePeerAccess"))
     if status == RT_OK:
         set_bits(&accessor.peers_tried, bit)
     return status
 
 
-cdef int share_pool(Side* side, Gpu* accessor, bint* reachable) except? -1 nogil:
-    """Gives the accessor access to the side's pool, or else clears `reachable`."""
+cdef int share_pool(Endpoint* endpoint, Gpu* accessor, bint* reachable) except? -1 nogil:
+    """Gives the accessor access to the endpoint's pool, or else clears `reachable`."""
     cdef cu.CUmemAccessDesc access
     cdef int possible = 0
-    if not reachable[0] or side.pool == NULL or accessor == NULL or accessor == side.owner:
+    if not reachable[0] or endpoint.pool == NULL or accessor == NULL or accessor == endpoint.owner:
         return RT_OK
     memset(&access, 0, sizeof(access))
     access.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
     access.location.id = accessor.device
-    cdef int status = named(
-        cu.cuMemPoolGetAccess(&access.flags, side.pool, &access.location), "cuMemPoolGetAccess")
+    cdef int status = checked(
+        cu.cuMemPoolGetAccess(&access.flags, endpoint.pool, &access.location), "cuMemPoolGetAccess")
     if status == RT_OK and access.flags == cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
         return RT_OK
     reachable[0] = False
     # Another library's pool is not ours to change.
-    if status != RT_OK or side.pool != pool_of(side.owner):
-        return if_lasting(status)
-    status = named(
-        cu.cuDeviceCanAccessPeer(&possible, accessor.device, side.owner.device), "cuDeviceCanAccessPeer")
+    if status != RT_OK or endpoint.pool != pool_of(endpoint.owner):
+        return only_if_fatal(status)
+    status = checked(
+        cu.cuDeviceCanAccessPeer(&possible, accessor.device, endpoint.owner.device), "cuDeviceCanAccessPeer")
     if status != RT_OK or not possible:
         return status
-    store_flag(&side.owner.pool_is_shared, True)
+    store_flag(&endpoint.owner.pool_is_shared, True)
     access.flags = cu.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    status = named(cu.cuMemPoolSetAccess(side.pool, &access, 1), "cuMemPoolSetAccess")
+    status = checked(cu.cuMemPoolSetAccess(endpoint.pool, &access, 1), "cuMemPoolSetAccess")
     reachable[0] = status == RT_OK
-    return if_lasting(status)
+    return only_if_fatal(status)
 
 
-cdef int open_access(Gpu* gpu, Side* side, Gpu* other, bint* reachable) except? -1 nogil:
-    """The driver may run the copy on the stream's GPU or on the other side's."""
+cdef int open_access(Gpu* gpu, Endpoint* endpoint, Gpu* other, bint* reachable) except? -1 nogil:
+    """The driver may run the copy on the stream's GPU or on the other endpoint's."""
     return (
-        enable_peer_access(gpu, side.owner) or enable_peer_access(other, side.owner)
-        or share_pool(side, gpu, reachable) or share_pool(side, other, reachable)
+        enable_peer_access(gpu, endpoint.owner) or enable_peer_access(other, endpoint.owner)
+        or share_pool(endpoint, gpu, reachable) or share_pool(endpoint, other, reachable)
     )
 
 
 # Copies of pool memory that is out of reach
 
-cdef inline bint spans_two_gpus(Side* target, Side* source) noexcept nogil:
+cdef inline bint spans_two_gpus(Endpoint* target, Endpoint* source) noexcept nogil:
     return target.owner != NULL and source.owner != NULL and target.owner != source.owner
 
 
-cdef int copy_as_peer(cu.CUstream stream, Side* target, Side* source, uint64_t nbytes) except? -1 nogil:
-    return named(
+cdef int copy_as_peer(
+    cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes
+) except? -1 nogil:
+    return checked(
         cu.cuMemcpyPeerAsync(
             target.address, target.owner.context, source.address, source.owner.context, nbytes, stream),
         "cuMemcpyPeerAsync",
     )
 
 
-cdef int copy_plainly(cu.CUstream stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
-    return named(cu.cuMemcpyAsync(target, source, nbytes, stream), "cuMemcpyAsync")
+cdef int copy_direct(cu.CUstream stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
+    return checked(cu.cuMemcpyAsync(target, source, nbytes, stream), "cuMemcpyAsync")
 
 
 cdef int copy_through_temporary(
-    cu.CUstream stream, Side* target, Side* source, uint64_t nbytes,
+    cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
 ) except? -1 nogil:
     """Keeps cuMemcpyPeerAsync from writing into a shared pool. The stream is on the target's GPU."""
-    cdef Side temporary = Side(0, target.owner, NULL)
-    cdef int status = named(
+    cdef Endpoint temporary = Endpoint(0, target.owner, NULL)
+    cdef int status = checked(
         cu.cuMemAllocAsync(<cu.CUdeviceptr*>&temporary.address, nbytes, stream), "cuMemAllocAsync")
     if status != RT_OK:
         return status
     status = (
         copy_as_peer(stream, &temporary, source, nbytes)
-        or copy_plainly(stream, target.address, temporary.address, nbytes)
+        or copy_direct(stream, target.address, temporary.address, nbytes)
     )
     cu.cuMemFreeAsync(temporary.address, stream)
     return status
@@ -142,8 +144,8 @@ cdef int order_after(
     cdef cu.CUevent event = NULL
     cdef int status = enter(earlier_gpu, &scope) or leave(
         &scope,
-        named(cu.cuEventCreate(&event, cu.CU_EVENT_DISABLE_TIMING), "cuEventCreate")
-        or named(cu.cuEventRecord(event, earlier), "cuEventRecord"),
+        checked(cu.cuEventCreate(&event, cu.CU_EVENT_DISABLE_TIMING), "cuEventCreate")
+        or checked(cu.cuEventRecord(event, earlier), "cuEventRecord"),
         NULL,
     )
     status = status or enter(gpu, &scope) or leave(
@@ -154,7 +156,7 @@ cdef int order_after(
 
 
 cdef int copy_on_owner(
-    Gpu* gpu, cu.CUstream stream, Side* target, Side* source, uint64_t nbytes,
+    Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
 ) except? -1 nogil:
     """Forks a stream on the GPU that has the memory, and joins it again."""
     cdef Scope scope
@@ -164,14 +166,14 @@ cdef int copy_on_owner(
     if status != RT_OK:
         return status
     status = (
-        named(cu.cuStreamCreate(&fork, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
+        checked(cu.cuStreamCreate(&fork, cu.CU_STREAM_NON_BLOCKING), "cuStreamCreate")
         or order_after(owner, fork, gpu, stream)
     )
     if status == RT_OK:
         if spans_two_gpus(target, source):
             status = copy_through_temporary(fork, target, source, nbytes)
         else:
-            status = copy_plainly(fork, target.address, source.address, nbytes)
+            status = copy_direct(fork, target.address, source.address, nbytes)
         status = status or order_after(gpu, stream, owner, fork)
         if status != RT_OK:
             cu.cuStreamSynchronize(fork)  # nothing else would keep the memory alive for what was queued
@@ -180,7 +182,9 @@ cdef int copy_on_owner(
     return leave(&scope, status, NULL)
 
 
-cdef int add_copy_node(cu.CUstream stream, Side* target, Side* source, uint64_t nbytes) except? -1 nogil:
+cdef int add_copy_node(
+    cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes
+) except? -1 nogil:
     """Adds to the stream's capture a copy that runs on the one GPU that it involves."""
     cdef cu.CUDA_MEMCPY3D shape
     cdef cu.CUstreamCaptureStatus state
@@ -201,15 +205,15 @@ cdef int add_copy_node(cu.CUstream stream, Side* target, Side* source, uint64_t 
         shape.dstDevice, shape.srcDevice = target.address + done, source.address + done
         shape.dstHost, shape.srcHost = <void*>shape.dstDevice, <void*>shape.srcDevice
         status = (
-            named(
+            checked(
                 cu.cuStreamGetCaptureInfo(stream, &state, NULL, &graph, &tail, &edges, &count),
                 "cuStreamGetCaptureInfo",
             )
-            or named(
+            or checked(
                 cu.cuGraphAddMemcpyNode(&node, graph, tail, count, &shape, owner.context),
                 "cuGraphAddMemcpyNode",
             )
-            or named(
+            or checked(
                 cu.cuStreamUpdateCaptureDependencies(
                     stream, &node, NULL, 1, cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES),
                 "cuStreamUpdateCaptureDependencies",
@@ -224,14 +228,14 @@ cdef void free_staging(void* staging) noexcept nogil:
 
 
 cdef int capture_on_owners(
-    Gpu* gpu, cu.CUstream stream, Side* target, Side* source, uint64_t nbytes,
+    Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
 ) except? -1 nogil:
     if not spans_two_gpus(target, source):
         return add_copy_node(stream, target, source, nbytes)
     # It is pageable because the graph frees it where no driver call is allowed.
-    cdef Side staging = Side(<uint64_t>malloc(nbytes), NULL, NULL)
+    cdef Endpoint staging = Endpoint(<uint64_t>malloc(nbytes), NULL, NULL)
     if staging.address == 0:
-        return named(RT_OUT_OF_MEMORY, "malloc")
+        return checked(RT_OUT_OF_MEMORY, "malloc")
     return (
         capture_attach(gpu, stream, free_staging, <void*>staging.address)
         or add_copy_node(stream, &staging, source, nbytes)
@@ -240,7 +244,7 @@ cdef int capture_on_owners(
 
 
 cdef int route(Gpu* gpu, cu.CUstream stream, uint64_t to, uint64_t start, uint64_t nbytes) except? -1 nogil:
-    cdef Side target, source
+    cdef Endpoint target, source
     cdef bint reachable = True
     cdef int capturing = 0
     cdef uint64_t capture_id
@@ -250,10 +254,10 @@ cdef int route(Gpu* gpu, cu.CUstream stream, uint64_t to, uint64_t start, uint64
         or open_access(gpu, &target, source.owner, &reachable)
     )
     if status != RT_OK or reachable:
-        return status or copy_plainly(stream, to, start, nbytes)
+        return status or copy_direct(stream, to, start, nbytes)
     status = capture_find(gpu, stream, &capturing, &capture_id)
     if status == RT_OK and capturing == cu.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
-        status = named(cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "cuStreamGetCaptureInfo")
+        status = checked(cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "cuStreamGetCaptureInfo")
     if status != RT_OK or capturing:
         return status or capture_on_owners(gpu, stream, &target, &source, nbytes)
     if spans_two_gpus(&target, &source) and not (
@@ -274,14 +278,14 @@ cdef int copy_peer(
 
 cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
     cdef Scope scope
-    # The sides are looked up only once one of them could be in another GPU's pool.
+    # The endpoints are looked up only once one of them could be in another GPU's pool.
     cdef Gpu* other = open_gpus()
     while other != NULL:
         if other != gpu and pool_of(other) != NULL:
             return copy_peer(gpu, stream, NULL, target, NULL, source, nbytes)
         other = other.next
     return enter(gpu, &scope) or leave(
-        &scope, copy_plainly(<cu.CUstream>stream, target, source, nbytes), NULL)
+        &scope, copy_direct(<cu.CUstream>stream, target, source, nbytes), NULL)
 
 
 cdef void add_copy_slots(rt_backend* table) noexcept:

@@ -23,7 +23,7 @@ cdef Gpu* open_gpus() noexcept nogil:
     return <Gpu*>load_handle(&last_opened)
 
 
-cdef void note_failure(const char* call) noexcept nogil:
+cdef void record_failed_call(const char* call) noexcept nogil:
     global failed_call
     failed_call = call
 
@@ -38,19 +38,19 @@ cdef void explain(int status, rt_failure* failure) noexcept nogil:
 
 
 cdef int device_count(int* count) except? -1 nogil:
-    return named(cu.cuInit(0), "cuInit") or named(cu.cuDeviceGetCount(count), "cuDeviceGetCount")
+    return checked(cu.cuInit(0), "cuInit") or checked(cu.cuDeviceGetCount(count), "cuDeviceGetCount")
 
 
 cdef int attribute(cu.CUdevice device, cu.CUdevice_attribute which, uint32_t* value) except? -1 nogil:
-    return named(cu.cuDeviceGetAttribute(<int*>value, which, device), "cuDeviceGetAttribute")
+    return checked(cu.cuDeviceGetAttribute(<int*>value, which, device), "cuDeviceGetAttribute")
 
 
 cdef int describe(cu.CUdevice device, rt_device_info* info) except? -1 nogil:
     cdef size_t total = 0
     cdef uint32_t l2_size = 0
     cdef int status = (
-        named(cu.cuDeviceGetName(info.name, sizeof(info.name), device), "cuDeviceGetName")
-        or named(cu.cuDeviceTotalMem(&total, device), "cuDeviceTotalMem")
+        checked(cu.cuDeviceGetName(info.name, sizeof(info.name), device), "cuDeviceGetName")
+        or checked(cu.cuDeviceTotalMem(&total, device), "cuDeviceTotalMem")
         or attribute(device, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &info.compute_major)
         or attribute(device, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &info.compute_minor)
         or attribute(device, cu.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, &info.max_threads_per_block)
@@ -82,19 +82,19 @@ cdef int device_open(int index, void** device, rt_device_info* info) except? -1 
     cdef Gpu gpu
     memset(&gpu, 0, sizeof(gpu))
     cdef int status = (
-        named(cu.cuDeviceGet(&gpu.device, index), "cuDeviceGet")
+        checked(cu.cuDeviceGet(&gpu.device, index), "cuDeviceGet")
         or describe(gpu.device, info)
-        or named(cu.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "cuDevicePrimaryCtxRetain")
+        or checked(cu.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "cuDevicePrimaryCtxRetain")
     )
     # The context is not released on failure: this thread may have it current already.
     if status != RT_OK:
         return status
     device[0] = calloc(1, sizeof(Gpu))
     if device[0] == NULL:
-        return named(RT_OUT_OF_MEMORY, "calloc")
+        return checked(RT_OUT_OF_MEMORY, "calloc")
     (<Gpu*>device[0])[0] = gpu
     cdef Gpu* opened = <Gpu*>device[0]
-    while not replace_handle(&last_opened, opened.next, opened):
+    while not compare_and_swap_handle(&last_opened, opened.next, opened):
         opened.next = open_gpus()
     info.context = <uint64_t>gpu.context
     return RT_OK
@@ -108,28 +108,28 @@ cdef int device_memory(void* gpu, uint64_t* free_bytes, uint64_t* total_bytes) e
 
 cdef int device_get_flags(void* gpu, uint32_t* flags) except? -1 nogil:
     cdef int active
-    return named(
+    return checked(
         cu.cuDevicePrimaryCtxGetState((<Gpu*>gpu).device, flags, &active), "cuDevicePrimaryCtxGetState")
 
 
 cdef int device_set_flags(void* gpu, uint32_t flags) except? -1 nogil:
     # MAP_HOST is always on, and reported, but may not be set.
     flags &= ~(<uint32_t>cu.CU_CTX_MAP_HOST)
-    return named(cu.cuDevicePrimaryCtxSetFlags((<Gpu*>gpu).device, flags), "cuDevicePrimaryCtxSetFlags")
+    return checked(cu.cuDevicePrimaryCtxSetFlags((<Gpu*>gpu).device, flags), "cuDevicePrimaryCtxSetFlags")
 
 
 cdef int device_push(void* gpu) except? -1 nogil:
-    return named(cu.cuCtxPushCurrent((<Gpu*>gpu).context), "cuCtxPushCurrent")
+    return checked(cu.cuCtxPushCurrent((<Gpu*>gpu).context), "cuCtxPushCurrent")
 
 
 cdef int device_pop(void* gpu) except? -1 nogil:
     cdef cu.CUcontext popped
-    return named(cu.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
+    return checked(cu.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
 
 
 cdef int device_adopt_thread(void* gpu) except? -1 nogil:
     cdef cu.CUstreamCaptureMode mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED
-    return named(cu.cuThreadExchangeStreamCaptureMode(&mode), "cuThreadExchangeStreamCaptureMode")
+    return checked(cu.cuThreadExchangeStreamCaptureMode(&mode), "cuThreadExchangeStreamCaptureMode")
 
 
 cdef void add_device_slots(rt_backend* table) noexcept:

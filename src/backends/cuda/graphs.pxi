@@ -49,7 +49,7 @@ cdef int capture_attach(void* gpu, void* stream, rt_host_function release, void*
     cdef cu.CUuserObject token
     cdef int status = capture_info(gpu, stream, &state, NULL, &graph)
     if status == RT_OK and state != cu.CU_STREAM_CAPTURE_STATUS_ACTIVE:
-        status = named(cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "cuStreamGetCaptureInfo")
+        status = checked(cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "cuStreamGetCaptureInfo")
     status = status or enter_relaxed(gpu, &scope)
     if status != RT_OK:
         release(argument)
@@ -75,16 +75,17 @@ cdef int visit_nodes(cu.CUgraph graph, const rt_graph_visitor* visitor) except? 
     cdef vector[cu.CUgraphNode] nodes
     cdef cu.CUgraphNodeType kind = cu.CU_GRAPH_NODE_TYPE_EMPTY
     cdef cu.CUDA_KERNEL_NODE_PARAMS kernel
-    cdef int status = named(cu.cuGraphGetNodes(graph, NULL, &count), "cuGraphGetNodes")
+    cdef int status = checked(cu.cuGraphGetNodes(graph, NULL, &count), "cuGraphGetNodes")
     if status != RT_OK or count == 0:
         return status
     nodes.resize(count)
-    status = named(cu.cuGraphGetNodes(graph, nodes.data(), &count), "cuGraphGetNodes")
+    status = checked(cu.cuGraphGetNodes(graph, nodes.data(), &count), "cuGraphGetNodes")
     for index in range(count):
         memset(&kernel, 0, sizeof(kernel))
-        status = status or named(cu.cuGraphNodeGetType(nodes[index], &kind), "cuGraphNodeGetType")
+        status = status or checked(cu.cuGraphNodeGetType(nodes[index], &kind), "cuGraphNodeGetType")
         if status == RT_OK and <int>kind == RT_NODE_KERNEL:
-            status = named(cu.cuGraphKernelNodeGetParams(nodes[index], &kernel), "cuGraphKernelNodeGetParams")
+            status = checked(
+                cu.cuGraphKernelNodeGetParams(nodes[index], &kernel), "cuGraphKernelNodeGetParams")
         status = status or visitor.node(visitor.self, nodes[index], kind, kernel.func)
     return status
 
@@ -93,13 +94,13 @@ cdef int visit_edges(cu.CUgraph graph, const rt_graph_visitor* visitor) except? 
     cdef size_t index, count = 0
     cdef vector[cu.CUgraphNode] sources, targets
     cdef vector[cu.CUgraphEdgeData] details
-    cdef int status = named(cu.cuGraphGetEdges(graph, NULL, NULL, NULL, &count), "cuGraphGetEdges")
+    cdef int status = checked(cu.cuGraphGetEdges(graph, NULL, NULL, NULL, &count), "cuGraphGetEdges")
     if status != RT_OK or count == 0:
         return status
     sources.resize(count)
     targets.resize(count)
     details.resize(count)
-    status = named(
+    status = checked(
         cu.cuGraphGetEdges(graph, sources.data(), targets.data(), details.data(), &count), "cuGraphGetEdges")
     for index in range(count):
         status = status or visitor.edge(visitor.self, sources[index], targets[index])

@@ -52,16 +52,16 @@ cdef int module_symbols(
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
         return status
-    status = named(cu.cuModuleGetFunctionCount(&count, <cu.CUmodule>module), "cuModuleGetFunctionCount")
+    status = checked(cu.cuModuleGetFunctionCount(&count, <cu.CUmodule>module), "cuModuleGetFunctionCount")
     functions.resize(count)
     symbols.resize(count)
     if status == RT_OK and count:
-        status = named(
+        status = checked(
             cu.cuModuleEnumerateFunctions(functions.data(), count, <cu.CUmodule>module),
             "cuModuleEnumerateFunctions",
         )
     for index in range(count):
-        status = status or named(cu.cuFuncGetName(&symbols[index], functions[index]), "cuFuncGetName")
+        status = status or checked(cu.cuFuncGetName(&symbols[index], functions[index]), "cuFuncGetName")
     leave(&scope, status, NULL)
     for index in range(count):
         status = status or visit(visitor, symbols[index])
@@ -69,7 +69,7 @@ cdef int module_symbols(
 
 
 cdef int function_attribute(void* function, cu.CUfunction_attribute which, uint32_t* value) except? -1 nogil:
-    return named(cu.cuFuncGetAttribute(<int*>value, which, <cu.CUfunction>function), "cuFuncGetAttribute")
+    return checked(cu.cuFuncGetAttribute(<int*>value, which, <cu.CUfunction>function), "cuFuncGetAttribute")
 
 
 cdef int module_function(
@@ -81,11 +81,11 @@ cdef int module_function(
     if status != RT_OK:
         return status
     status = (
-        named(
+        checked(
             cu.cuModuleGetFunction(<cu.CUfunction*>function, <cu.CUmodule>module, symbol),
             "cuModuleGetFunction",
         )
-        or named(cu.cuFuncLoad(<cu.CUfunction>function[0]), "cuFuncLoad")
+        or checked(cu.cuFuncLoad(<cu.CUfunction>function[0]), "cuFuncLoad")
         or function_attribute(
             function[0], cu.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, &info.max_threads_per_block)
         or function_attribute(function[0], cu.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, &info.static_shared_bytes)

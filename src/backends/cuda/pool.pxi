@@ -29,14 +29,14 @@ cdef int create_pool(Gpu* gpu) except? -1 nogil:
     properties.allocType = cu.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.location.type = cu.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = gpu.device
-    cdef int status = named(cu.cuMemPoolCreate(&pool, &properties), "cuMemPoolCreate")
+    cdef int status = checked(cu.cuMemPoolCreate(&pool, &properties), "cuMemPoolCreate")
     if status != RT_OK:
-        return if_lasting(status) or RT_NOT_SUPPORTED
-    status = named(
+        return only_if_fatal(status) or RT_NOT_SUPPORTED
+    status = checked(
         cu.cuMemPoolSetAttribute(pool, cu.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold),
         "cuMemPoolSetAttribute",
     )
-    if status != RT_OK or not replace_handle(<void**>&gpu.pool, NULL, pool):
+    if status != RT_OK or not compare_and_swap_handle(<void**>&gpu.pool, NULL, pool):
         cu.cuMemPoolDestroy(pool)
         return status
     gpu.trim_period_ns = FIRST_TRIM_PERIOD_NS
@@ -51,7 +51,7 @@ cdef int allocate_ordered(void* gpu, void* stream, uint64_t nbytes, uint64_t* po
         return status
     if pool_of(gpu) == NULL:
         status = create_pool(<Gpu*>gpu)
-    status = status or named(
+    status = status or checked(
         cu.cuMemAllocFromPoolAsync(<cu.CUdeviceptr*>pointer, nbytes, pool_of(gpu), <cu.CUstream>stream),
         "cuMemAllocFromPoolAsync",
     )
@@ -72,7 +72,7 @@ cdef int trim_ordered(void* gpu) except? -1 nogil:
 
 
 cdef int read_attribute(Gpu* gpu, cu.CUmemPool_attribute which, uint64_t* value) except? -1 nogil:
-    return named(cu.cuMemPoolGetAttribute(gpu.pool, which, value), "cuMemPoolGetAttribute")
+    return checked(cu.cuMemPoolGetAttribute(gpu.pool, which, value), "cuMemPoolGetAttribute")
 
 
 cdef int trim_to_peak(Gpu* gpu) except? -1 nogil:
@@ -81,7 +81,7 @@ cdef int trim_to_peak(Gpu* gpu) except? -1 nogil:
     cdef int status = (
         read_attribute(gpu, cu.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved)
         or read_attribute(gpu, cu.CU_MEMPOOL_ATTR_USED_MEM_HIGH, &peak)
-        or named(
+        or checked(
             cu.cuMemPoolSetAttribute(gpu.pool, cu.CU_MEMPOOL_ATTR_USED_MEM_HIGH, &zero),
             "cuMemPoolSetAttribute",
         )
@@ -96,7 +96,7 @@ cdef int trim_to_peak(Gpu* gpu) except? -1 nogil:
     if reserved <= keep:
         return RT_OK
     status = (
-        named(cu.cuMemPoolTrimTo(gpu.pool, keep), "cuMemPoolTrimTo")
+        checked(cu.cuMemPoolTrimTo(gpu.pool, keep), "cuMemPoolTrimTo")
         or read_attribute(gpu, cu.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &left)
     )
     if status == RT_OK and left < reserved:
@@ -108,7 +108,7 @@ cdef int trim_unused(Gpu* gpu) except? -1 nogil:
     """Gives back what the pool has not needed for a whole period. The caller has used `enter_relaxed`."""
     # The time is 0 while there is no pool, and while another thread is here.
     cdef uint64_t due = load_number(&gpu.next_trim_ns)
-    if due == 0 or now_ns() < due or not replace_number(&gpu.next_trim_ns, due, 0):
+    if due == 0 or now_ns() < due or not compare_and_swap(&gpu.next_trim_ns, due, 0):
         return RT_OK
     cdef int status = trim_to_peak(gpu)
     store_number(&gpu.next_trim_ns, now_ns() + gpu.trim_period_ns)

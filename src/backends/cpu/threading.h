@@ -1,4 +1,4 @@
-// Sleeping and waking, cheap for the waker while nobody sleeps.
+// Detached threads, and waits on a condition that are cheap to notify while nobody sleeps.
 #pragma once
 
 #include <linux/futex.h>
@@ -17,12 +17,12 @@
 namespace rtcore::cpu {
 
 constexpr uint64_t FOREVER_NS = UINT64_MAX / 2;
-// Waking a sleeping thread takes tens of microseconds, so a thread that expects work looks for that long.
+// Waking a sleeping thread takes tens of microseconds, so a thread that expects work spins for that long.
 constexpr uint64_t SPIN_NS = 100'000;
 // A thread that has had no work for this long ends, and is started again on demand.
 constexpr uint64_t IDLE_EXIT_NS = 5'000'000'000;
 
-class Signal {
+class Notifier {
 public:
     // Call after making a waiter's condition true.
     void notify() {
@@ -31,10 +31,10 @@ public:
     }
 
     template <class Condition>
-    bool sleep_until(Condition ready, uint64_t patience_ns) {
+    bool sleep_until(Condition ready, uint64_t timeout_ns) {
         if (ready()) return true;
-        if (patience_ns == 0) return false;
-        const uint64_t deadline = now_ns() + patience_ns;
+        if (timeout_ns == 0) return false;
+        const uint64_t deadline = now_ns() + timeout_ns;
         sleepers_.fetch_add(1);
         bool done;
         for (;;) {
@@ -49,14 +49,14 @@ public:
     }
 
     template <class Condition>
-    bool spin_then_sleep_until(Condition ready, uint64_t patience_ns) {
+    bool spin_then_sleep_until(Condition ready, uint64_t timeout_ns) {
         if (ready()) return true;
         for (uint64_t now = now_ns(), stop = now + SPIN_NS; now < stop; now = now_ns()) {
-            for (int look = 0; look < 256; ++look)
+            for (int spin = 0; spin < 256; ++spin)
                 if (ready()) return true;
             if (!try_yield(now)) break;  // the thread that we wait for may need this core
         }
-        return sleep_until(ready, patience_ns);
+        return sleep_until(ready, timeout_ns);
     }
 
 private:
