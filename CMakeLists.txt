@@ -9,6 +9,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-plt")
 
+option(RTCORE_DEBUG "Assert the invariants of streams and lifetimes" OFF)
+add_compile_definitions(RTCORE_DEBUG=$<BOOL:${RTCORE_DEBUG}>)
+
 set(RTCORE_SANITIZE "" CACHE STRING "Build with -fsanitize=<this>: address, undefined or thread")
 if(RTCORE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
@@ -63,6 +66,7 @@ add_cython_extension(_rt src/_rt.pyx)
 foreach(layer base memory pjrt interop serving instrument)
   add_cython_extension(_${layer} src/${layer}/_${layer}.pyx)
 endforeach()
+add_cython_extension(_pjrt_trial src/pjrt/_pjrt_trial.pyx)
 add_cython_extension(_capi src/capi.pyx)
 
 # cuda-bindings 13.0 includes cudaProfiler.h, which the runtime wheel lacks and we use nothing from.

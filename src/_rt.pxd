@@ -3,9 +3,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
-from rtcore._native._memory cimport Buffer, ElementType, Memory
-from rtcore._native._base cimport Capture, DeviceCore, Owner, Deadline, Resource, StreamCore, Timeline, FairLock
 from rtcore._native._backend cimport rt_executor, rt_function_info
+from rtcore._native._base cimport Capture, Deadline, DeviceCore, LockedResource, Owner, StreamCore, Timeline
+from rtcore._native._memory cimport AllocatingDevice, Buffer, ElementType, GraphArena, Memory
 
 
 # ops/arguments.pxi
@@ -29,6 +29,7 @@ cdef class Parameter:
     cdef uint64_t misalignment_mask
     cdef bint writes
 
+    cdef bint takes_arrays(self) noexcept
     cdef int pack(self, object value, char* into, DeviceCore device) except -1
     cdef int pack_other(self, object value, char* into, DeviceCore device) except -1
     cdef int pack_integer(self, object value, char* into) except -1
@@ -41,9 +42,6 @@ cdef class Parameter:
     cdef object out_of_range(self, object value)
 
 
-cdef tuple plan_parameters(str kernel_name, object ctypes)
-
-
 # ops/kernel.pxi
 
 cdef class LoadedModule(Memory):
@@ -52,7 +50,7 @@ cdef class LoadedModule(Memory):
 
 
 cdef class Module(Owner):
-    cdef readonly object device
+    cdef readonly DeviceCore device
     """The device that it belongs to."""
     cdef readonly object _program
 
@@ -76,24 +74,14 @@ cdef class Kernel(Owner):
     cdef uint32_t allow_shared(self, object shared) except? 0
 
 
-cdef Module load_module(DeviceCore device, object program, bytes image)
-cdef int launch_kernel(
-    Timeline timeline, object kernel, object grid, object block, PyObject** arguments, Py_ssize_t count,
-    object shared,
-) except -1
-
-
-# ops/transfer.pxi
-
-cdef int copy(Timeline timeline, object target, object source) except -1
-cdef int fill(Timeline timeline, object target, object value) except -1
-
-
 # ops/event.pxi
 
-cdef class NativeEvent(Resource):
+cdef class QuickHandle(LockedResource):
+    pass
+
+
+cdef class NativeEvent(QuickHandle):
     cdef void* native
-    cdef FairLock lock  # keeps what the front knows of its capture in step with the backend
     cdef uint32_t flags
     cdef void* polled  # the PolledRecord of `native`, if a task awaits it
     cdef vector[void*] spares
@@ -108,7 +96,7 @@ cdef class PolledRecord(Owner):
 
 
 cdef class Event(Owner):
-    cdef readonly object device
+    cdef readonly DeviceCore device
     """The device that it belongs to."""
     cdef readonly bint timing
     """Whether it records a time."""
@@ -128,12 +116,10 @@ cdef class Event(Owner):
 
 
 cdef Event create_event(DeviceCore device, bint timing, bint blocking)
-cdef PolledRecord poll_record(Event event)
 cdef int record_event(Timeline timeline, Event event) except -1
-cdef int wait_for_event(Timeline timeline, Event event) except -1
 
 
-# ops/callback.pxi
+# ops/callback.pxi and ops/dispatchers.pxi
 
 @cython.final
 cdef class Callback:
@@ -158,26 +144,28 @@ cdef class DispatcherBridge:
     cdef Timeline timeline
 
 
-cdef int call(Timeline timeline, object function, tuple arguments) except -1
-cdef int parallel(Timeline timeline, object function, object parallelism) except -1
+# ops/capture_log.pxi
+
+@cython.final
+cdef class CaptureLog:
+    cdef readonly list entries   # (label, node, site, accesses), where a site is (code, line)
+    cdef public object accesses  # what the race checker has made of the entries
+    cdef object __weakref__
 
 
-# ops/graph.pxi
+# ops/graph.pxi, ops/executable.pxi and ops/capture.pxi
 
-cdef class GraphHandle(Resource):
+cdef class GraphHandle(QuickHandle):
     cdef void* native
     cdef bint is_executable
     cdef bint borrowed
-    cdef FairLock lock  # a driver's graph objects are not thread-safe
-
-    cdef int take(self) except -1
-    cdef void give(self) noexcept
 
 
 cdef class Graph(Owner):
-    cdef readonly object device
+    cdef readonly DeviceCore device
     """The device that it belongs to."""
     cdef bint recording
+    cdef readonly CaptureLog _capture_log  # None if another library captured the work
     cdef list holds
     cdef tuple objects
 
@@ -186,16 +174,32 @@ cdef class Graph(Owner):
 
 
 cdef class Executable(Owner):
-    cdef readonly object device
+    cdef readonly DeviceCore device
     """The device that it belongs to."""
     cdef list holds
     cdef tuple objects
     cdef tuple callbacks
+    cdef readonly CaptureLog _capture_log
 
     cdef GraphHandle open(self)
     cdef int adopt_contents(self, GraphHandle handle, list holds, tuple objects) except -1
-    cdef int prepare(self, GraphHandle handle, Timeline timeline) except -1
-    cdef int queue(self, Timeline timeline, bint run) except -1
+
+
+cdef struct LaunchSteps:
+    void* context
+    void (*before)(void* context) noexcept nogil
+    int (*after)(void* context) except -1 nogil
+
+
+cdef int launch_executable(Executable executable, object stream) except -1
+cdef int queue_executable(Executable executable, Timeline timeline, bint run, LaunchSteps* steps) except -1
+
+
+@cython.final
+cdef class OwnCapture(Capture):
+    cdef GraphArena temporaries  # the arena that it shares with other captures
+    cdef GraphArena scratch      # an arena of its own
+    cdef CaptureLog log
 
 
 @cython.final
@@ -207,25 +211,23 @@ cdef class OpenCapture:
     cdef int end(self, void** graph) except -1
 
 
-cdef OpenCapture begin_capture(Timeline timeline, int mode, tuple keep, object temporaries)
-cdef int abandon_dropped() except -1
+# ops/waits.pxi
+
+cdef int synchronize_stream(StreamCore stream, object timeout) except -1
 
 
 # _rt.pyx
 
-cdef class Device(DeviceCore):
+cdef class Device(AllocatingDevice):
     pass
 
 
 cdef class Stream(StreamCore):
-    cdef readonly object device
-    """The device that it belongs to."""
     cdef readonly int priority
     """The priority that it was granted. A lower number goes first."""
     cdef readonly object dispatcher
     """What runs a CPU stream's work; otherwise None."""
     cdef unsigned int native_flags
-    cdef bint wraps     # it counts among its timeline's wrappers
     cdef object stream_owner  # of a wrapped stream
-    cdef object recording
-    cdef object stacks  # of scratch, by thread
+    cdef OpenCapture recording
+    cdef object scratch_arenas  # by thread

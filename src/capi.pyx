@@ -1,6 +1,6 @@
 """The Cython interface for other packages. Use it with `cimport`; it has no Python names."""
 
-# A batch is one long operation of a stream's timeline: it holds the turn, and all that it borrows counts as
+# A batch is one long operation of a stream's timeline: it holds the lock, and all that it borrows counts as
 # used by it. Its copies and launches then need no bookkeeping, and so no GIL.
 
 cimport cython
@@ -9,10 +9,10 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from rtcore._native._rt cimport POINTER, Device, Kernel, Parameter, Stream
 from rtcore._native._backend cimport RT_OK, rt_backend, rt_device_info, rt_launch
+from rtcore._native._base cimport Resource, Timeline, begin_operation, end_operation, hold, use
 from rtcore._native._memory cimport Buffer, Memory, from_functions
-from rtcore._native._base cimport Resource, Timeline, hold
+from rtcore._native._rt cimport POINTER, Device, Kernel, Parameter, Stream
 
 cdef extern from "<alloca.h>" nogil:
     void* alloca(size_t size)
@@ -41,25 +41,25 @@ cdef class OpenBatch:
     cdef void* device
     cdef void* stream
     cdef list held
-    cdef vector[Borrowed] loans
+    cdef vector[Borrowed] borrowed
     cdef vector[Function*] functions
 
-    cdef int use(self, Resource resource) except -1:
-        self.held.append(hold(resource, None))
-        return self.timeline.use(resource)
+    cdef int borrow(self, Resource resource) except -1:
+        self.held.append(hold(resource))
+        return use(self.timeline, <void*>resource)
 
-    cdef bint lends(self, uint64_t pointer, uint64_t nbytes, bint written) noexcept nogil:
-        cdef Borrowed loan
-        for loan in self.loans:
-            if pointer - loan.pointer <= loan.nbytes and nbytes <= loan.nbytes - (pointer - loan.pointer):
-                if not (written and loan.read_only):
+    cdef bint covers(self, uint64_t pointer, uint64_t nbytes, bint written) noexcept nogil:
+        cdef Borrowed each
+        for each in self.borrowed:
+            if pointer - each.pointer <= each.nbytes and nbytes <= each.nbytes - (pointer - each.pointer):
+                if not (written and each.read_only):
                     return True
         return False
 
-    cdef bint lends_function(self, Function* function) noexcept nogil:
-        cdef Function* borrowed
-        for borrowed in self.functions:
-            if borrowed == function:
+    cdef bint has_function(self, Function* function) noexcept nogil:
+        cdef Function* each
+        for each in self.functions:
+            if each == function:
                 return True
         return False
 
@@ -76,10 +76,10 @@ cdef Batch* begin(object stream) except NULL:
         raise TypeError(f"begin takes a stream, not {type(stream).__name__}")
     cdef Timeline timeline = (<Stream>stream).timeline()
     cdef OpenBatch state = OpenBatch.__new__(OpenBatch)
-    state.held = [hold(timeline, None)]
+    state.held = [hold(timeline)]
     state.timeline, state.stream, state.device = timeline, timeline.native, timeline.device.native
     state.table, state.limits = timeline.device.table, &timeline.device.info
-    timeline.enter()
+    begin_operation(timeline)
     Py_INCREF(state)
     return <Batch*><PyObject*>state
 
@@ -94,9 +94,9 @@ cdef int borrow_buffer(Batch* batch, object buffer, Span* span) except -1:
         raise TypeError(
             f"a stream of {state.timeline.device.label} cannot borrow memory of {memory.device.label}"
         )
-    state.use(memory)
+    state.borrow(memory)
     span[0] = Span(memory.pointer + view.offset, view.size)
-    state.loans.push_back(Borrowed(span.pointer, span.nbytes, view.read_only))
+    state.borrowed.push_back(Borrowed(span.pointer, span.nbytes, view.read_only))
     return 0
 
 
@@ -110,7 +110,7 @@ cdef Function* borrow_kernel(Batch* batch, object kernel) except NULL:
         raise TypeError(
             f"kernel {loaded.name!r} is loaded on {loaded.device.label}, not on {state.timeline.device.label}"
         )
-    state.use(loaded.resource)
+    state.borrow(loaded.resource)
     state.held.append(loaded)
     state.functions.push_back(<Function*><PyObject*>loaded)
     return state.functions.back()
@@ -119,7 +119,7 @@ cdef Function* borrow_kernel(Batch* batch, object kernel) except NULL:
 cdef int end(Batch* batch) except -1:
     cdef OpenBatch state = <OpenBatch><PyObject*>batch
     Py_DECREF(state)
-    return state.timeline.finish(RT_OK, "")
+    return end_operation(state.timeline, RT_OK, "")
 
 
 cdef void* native_stream(Batch* batch) noexcept nogil:
@@ -130,9 +130,9 @@ cdef int copy(Batch* batch, uint64_t target, uint64_t source, uint64_t nbytes) e
     cdef PyObject* state = <PyObject*>batch
     if not nbytes:
         return 0
-    if not (<OpenBatch>state).lends(target, nbytes, True):
+    if not (<OpenBatch>state).covers(target, nbytes, True):
         return refuse("the destination of a copy must lie inside one writable buffer that the batch borrowed")
-    if not (<OpenBatch>state).lends(source, nbytes, False):
+    if not (<OpenBatch>state).covers(source, nbytes, False):
         return refuse("the source of a copy must lie inside one buffer that the batch borrowed")
     if target < source + nbytes and source < target + nbytes:
         return refuse("the source and the destination of a copy overlap")
@@ -149,7 +149,7 @@ cdef int fill(
         return refuse("a fill repeats a pattern of 1 to 256 bytes")
     if not count:
         return 0
-    if count * width // width != count or not (<OpenBatch>state).lends(target, count * width, True):
+    if count * width // width != count or not (<OpenBatch>state).covers(target, count * width, True):
         return refuse("a fill must lie inside one writable buffer that the batch borrowed")
     cdef int status = (<OpenBatch>state).table.fill(
         (<OpenBatch>state).device, (<OpenBatch>state).stream, target, pattern, width, count)
@@ -192,7 +192,7 @@ cdef int pack(PyObject* state, PyObject* parameter, Argument argument, void* int
     memcpy(into, argument.value, argument.nbytes)
     if (<Parameter>parameter).form == POINTER:
         memcpy(&pointer, into, sizeof(pointer))
-    if pointer and not (<OpenBatch>state).lends(pointer, 0, (<Parameter>parameter).writes):
+    if pointer and not (<OpenBatch>state).covers(pointer, 0, (<Parameter>parameter).writes):
         return refuse_argument(parameter, "it must point into a borrowed buffer, writable unless const")
     if pointer & (<Parameter>parameter).misalignment_mask:
         return refuse_argument(parameter, "the pointer is misaligned")
@@ -207,7 +207,7 @@ cdef int launch(
     cdef PyObject* kernel = <PyObject*>function
     cdef rt_launch shape
     cdef uint32_t position
-    if not (<OpenBatch>state).lends_function(function):
+    if not (<OpenBatch>state).has_function(function):
         return refuse("the kernel must be one that the batch borrowed")
     cdef PyObject* parameters = <PyObject*>(<Kernel>kernel).parameters
     if count != PyTuple_GET_SIZE(parameters):

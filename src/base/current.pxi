@@ -87,7 +87,7 @@ def stream_on(device):
         if entry.stream is not None and entry.device is device:
             return entry.stream
         entry = entry.below
-    return device.default_stream
+    return device._default_stream
 
 
 def blocking_stream(device):

@@ -1,16 +1,14 @@
 """A backend's table, an open device, and the way from a status to an exception."""
 
 cimport cython
-from cpython.number cimport PyIndex_Check, PyNumber_Index
-from cpython.object cimport PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stddef cimport size_t
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
 from rtcore._native._backend cimport (
-    RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_FAULT_ENDS_DEVICE, RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK,
-    RT_SCHEDULE_MASK, rt_failure, rt_status_is_fatal,
+    RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_FAULT_ENDS_DEVICE, RT_HOST_DEVICE, RT_NOT_READY, RT_NOT_SUPPORTED,
+    RT_OK, RT_SCHEDULE_MASK, rt_backend, rt_failure, rt_status_is_fatal, rt_stream_options,
 )
 
 import copy
@@ -18,48 +16,13 @@ from collections import deque
 
 from rtcore._errors import DeviceUnavailableError
 
-cdef extern from *:
-    """
-    #define rt_new_instance(cls, arguments) (cls)->tp_new((cls), (arguments), NULL)
-    """
-    object rt_new_instance(PyTypeObject* cls, tuple arguments)
-
 # Errors of closed streams that are kept for the device's next synchronize.
 cdef int MAX_FAILED_TIMELINES = 16
 cdef int64_t NO_HAZARDS = 0
 
 
-@cython.final
-cdef class Hooks:
-    pass
-
-
-cdef Hooks hooks = Hooks()
-
-
-def configure(
-    *, buffer, stream, event, graph, executable, module, kernel, translate, import_array, current_device,
-) -> None:
-    hooks.buffer, hooks.stream, hooks.event = buffer, stream, event
-    hooks.graph, hooks.executable = graph, executable
-    hooks.module, hooks.kernel = module, kernel
-    hooks.translate, hooks.import_array, hooks.current_device = translate, import_array, current_device
-
-
 def is_fatal(int status) -> bool:
     return rt_status_is_fatal(status)
-
-
-cdef object new(type cls):
-    return rt_new_instance(<PyTypeObject*>cls, ())
-
-
-cdef object to_index(object value, str what):
-    if type(value) is int:
-        return value
-    if isinstance(value, bool) or not PyIndex_Check(value):
-        raise TypeError(f"{what} must be an integer, not {type(value).__name__}")
-    return PyNumber_Index(value)
 
 
 cdef int unsupported() noexcept nogil:
@@ -127,6 +90,7 @@ cdef class DeviceCore:
     cdef int open(self, Backend backend, int index) except -1:
         cdef int status
         cdef uint32_t flags = 0
+        cdef rt_stream_options options = rt_stream_options(0, False, NULL)
         check_caller()
         self.backend, self.kind, self.index = backend, backend.kind, index
         self.label = f"{backend.kind}:{index}"
@@ -144,7 +108,9 @@ cdef class DeviceCore:
         self.check(status, "open")
         self.wait_schedule = flags & RT_SCHEDULE_MASK
         self.table = &backend.table
-        return 0
+        self.internal = open_timeline(self, &options, None)
+        add_owner(self.internal)
+        return start_threads(self)
 
     cdef object error(self, int status, str doing):
         """The exception for the status that this thread just got. A fault of the whole device sticks."""
@@ -169,7 +135,42 @@ cdef class DeviceCore:
             raise TypeError("devices come from rt.device()")
         return 0
 
+    cdef int check_for_fault(self) except -1:
+        """Raises the device's fault, for a wait that has no work of its own to ask about."""
+        cdef int status
+        self.check_usable()
+        if self.traits & RT_FAULT_ENDS_DEVICE:
+            status = call_backend(self, self.table.stream_query, self.internal.native, 0)
+            if status != RT_NOT_READY:
+                self.check(status, "finish queued work")
+        return 0
+
     cdef int flush_output(self, bint foreign_work) except -1:
         """Ends a wait: shows what the finished kernels printed, which a query does not."""
         cdef int status = call_backend(self, self.table.device_flush, foreign_work)
         return 0 if status == RT_NOT_SUPPORTED else self.check(status, "finish queued work")
+
+    cdef void pause(self) noexcept:
+        """Until `resume`, other threads wait before they queue work."""
+        self.paused_by = current_thread_id()
+        for timeline in self.timelines:
+            (<Timeline>timeline).slow_reasons |= PAUSED
+
+    cdef void resume(self) noexcept:
+        self.paused_by = 0
+
+    @property
+    def _is_host(self) -> bool:
+        return self.traits & RT_HOST_DEVICE != 0
+
+    def _push(self) -> None:
+        self.check_usable()
+        cdef int status = call_backend(self, self.table.device_push)
+        self.check(RT_OK if status == RT_NOT_SUPPORTED else status, "become current")
+
+    def _pop(self) -> None:
+        if process.forked or self.table == NULL:
+            return
+        cdef int status = call_backend(self, self.table.device_pop)
+        if status != RT_NOT_SUPPORTED and not rt_status_is_fatal(status):
+            self.check(status, "stop being current")

@@ -17,7 +17,7 @@ class Poller {
 public:
     struct Watch {
         void* event;
-        uint64_t sequence, order;  // as for `event_notify`, but the lane is never zero
+        uint64_t sequence, order;  // as for `event_notify`, where it is the lane; never zero here
         int schedule;
         rt_notification notify;
         void* argument;
@@ -76,7 +76,7 @@ private:
         return !stopped_;
     }
 
-    // Only the first event of a lane can be the next to be reached. Returns whether any was.
+    // Only the first event of a sequence can be the next to be reached. Returns whether any was.
     bool query_all() {
         bool any = false;
         for (auto sequence = sequences_.begin(); sequence != sequences_.end();) {

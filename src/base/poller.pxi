@@ -1,8 +1,8 @@
-"""Fires signals when events are reached, from one native thread for each device that needs it."""
+"""Wakes a task when an event is reached: through the backend, or from a thread that polls for it."""
 
 cimport cython
 
-from rtcore._native._backend cimport RT_SCHEDULE_BLOCKING, rt_backend, rt_notification
+from rtcore._native._backend cimport RT_OK, RT_PYTHON_ERROR, RT_SCHEDULE_BLOCKING, rt_backend, rt_notification
 
 from rtcore import _shortage
 from rtcore._errors import ClosedError
@@ -20,7 +20,7 @@ cdef extern from "poller.h" nogil:
         void add(const PolledEvent& watch) except +
         void stop(double seconds)
 
-cdef list pollers = []
+cdef dict pollers = {}  # by device
 
 
 @cython.final
@@ -29,32 +29,55 @@ cdef class Poller:
     cdef NativePoller* native  # never deleted, like its device
 
 
-cdef int poll_event(
-    DeviceCore device, void* event, uint64_t sequence, uint64_t order, bint blocking, Wakeup wakeup,
-) except -1:
-    """The signal's payload must keep `event` alive, and keep it from being recorded again."""
-    if device.poller is None:
+cdef Poller poller_of(DeviceCore device):
+    cdef Poller poller
+    if device not in pollers:
         _shortage.require("The thread that wakes tasks cannot be started", nbytes=_shortage.thread_bytes())
-    cdef Poller poller = device.poller
-    cdef PolledEvent watch
     if process.exiting:
         raise ClosedError("The interpreter is exiting, and no longer wakes tasks.")
-    if poller is None:
+    if device not in pollers:  # other threads may have run
         poller = Poller.__new__(Poller)
         poller.native = new NativePoller(device.table, device.native)
-        device.poller = poller
-        pollers.append(poller)
-    watch.event, watch.sequence, watch.order = event, sequence or <uint64_t>event, order
-    watch.schedule = RT_SCHEDULE_BLOCKING if blocking else device.wait_schedule
-    watch.notify, watch.argument = wake_up, wakeup.arm()
-    poller.native.add(watch)
-    return 0
+        pollers[device] = poller
+    return pollers[device]
+
+
+cdef int wake_when_reached(
+    DeviceCore device, void* event, Timeline timeline, uint64_t count, bint blocking, Wakeup wakeup,
+) except -1:
+    """Returns the status. The event is behind `count` operations of `timeline`, which may be unknown.
+
+    Unless the backend `notifies`, the wakeup's payload must keep the event alive, and as it is.
+    """
+    cdef uint64_t sequence = 0 if timeline is None else <uintptr_t><void*>timeline
+    cdef int status = RT_PYTHON_ERROR
+    cdef void* token
+    cdef PolledEvent polled
+    cdef Poller poller
+    if not device.notifies:
+        poller = poller_of(device)
+        polled.event, polled.sequence, polled.order = event, sequence or <uint64_t>event, count
+        polled.schedule = RT_SCHEDULE_BLOCKING if blocking else device.wait_schedule
+        polled.notify, polled.argument = wake_up, wakeup.arm()
+        poller.native.add(polled)
+        return RT_OK
+    acquire(device.internal.lock)
+    try:
+        token = wakeup.arm()
+        try:
+            with nogil:
+                status = device.table.event_notify(device.native, event, sequence, count, wake_up, token)
+        finally:
+            if status != RT_OK:
+                wakeup.disarm()
+    finally:
+        release(device.internal.lock)
+    return status
 
 
 cdef int stop_pollers() except -1:
-    """Called at exit, once `process.exiting` is set."""
     cdef Poller poller
-    for poller in pollers:
+    for poller in tuple(pollers.values()):
         with nogil:
             poller.native.stop(EXIT_GRACE_SECONDS)
     return 0

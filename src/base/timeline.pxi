@@ -1,26 +1,26 @@
-"""A backend stream with its bookkeeping: taking turns, fences, waits, bounds and late errors.
-
-An operation is `enter()`, `use()` for each resource, one backend call, and `finish()`. No Python code
-may run between the first and the last.
-"""
+"""A backend's stream with its bookkeeping: counts, fences, waits, deferred releases and its life cycle."""
 
 cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport UINT64_MAX
 
 from rtcore._native._backend cimport (
     RT_FAULT_ENDS_DEVICE, RT_HOST_DEVICE, RT_NOT_READY, RT_NOT_SUPPORTED, RT_OK, rt_status_is_fatal,
+    rt_stream_options,
 )
 
-import copy
 from collections import deque
 
 from rtcore._errors import CaptureError, ClosedError, Error
 
 cdef enum:
+    # A fence is recorded after this many operations, or once the release of this many bytes is deferred.
     FENCE_INTERVAL = 256
+    FENCE_BYTES = 16 << 20
+    # A producer waits when it is this many operations ahead, or its stream alone holds this many bytes.
+    MAX_AHEAD = 4096
+    MAX_DEFERRED_BYTES = 256 << 20
     READER_WAIT_NS = 20_000
-    # The legacy stream's answer while a stream that synchronises with it is capturing.
-    CAPTURE_IMPLICIT = 906
 
 
 cdef object capture_began_error():
@@ -32,34 +32,13 @@ cdef object capture_began_error():
 
 @cython.final
 @cython.no_gc
-cdef class Capture:
-    """What the work recorded so far needs, for as long as its graph lives."""
-
-    def __cinit__(self):
-        self.holds, self.objects, self.members = {}, [], []
-
-    cdef int hold(self, Resource resource) except -1:
-        resource = resource.held_by_capture(self)
-        if resource not in self.holds:
-            self.holds[resource] = hold(resource, None)
-        return 0
-
-    cdef int add_member(self, Timeline timeline) except -1:
-        self.members.append(timeline)
-        timeline.owners += 1
-        timeline.capture = self
-        return 0
-
-
-@cython.final
-@cython.no_gc
 cdef class Fence:
     """An event behind a stream's first `count` operations. It is reused once no thread looks at it."""
 
     def __dealloc__(self):
         if self.event == NULL or process.forked or process.exiting:
             return
-        if self.timeline.destroyed:
+        if self.timeline.phase == DESTROYED:
             device = self.timeline.device
             warn_if_leaked(device, call_backend(device, device.table.event_destroy, self.event))
         else:
@@ -68,175 +47,67 @@ cdef class Fence:
 
 @cython.final
 @cython.no_gc
-cdef class Timeline(Progress):
+cdef class Timeline(LockedResource):
 
-    # Queuing
+    # The slow paths of an operation
 
-    cdef int enter(self) except -1:
-        if process.unusual or self.submitted >= self.checkpoint or self.device.fault is not None:
+    cdef int lock_if_open(self) except -1:
+        """Takes the lock, with `capture` up to date."""
+        acquire(self.lock)
+        try:
+            if self.phase >= DETACHED:
+                raise ClosedError("The stream is closed.")
+            return follow_foreign_capture(self)
+        except BaseException:
+            release(self.lock)
+            raise
+
+    cdef int begin_slowly(self) except -1:
+        if process.unusual or self.device.fault is not None:
+            self.device.check_usable()
+        if self.slow_reasons or self.submitted >= self.next_fence_at:
             self.throttle()
-        if self.lock.holder or self.exposed or self.destroyed:
-            self.lock_if_open(NULL)
-        else:
-            self.lock.holder = pthread_self()
+        self.lock_if_open()
         if self.capture is None:
-            self.submitted += 1
-            self.current = self.submitted
+            count_operation(self)
         return 0
 
-    cdef bint try_enter(self) noexcept:
-        """`enter` for destructors: false where it would have to wait, or might land in a capture."""
-        if self.lock.holder or self.exposed or self.destroyed or self.capture is not None:
-            return False
-        if process.unusual and in_callback():
-            return False
-        self.lock.holder = pthread_self()
-        self.submitted += 1
-        self.current = self.submitted
-        return True
-
-    cdef int use(self, Resource resource) except -1:
-        if self.capture is not None:
-            self.capture.hold(resource)
-        elif resource.progress is self:
-            resource.count = self.current
-        else:
-            resource.note_use(self, self.current)
-        return 0
-
-    cdef void skip_operation(self) noexcept:
-        """The operation in progress joins a capture and so never runs: the work before it stands for it."""
-        if self.completed + 1 == self.current:
-            self.completed = self.current
-        elif self.fences and (<Fence>self.fences[-1]).count + 1 == self.current:
-            (<Fence>self.fences[-1]).count = self.current
-
-    cdef void leave(self) noexcept:
-        self.current = 0
-        release(self.lock)
-
-    cdef int finish(self, int status, str doing) except -1:
-        self.leave()
+    cdef int end_slowly(self, int status, str doing) except -1:
         if status != RT_OK:
             raise self.device.error(status, doing)
-        if self.runs_inline and self.capture is None:
-            self.check_stream(True)
-            if self.has_unreported_error and isinstance(self.error, KeyboardInterrupt):
-                self.report(UINT64_MAX)
+        if self.capture is None:  # the work has run, inline
+            query_stream(self, True)
+            if self.errors.unreported and isinstance(self.errors.call_error, KeyboardInterrupt):
+                report(self, UINT64_MAX)
         return 0
 
-    cdef int lock_if_open(self, Deadline* deadline) except -1:
-        """Takes the turn, with `capture` up to date."""
-        self.lock.acquire(deadline)
-        try:
-            if self.destroyed or self.detached:
-                raise ClosedError("The stream is closed.")
-            self.follow_foreign_capture()
-        except BaseException:
-            self.lock.release()
-            raise
+    cdef int use_slowly(self, Resource resource) except -1:
+        if self.capture is not None:
+            return self.capture.hold(resource)
+        resource.note_use(self, self.current)
         return 0
-
-    cdef void wait_for_readers(self) noexcept:
-        """Comes before a change that a query must not overlap: a capture, or the end of the handle."""
-        self.writers += 1
-        while self.readers:
-            with nogil:
-                sleep_ns(READER_WAIT_NS)
-        self.writers -= 1
-
-    cdef void wait_for_writers(self) noexcept:
-        while self.writers:
-            with nogil:
-                sleep_ns(READER_WAIT_NS)
-
-    cdef int expose(self) except -1:
-        """Other libraries are about to know the handle."""
-        if not self.exposed:
-            if not process.forked:
-                self.wait_for_readers()
-            self.exposed = True
-            watch_for_captures(self, not (self.destroyed or self.device.traits & RT_HOST_DEVICE))
-        return 0
-
-    cdef int find_capture(self, int* active, uint64_t* id) except -1:
-        """Asks whether another library is capturing it, and returns the status."""
-        self.wait_for_writers()
-        if self.destroyed or self.detached or (self.capture is not None and not self.capture.foreign):
-            return RT_OK
-        cdef int status
-        self.readers += 1
-        try:
-            status = call_backend(self.device, self.device.table.capture_find, self.native, active, id)
-        finally:
-            self.readers -= 1
-        note_foreign_capture(self, active[0] or status == CAPTURE_IMPLICIT)
-        return RT_OK if status == RT_NOT_SUPPORTED else status
-
-    cdef int look_for_capture(self) except -1:
-        cdef int active = False
-        cdef uint64_t id
-        self.find_capture(&active, &id)
-        return 0
-
-    cdef int follow_foreign_capture(self) except -1:
-        """If another library is capturing this stream, makes its graph own what we queue."""
-        cdef int active = False, status
-        cdef uint64_t id = 0
-        cdef Capture capture
-        if not self.exposed or (self.capture is not None and not self.capture.foreign):
-            return 0
-        self.device.check(self.find_capture(&active, &id), "ask whether a stream is capturing")
-        if self.capture is not None and active and self.capture.id == id:
-            return 0
-        self.capture = None
-        if active:
-            capture = Capture()
-            capture.foreign, capture.id = True, id
-            status = call_backend(
-                self.device, self.device.table.capture_attach, self.native, stop_keeping,
-                keep_until_called(capture),
-            )
-            self.device.check(status, "join another library's capture")
-            self.capture = capture
-        return 0
-
-    cdef bint capturing(self) except -1:
-        cdef int active = False
-        cdef uint64_t id
-        if self.exposed:
-            self.device.check(self.find_capture(&active, &id), "ask whether a stream is capturing")
-        return active or (self.capture is not None and not self.capture.foreign)
 
     cdef int throttle(self) except -1:
-        """The slow start of an operation: refuses, or fences and holds back a producer that is far ahead."""
+        """Records a fence, and holds back a producer that is far ahead."""
         cdef Deadline deadline
-        self.device.check_usable()
-        if self.fault is not None:
-            self.raise_fault()
-        if self.submitted < self.checkpoint:
-            return 0
+        raise_if_faulted(self)
         start_deadline(&deadline, None)
-        while self.device.paused_by and self.device.paused_by != pthread_self():
+        while self.device.paused_by and self.device.paused_by != current_thread_id():
             sleep_or_raise(&deadline)
-        self.lock_if_open(NULL)
-        self.owners += 1
+        self.slow_reasons &= ~PAUSED
+        add_owner(self)
         try:
-            try:
-                if self.capture is None:
-                    self.fence()
-            finally:
-                self.lock.release()
+            self.fence_unless_capturing()
             self.check_fences()
             self.collect()
             while self.is_far_ahead():
                 self.wait((<Fence>self.fences[0]).count, &deadline)
         finally:
-            self.drop()
+            drop_owner(self)
         self.device.check_usable()
-        if self.fault is not None:
-            self.raise_fault()
-        self.checkpoint = self.submitted + FENCE_INTERVAL
+        raise_if_faulted(self)
+        self.slow_reasons &= ~FENCE_DUE
+        self.next_fence_at = self.submitted + FENCE_INTERVAL
         return 0
 
     cdef bint is_far_ahead(self) noexcept:
@@ -245,50 +116,49 @@ cdef class Timeline(Progress):
             or self.deferred_bytes > MAX_DEFERRED_BYTES
         )
 
-    # Learning how far the stream has got
+    # Other libraries
+
+    cdef int share(self) except -1:
+        """Other libraries are about to know the handle."""
+        if self.origin == OWNED:
+            if not process.forked:
+                wait_for_readers(self)
+            self.origin = SHARED
+        if self.phase < DETACHED and not self.device.traits & RT_HOST_DEVICE:
+            capturable.add(self)
+        return 0
+
+    cdef bint capturing(self) except -1:
+        cdef int active = False
+        cdef uint64_t id
+        if self.origin != OWNED:
+            self.device.check(find_capture(self, &active, &id), "ask whether a stream is capturing")
+        return active or in_own_capture(self)
+
+    # Fences
 
     cdef Fence new_fence(self):
         """One that has not been recorded."""
         cdef Fence fence = Fence.__new__(Fence)
-        cdef void* event = NULL
-        cdef int status
-        if self.spare_events.empty():
-            with nogil:
-                status = self.device.table.event_create(self.device.native, 0, &event)
-            self.device.check(status, "create an event")
-        else:
-            event = self.spare_events.back()
-            self.spare_events.pop_back()
-        fence.timeline, fence.event = self, event
+        self.device.check(give_event(self, fence), "create an event")
         return fence
 
     cdef int fence(self) except -1:
-        """Puts a fence behind all work so far. The caller has the turn, and the stream is not capturing."""
-        cdef int status = RT_OK
-        cdef Fence fence
-        cdef uint64_t count = self.current - 1 if self.current else self.submitted
+        """Puts a fence behind all work so far. The caller has the lock, and the stream is not capturing."""
+        cdef uint64_t count = self.current - 1 if self.current else self.submitted, last_free = self.last_free
         self.unfenced_bytes = 0
-        cdef uint64_t last_free = self.last_free
-        if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
-            if self.fenced_free == last_free:
-                return 0
-        fence = Fence.__new__(Fence)
-        fence.timeline, fence.count = self, count
-        fence.operations = self.submitted - self.query_count
-        cdef void* event = NULL
-        if not self.spare_events.empty():
-            event = self.spare_events.back()
-            self.spare_events.pop_back()
-        with nogil:
-            if event == NULL:
-                status = self.device.table.event_create(self.device.native, 0, &event)
-            if status == RT_OK:
-                fence.event = event
-                status = self.device.table.event_record(self.device.native, self.native, event)
+        if self.is_fenced(count) and self.fenced_free == last_free:
+            return 0
+        cdef Fence fence = Fence.__new__(Fence)
+        fence.count, fence.operations = count, self.submitted - self.query_count
+        cdef int status = give_event(self, fence)
+        if status == RT_OK:
+            with nogil:
+                status = self.device.table.event_record(self.device.native, self.native, fence.event)
         if status != RT_OK:
             return self.apply_status(status, 0)
         # If another library has just begun a capture, querying this event would invalidate it.
-        if self.exposed and self.capturing():
+        if self.origin != OWNED and self.capturing():
             return 0
         if self.fenced_free != last_free:
             self.free_fence, self.fenced_free = fence, last_free
@@ -296,10 +166,25 @@ cdef class Timeline(Progress):
             self.fences.append(fence)
         return 0
 
+    cdef int fence_unless_capturing(self) except -1:
+        add_owner(self)
+        try:
+            self.lock_if_open()
+            try:
+                return self.fence() if self.capture is None else 0
+            finally:
+                release(self.lock)
+        finally:
+            drop_owner(self)
+
+    cdef bint is_fenced(self, uint64_t count) noexcept:
+        """Whether the first `count` operations are done, or have a fence behind them."""
+        return self.completed >= count or (len(self.fences) > 0 and (<Fence>self.fences[-1]).count >= count)
+
     cdef Fence find_fence(self, uint64_t count):
         """The first fence behind the first `count` operations, if there is one."""
         cdef Fence fence
-        if self.fences and (<Fence>self.fences[-1]).count >= count:
+        if self.is_fenced(count):
             for fence in self.fences:
                 if fence.count >= count:
                     return fence
@@ -307,29 +192,33 @@ cdef class Timeline(Progress):
 
     cdef Fence fence_behind(self, uint64_t count):
         """A fence behind the first `count` operations, recorded now if need be. None if they are done."""
-        if self.completed < count and self.find_fence(count) is None:
-            self.lock_if_open(NULL)
-            self.owners += 1
-            try:
-                if self.capture is None:
-                    self.fence()
-            finally:
-                self.lock.release()
-                self.drop()
-        if self.completed >= count:
-            return None
-        cdef Fence fence = self.find_fence(count)
-        if fence is None:
+        if not self.is_fenced(count):
+            self.fence_unless_capturing()
+        if not self.is_fenced(count):
             self.device.check_usable()
             raise capture_began_error()
-        return fence
+        return None if self.completed >= count else self.find_fence(count)
+
+    # Learning how far the stream has got
 
     cdef uint64_t count_so_far(self) noexcept:
         """A count that stands for all work so far, other libraries' too. It cannot fail."""
-        if self.exposed and not (self.destroyed or self.detached):
-            if self.capture is None or self.capture.foreign:
-                self.submitted += 1
-                self.query_count += 1
+        if self.origin != OWNED and self.phase < DETACHED and not in_own_capture(self):
+            self.submitted += 1
+            self.query_count += 1
+        return self.submitted
+
+    cdef uint64_t count_for_wait(self) except 0:
+        """As `count_so_far`, but it always takes a query to reach, and a capture refuses it."""
+        self.device.check_usable()
+        if self.capturing():
+            raise CaptureError(
+                "A capturing stream cannot be waited on or queried, as its work is recorded and not run. "
+                "End the capture and launch the graph first."
+            )
+        if self.phase < DETACHED:
+            self.submitted += 1
+            self.query_count += 1
         return self.submitted
 
     cdef int apply_status(self, int status, uint64_t count) except -1:
@@ -340,14 +229,15 @@ cdef class Timeline(Progress):
             error = self.device.error(status, "finish queued work")
             if not rt_status_is_fatal(status):
                 raise error
-            if self.fault is None and not self.device.traits & RT_FAULT_ENDS_DEVICE:
-                self.fault, self.fault_count, self.fault_reported = error, self.completed + 1, False
-                self.has_unreported_error, self.checkpoint, self.reported_to = True, 0, set()
-            if self.device.fault is not None or not self.permanent:
+            if not self.device.traits & RT_FAULT_ENDS_DEVICE:
+                add_fault(self, error)
+            if self.device.fault is not None or not self.is_default:
                 count = UINT64_MAX
         self.completed = max(self.completed, count)
         while self.fences and (<Fence>self.fences[0]).count <= self.completed:
             self.fences.popleft()
+        if DEBUG:
+            check_invariants(self)
         return 0
 
     cdef int check_fences(self) except -1:
@@ -359,115 +249,63 @@ cdef class Timeline(Progress):
             self.apply_status(status, fence.count)
         return 0
 
-    cdef int check_stream(self, bint even_if_exposed) except -1:
-        """Queries the stream itself, unless rtcore is capturing it. No capture of ours begins meanwhile."""
-        self.wait_for_writers()
-        if self.destroyed or self.detached or (self.capture is not None and not self.capture.foreign):
-            return 0
-        if self.exposed and not even_if_exposed:
-            return 0
-        cdef uint64_t count = self.current - 1 if self.current else self.submitted
-        cdef int status
-        self.readers += 1
-        try:
-            status = call_backend(self.device, self.device.table.stream_query, self.native, 0)
-        finally:
-            self.readers -= 1
-        return self.apply_status(status, count)
-
     cdef bint reached(self, uint64_t count) except -1:
-        """Whether the first `count` operations are known to be done, after a look that does not wait."""
+        """Whether the first `count` operations are known to be done, after a query."""
         if self.device.fault is not None:
             self.completed = UINT64_MAX
         if self.completed < count:
             self.check_fences()
-        if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
-            return self.completed >= count
-        if not self.capturing():
-            self.check_stream(True)
+        if not (self.is_fenced(count) or self.capturing()):
+            query_stream(self, True)
         return self.completed >= count
-
-    cdef int poll(self) except -1:
-        if self.deferred.empty():
-            return 0
-        if self.device.fault is not None:
-            self.completed = UINT64_MAX
-            return 0
-        self.check_fences()
-        if self.completed >= self.submitted or self.capturing():
-            return 0
-        # Another library may begin a capture at any time: a query would break it, and a record does not.
-        self.check_stream(False)
-        if self.lock.holder or self.deferred.empty() or self.destroyed or self.detached:
-            return 0
-        if self.capture is not None and not self.capture.foreign:
-            return 0
-        if self.fences and (<Fence>self.fences[-1]).count >= ~self.deferred.top().first:
-            return 0
-        self.lock.holder = pthread_self()
-        self.owners += 1
-        try:
-            self.fence()
-        finally:
-            self.lock.release()
-            self.drop()
-        return 0
-
-    cdef uint64_t count_for_wait(self) except 0:
-        """A count that stands for all work so far, other libraries' too, and takes a query to reach."""
-        self.device.check_usable()
-        if self.capturing():
-            raise CaptureError(
-                "A capturing stream cannot be waited on or queried, as its work is recorded and not run. "
-                "End the capture and launch the graph first."
-            )
-        if not self.detached:
-            self.submitted += 1
-            self.query_count += 1
-        return self.submitted
 
     cdef int wait(self, uint64_t count, Deadline* deadline) except -1:
         """Waits for the first `count` operations. A fault of this stream alone is left for `report`."""
         cdef Fence fence
-        self.owners += 1
+        cdef int status
+        add_owner(self)
         try:
             while self.completed < count and self.device.fault is None:
                 fence = self.find_fence(count)
                 if fence is not None:
-                    self.apply_status(
-                        poll(self.device, self.device.table.event_query, fence.event, deadline, NULL),
-                        fence.count,
-                    )
+                    status = poll(self.device, self.device.table.event_query, fence.event, deadline, NULL)
+                    self.apply_status(status, fence.count)
                 elif self.lock.try_acquire(deadline):
                     try:
                         self.wait_on_stream(count, deadline)
                     finally:
-                        self.lock.release()
+                        release(self.lock)
                 if self.completed < count:
                     self.check_fences()
                     self.collect()
                 if self.completed < count:
                     check_deadline(deadline)
         finally:
-            self.drop()
+            drop_owner(self)
         self.collect()
         self.device.check_usable()
-        return self.device.flush_output(self.exposed)
+        return self.device.flush_output(self.origin != OWNED)
+
+    cdef int wait_on_stream(self, uint64_t count, Deadline* deadline) except -1:
+        """Polls the stream itself, which saves a record, until another thread wants to queue on it."""
+        cdef uint64_t covered = self.submitted
+        cdef int status
+        if self.is_fenced(count):
+            return 0
+        if self.capturing():
+            raise capture_began_error()
+        status = poll(
+            self.device, self.device.table.stream_query, self.native, deadline, &self.lock.contended)
+        self.apply_status(status, covered)
+        if status == RT_NOT_READY and self.lock.contended:
+            self.fence()
+        return 0
 
     cdef int confirm_frees(self, Deadline* deadline) except -1:
         """Waits for its stream-ordered frees, so that the backend can give their memory to anybody."""
         cdef int status = RT_NOT_READY
-        if self.fenced_free != self.last_free and not self.destroyed:
-            self.owners += 1
-            try:
-                self.lock_if_open(NULL)
-                try:
-                    if self.capture is None:
-                        self.fence()
-                finally:
-                    self.lock.release()
-            finally:
-                self.drop()
+        if self.fenced_free != self.last_free and self.phase < DETACHED:
+            self.fence_unless_capturing()
         cdef Fence fence = self.free_fence
         if fence is None:
             return 0
@@ -484,146 +322,196 @@ cdef class Timeline(Progress):
         self.collect()
         return self.device.check_usable()
 
-    cdef int wait_on_stream(self, uint64_t count, Deadline* deadline) except -1:
-        """Polls the stream itself, which saves a record, until another thread wants to queue on it."""
-        cdef uint64_t covered = self.submitted
-        cdef int status
-        if self.completed >= count or (self.fences and (<Fence>self.fences[-1]).count >= count):
+    # Releases that wait for its work
+
+    cdef int defer_release(self, Resource resource, uint64_t count) except -1:
+        if self.deferred.empty():
+            deferring.add(self)
+            reaper.wake()
+        Py_INCREF(resource)
+        # The queue yields its greatest key first.
+        self.deferred.push(pair[uint64_t, uintptr_t](~count, <uintptr_t><PyObject*>resource))
+        self.deferred_bytes += resource.nbytes
+        self.unfenced_bytes += resource.nbytes
+        if self.unfenced_bytes >= FENCE_BYTES or self.deferred_bytes > MAX_DEFERRED_BYTES:
+            self.slow_reasons |= FENCE_DUE
+        return 0
+
+    cdef uint64_t first_deferred(self) noexcept:
+        """The count that the earliest deferred release waits for. There must be one."""
+        return ~self.deferred.top().first
+
+    cdef int collect(self) except -1:
+        """Lets go of what finished work held. That can run any finalizer, so hold no lock."""
+        cdef Resource resource
+        while not self.deferred.empty() and self.first_deferred() <= self.completed:
+            resource = <Resource><PyObject*>self.deferred.top().second
+            self.deferred.pop()
+            Py_DECREF(resource)
+            self.deferred_bytes -= resource.nbytes
+            if self.deferred.empty():
+                deferring.discard(self)
+            resource.dispose_when_idle()
+            resource = None  # its death can let other threads in, so must not come between a top and a pop
+        return 0
+
+    cdef int poll(self) except -1:
+        """Finds out, without waiting, whether deferred releases are due, or sees that a later call can."""
+        if self.deferred.empty():
             return 0
-        if self.capturing():
-            raise capture_began_error()
-        status = poll(
-            self.device, self.device.table.stream_query, self.native, deadline, &self.lock.contended)
-        self.apply_status(status, covered)
-        if status == RT_NOT_READY and self.lock.contended:
-            self.fence()
-        return 0
-
-    # Errors that come after the call that caused them
-
-    cdef int fail_call(self, object error, uint64_t count) except -1:
-        if self.error is None:
-            self.error, self.error_count, self.later_errors = error, count, 0
-        elif isinstance(error, KeyboardInterrupt):
-            error.__context__, self.error = self.error, error
-        else:
-            self.later_errors += 1
-        self.has_unreported_error = True
-        return 0
-
-    cdef int report(self, uint64_t count) except -1:
-        """Raises, once, what went wrong in the first `count` operations."""
-        if not self.has_unreported_error:
+        if self.device.fault is not None:
+            self.completed = UINT64_MAX
             return 0
-        if self.error is not None and self.error_count <= count:
-            error, self.error = self.error, None
-            self.has_unreported_error = self.fault is not None and not self.fault_reported
-            if self.later_errors:
-                error.add_note(f"{self.later_errors} later call(s) on this stream failed too.")
-            try:
-                raise error
-            finally:
-                error = None
-        if self.fault is not None and not self.fault_reported and self.fault_count <= count:
-            self.raise_fault()
-        return 0
-
-    cdef int raise_fault(self) except -1:
-        fault = copy.copy(self.fault)
-        self.fault_reported = True
-        self.has_unreported_error = self.error is not None
-        # A device has one default stream for good, so that one starts afresh.
-        if self.permanent:
-            if call_backend(self.device, self.device.table.stream_recover, self.native) == RT_OK:
-                self.fault = self.reported_to = None
-        raise fault
+        self.check_fences()
+        if self.completed >= self.submitted or self.capturing():
+            return 0
+        # Another library may begin a capture at any time: a query would break it, and a record does not.
+        query_stream(self, False)
+        if self.lock.holder or self.deferred.empty() or self.phase >= DETACHED or in_own_capture(self):
+            return 0
+        if self.fences and (<Fence>self.fences[-1]).count >= self.first_deferred():
+            return 0
+        lock_resource(self)
+        try:
+            return self.fence()
+        finally:
+            unlock_resource(self)
 
     # As a resource, a stream is used by its own work
 
     cdef int retire(self) except -1:
-        if self.destroyed:
+        if self.phase == DESTROYED:
             return 0
-        if self.borrowed:
-            self.try_detach()
-        elif self.exposed:
+        if self.phase == OPEN:
+            self.phase = DRAINING
+        if self.origin == SHARED:
             self.submitted += 1
+        elif self.origin == BORROWED and not self.lock.holder:
+            self.detach()
         return self.dispose_when_idle()
 
-    cdef int try_detach(self) except -1:
-        """Fences a borrowed stream's work, as its owner may destroy it from now on."""
-        if self.detached or self.lock.holder or in_callback():
-            return 0
-        self.lock.holder = pthread_self()
-        try:
-            return self.detach()
-        finally:
-            self.lock.release()
-
     cdef int detach(self) except -1:
-        """The caller has the turn. If it cannot be done now, the stream stays in use until later."""
+        """Fences a borrowed stream's work, as its owner may destroy it from now on.
+
+        In a callback or a capture that cannot be done, and the handle stays in use until its work is.
+        """
+        if in_callback():
+            return 0
+        acquire(self.lock)
         try:
-            if self.detached or self.capturing():
-                return 0
-            self.fence()
-        except Error:
-            pass
-        self.wait_for_readers()
-        self.detached = self.completed >= self.submitted or self.find_fence(self.submitted) is not None
-        return note_foreign_capture(self, False) if self.detached else 0
+            try:
+                if not (self.phase >= DETACHED or self.is_fenced(self.submitted) or self.capturing()):
+                    self.fence()
+            except Error:
+                pass
+            wait_for_readers(self)
+            if self.phase < DETACHED and self.is_fenced(self.submitted):
+                give_up_handle(self, DETACHED)
+        finally:
+            release(self.lock)
+        return 0
 
     cdef bint pending(self) noexcept:
         self.count = self.submitted
-        self.progress = self if self.completed < self.submitted else None
-        return self.progress is not None
+        self.used_on = self if self.completed < self.submitted else None
+        return self.used_on is not None
 
     cdef int dispose(self) except -1:
-        self.destroyed = True
+        give_up_handle(self, DESTROYED)
         self.device.timelines.discard(self)
-        watch_for_captures(self, False)
-        if self.has_unreported_error:
+        if self.errors.unreported:
             self.device.failed_timelines.append(self)
-        return Progress.dispose(self)
+        return Resource.dispose(self)
 
     cdef int destroy(self) except -1:
         cdef int status = RT_OK
         cdef void* event
-        self.wait_for_readers()
+        wait_for_readers(self)
         self.fences.clear()
-        self.spare_allocation = self.free_fence = None
-        if self.reported_to:  # they name this timeline, so would otherwise never die
-            self.reported_to.clear()
-        self.capture = None
+        self.free_fence = self.capture = None
+        if self.errors.reported_to:  # they name this timeline, so would otherwise never die
+            self.errors.reported_to.clear()
         with nogil:
             for event in self.spare_events:
                 status = self.device.table.event_destroy(self.device.native, event) or status
-            if not self.borrowed:
+            if self.origin != BORROWED:
                 status = self.device.table.stream_destroy(self.device.native, self.native) or status
         self.spare_events.clear()
         self.executor = None
         return status
 
 
-cdef class StreamCore(Owner):
-    """What every layer needs of a stream."""
+cdef int give_event(Timeline timeline, Fence fence) except -1:
+    """Gives a new fence its event, and returns the status."""
+    cdef void* event = NULL
+    cdef int status = RT_OK
+    if timeline.spare_events.empty():
+        with nogil:
+            status = timeline.device.table.event_create(timeline.device.native, 0, &event)
+    else:
+        event = timeline.spare_events.back()
+        timeline.spare_events.pop_back()
+    if status == RT_OK:
+        fence.timeline, fence.event = timeline, event
+    return status
 
-    cdef Timeline timeline(self):
-        if self.resource is None:
-            raise ClosedError("The stream is closed.")
-        return <Timeline>self.resource
+
+cdef int give_up_handle(Timeline timeline, Phase phase) except -1:
+    timeline.phase = phase
+    capturable.discard(timeline)
+    if DEBUG:
+        check_invariants(timeline)
+    return note_foreign_capture(timeline, False)
+
+
+# A query takes no lock, as the lock's holder may be blocked. It counts as a reader instead, and whatever it
+# must not overlap, which is the start of a capture or the end of the handle, waits for the readers.
+
+cdef bint begin_reading(Timeline timeline) noexcept:
+    """False if the handle may not be asked about. Otherwise the caller must take one from `readers`."""
+    while timeline.writers:
+        with nogil:
+            sleep_ns(READER_WAIT_NS)
+    if timeline.phase >= DETACHED or in_own_capture(timeline):
+        return False
+    timeline.readers += 1
+    return True
+
+
+cdef void wait_for_readers(Timeline timeline) noexcept:
+    timeline.writers += 1
+    while timeline.readers:
+        with nogil:
+            sleep_ns(READER_WAIT_NS)
+    timeline.writers -= 1
+
+
+cdef int query_stream(Timeline timeline, bint even_if_shared) except -1:
+    cdef int status = RT_NOT_READY
+    if not begin_reading(timeline):
+        return 0
+    cdef uint64_t count = timeline.current - 1 if timeline.current else timeline.submitted
+    try:
+        if even_if_shared or timeline.origin == OWNED:
+            status = call_backend(timeline.device, timeline.device.table.stream_query, timeline.native, 0)
+    finally:
+        timeline.readers -= 1
+    return timeline.apply_status(status, count)
 
 
 cdef Timeline new_timeline(DeviceCore device, object executor):
     cdef Timeline timeline = Timeline.__new__(Timeline)
     device.check_usable()
     timeline.device, timeline.executor = device, executor
-    timeline.lock, timeline.fences, timeline.checkpoint = FairLock.__new__(FairLock), deque(), FENCE_INTERVAL
+    timeline.errors = StreamErrors.__new__(StreamErrors)
+    timeline.fences, timeline.next_fence_at = deque(), FENCE_INTERVAL
     return timeline
 
 
 cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner):
     cdef Timeline timeline = new_timeline(device, owner)
-    timeline.native, timeline.borrowed = native, True
-    timeline.expose()
+    timeline.native, timeline.origin = native, BORROWED
+    timeline.share()
     device.timelines.add(timeline)
     return timeline
 
@@ -637,59 +525,3 @@ cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, objec
     device.check(status, "create a stream")
     device.timelines.add(timeline)
     return timeline
-
-
-cdef int check_for_fault(DeviceCore device) except -1:
-    """Raises the device's fault, for a wait that has no work of its own to ask about."""
-    cdef int status
-    device.check_usable()
-    if device.traits & RT_FAULT_ENDS_DEVICE:
-        status = call_backend(device, device.table.stream_query, (<Timeline>device.internal).native, 0)
-        if status != RT_NOT_READY:
-            device.check(status, "finish queued work")
-    return 0
-
-
-cdef int wait_for_uses(Resource resource, Deadline* deadline) except -1:
-    cdef Timeline timeline
-    check_for_fault(resource.device)
-    uses = resource.uses()
-    cdef tuple already_reported = ()  # before this wait began: those that are under way together all raise
-    for timeline, _ in uses:
-        if was_reported(timeline, resource):
-            already_reported += (timeline,)
-    for timeline, count in uses:
-        timeline.wait(count, deadline)
-    for timeline, count in uses:
-        report_to_user(timeline, count, resource, timeline in already_reported)
-    return 0
-
-
-cdef inline bint was_reported(Timeline timeline, Resource resource) except -1:
-    return timeline.reported_to is not None and resource in timeline.reported_to
-
-
-cdef int report_to_user(Timeline timeline, uint64_t count, Resource resource, bint already_reported) except -1:
-    """Each resource whose work a fault dropped says so once, whoever else has been told."""
-    cdef bint dropped = timeline.fault is not None and count >= timeline.fault_count
-    if dropped:
-        timeline.reported_to.add(resource)
-    timeline.report(count)
-    if dropped and not already_reported and timeline.fault is not None:
-        timeline.raise_fault()
-    return 0
-
-
-cdef bint uses_done(Resource resource) except -1:
-    cdef Timeline timeline
-    cdef bint done = True
-    check_for_fault(resource.device)
-    for timeline, count in resource.uses():
-        if timeline.reached(count):
-            timeline.collect()
-            timeline.device.check_usable()
-            if timeline.fault is not None:
-                report_to_user(timeline, count, resource, was_reported(timeline, resource))
-        else:
-            done = False
-    return done

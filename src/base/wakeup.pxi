@@ -17,7 +17,7 @@ cdef extern from "<sys/eventfd.h>" nogil:
 @cython.final
 @cython.no_gc
 cdef class WakeupQueue:
-    """Where one loop's signals arrive. It is reused and never closed, as a late signal may still ring it."""
+    """Where one loop's wakeups arrive. It is reused and never closed, as a late one may still come."""
 
     def __cinit__(self):
         self.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
@@ -26,7 +26,7 @@ cdef class WakeupQueue:
         Py_INCREF(self)
 
     def deliver(self) -> None:
-        """Gives each fired signal's status to its future, or to all those of its watch."""
+        """Gives each wakeup's status to its future, or to all that share it."""
         cdef uint64_t count
         cdef Wakeup wakeup
         eventfd_read(self.fd, &count)
@@ -55,7 +55,7 @@ cdef int complete(object future, int status) except -1:
 
 @cython.final
 cdef class SharedWait:
-    """The futures that share a signal. It takes itself out of `watches` when that is delivered."""
+    """The futures that share a wakeup. It takes itself out of `watches` when that is delivered."""
 
     cdef dict watches
     cdef object point
@@ -82,13 +82,13 @@ cdef class Wakeup:
 
     cdef void* arm(self) except NULL:
         if self.armed:
-            raise RuntimeError("a signal fires only once")
+            raise RuntimeError("a wakeup is sent only once")
         self.armed, self.link.owner = True, <void*>self
         Py_INCREF(self)
         return <void*>self
 
     cdef void disarm(self) noexcept:
-        """For a ticket that nobody will fire."""
+        """For a token that nobody will use."""
         self.armed = False
         Py_DECREF(self)
 

@@ -1,4 +1,4 @@
-"""rtcore's own threads. Each sleeps until it is rung for, and then does one chore.
+"""rtcore's own threads. Each sleeps until it is woken, and then runs its task.
 
 A signal handler can raise or re-enter anywhere inside `Thread.start` and `Thread.join`. So a short-lived
 thread, which runs no handlers, does the first, and a flag replaces the second.

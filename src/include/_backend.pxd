@@ -142,3 +142,4 @@ cdef extern from "rtcore/backend.h" nogil:
         int (*graph_clone)(void*, void*, void**) except? -1 nogil
         int (*event_synchronize)(void*, void*) except? -1 nogil
         int (*device_flush)(void*, int) except? -1 nogil
+        int (*copy_remote)(void*, void*, uint64_t, uint64_t, uint64_t) except? -1 nogil

@@ -8,7 +8,7 @@ cimport cython
 from libcpp.memory cimport make_shared, shared_ptr
 
 from rtcore._native._backend cimport RT_OK
-from rtcore._native._base cimport Timeline, process
+from rtcore._native._base cimport Timeline, begin_operation, end_operation, process
 from rtcore._native._rt cimport Stream
 
 from rtcore._errors import CaptureError
@@ -90,7 +90,7 @@ cdef class Gate:
             raise ValueError("a stream that runs its work inline cannot be held at a gate")
         self.state = make_shared[rt_gate]()
         self.state.get().timeout = min(timeout, LONGEST_TIMEOUT)
-        timeline.enter()
+        begin_operation(timeline)
         try:
             if timeline.capture is not None:
                 raise CaptureError("A capturing stream cannot be held at a gate.")
@@ -101,10 +101,8 @@ cdef class Gate:
                     timeline.device.native, timeline.native, rt_gate_stall, reference)
             if status != RT_OK:
                 del reference
-        except BaseException:
-            timeline.leave()
-            raise
-        timeline.finish(status, "queue a gate")
+        finally:
+            end_operation(timeline, status, "queue a gate")
 
     def __dealloc__(self):
         if self.state.get() != NULL and not process.forked:

@@ -5,25 +5,24 @@ Timelines, captures and allocations leave here as plain identities. Referring to
 
 from libc.stdint cimport uint64_t, uintptr_t
 
-from rtcore._native._memory cimport Buffer, GraphArena, Memory, Suballocation, memory_behind, memory_under
 from rtcore._native._backend cimport RT_NOT_READY, RT_OK
-from rtcore._native._base cimport Capture, DeviceCore, Hold, Owner, Resource, Timeline, in_callback, process
-from rtcore._native._rt cimport Event, Executable, NativeEvent, OpenCapture, Stream, create_event
+from rtcore._native._base cimport (
+    OPEN, OWNED, Capture, DeviceCore, Hold, Owner, Resource, Timeline, begin_query, leave_operation, process,
+)
+from rtcore._native._memory cimport Block, Buffer, GraphArena, Memory, Suballocation, memory_under
+from rtcore._native._rt cimport (
+    Event, Executable, NativeEvent, OpenCapture, Stream, create_event, record_event,
+)
 
 from rtcore._errors import Error
 
 cdef uintptr_t LEGACY_STREAM = 1
 
 
-def is_refused() -> bool:
-    """Whether every call on this thread is about to be refused, which leaves nothing to observe."""
-    return process.forked or in_callback()
-
-
 # Streams
 
 
-def timeline_of(stream):
+def timeline_behind(stream):
     """What all wrappers of an open stream share. None for anything else."""
     return (<Stream>stream).resource if isinstance(stream, Stream) else None
 
@@ -33,7 +32,7 @@ def device_of(Timeline timeline not None):
 
 
 def is_default(Timeline timeline not None) -> bool:
-    return timeline.permanent
+    return timeline.is_default
 
 
 def is_legacy(Timeline timeline not None) -> bool:
@@ -45,11 +44,11 @@ def is_inline(Timeline timeline not None) -> bool:
 
 
 def is_shared(Timeline timeline not None) -> bool:
-    return timeline.exposed
+    return timeline.origin != OWNED
 
 
 def has_faulted(Timeline timeline not None) -> bool:
-    return timeline.fault is not None or timeline.device.fault is not None
+    return timeline.errors.fault is not None or timeline.device.fault is not None
 
 
 def submitted(Timeline timeline not None) -> int:
@@ -96,17 +95,20 @@ def awaited_points(target) -> list:
 # Memory
 
 
+cdef Resource remember(Resource resource):
+    """Observers tell allocations apart by these objects, so one that they have seen is never reused."""
+    if resource is not None:
+        resource.remembered = True
+    return resource
+
+
 def resource_of(owner):
     """What a buffer or a kernel keeps alive. None if it is closed, or something else."""
-    return (<Owner>owner).resource if isinstance(owner, Owner) else None
+    return remember((<Owner>owner).resource) if isinstance(owner, Owner) else None
 
 
 def has_no_owner(Resource resource not None) -> bool:
     return not resource.owners
-
-
-def offset_of(Buffer buffer not None) -> int:
-    return buffer.offset
 
 
 def extent_of(Memory memory not None) -> tuple:
@@ -116,31 +118,28 @@ def extent_of(Memory memory not None) -> tuple:
 
 def is_foreign(Memory memory not None) -> bool:
     """Whether another library allocated it, so that other objects may stand for the same bytes."""
-    return type(memory).__name__ == "Foreign"
+    return memory.foreign
 
 
 def semantic_of(Memory memory not None):
     return memory.semantic
 
 
-def memory_viewed_by(array):
-    return memory_behind(array)
-
-
 def chunk_under(Memory memory not None):
     """The allocation that a capture's temporary is cut from, which other temporaries share. Else None."""
     if not isinstance(memory, Suballocation) or type((<Suballocation>memory).arena) is not GraphArena:
         return None
-    return None if (<Suballocation>memory).block == NULL else memory_under((<Suballocation>memory).block)
+    cdef Block* block = (<Suballocation>memory).block
+    return None if block == NULL else remember(memory_under(block))
 
 
-def is_temporary_of(Memory memory not None, capture) -> bool:
+def is_temporary_of(Memory memory not None, Capture capture) -> bool:
     return memory.held_by_capture(capture) is not memory
 
 
 def memory_held_by(Executable executable not None) -> list:
     held = [(<Hold>held).resource for held in executable.holds or ()]
-    return [resource for resource in held if isinstance(resource, Memory)]
+    return [remember(resource) for resource in held if isinstance(resource, Memory)]
 
 
 # Timestamps. These pass the observers by and report no failure, so the program's own calls meet every error.
@@ -148,34 +147,27 @@ def memory_held_by(Executable executable not None) -> list:
 
 def stamp(Timeline timeline not None, Event spare):
     """Records a timing event, and returns it with its count. None if the stream is capturing or cannot."""
-    cdef DeviceCore device = timeline.device
     cdef Event event = spare
     cdef int status
-    cdef uint64_t count
-    if timeline.fault is not None or timeline.retired:
+    if timeline.errors.fault is not None or timeline.phase != OPEN:
         return None
     try:
         if event is None:
-            event = create_event(device, True, False)
-        device.check_usable()
-        timeline.lock_if_open(NULL)
+            event = create_event(timeline.device, True, False)
+        timeline.device.check_usable()
+        begin_query(timeline)
     except Error:
         return None
-    cdef void* native = (<NativeEvent>event.resource).native
+    cdef uint64_t count = timeline.current
     try:
         if timeline.capture is not None:
             return None
-        # As a look, it does not count towards the bound on a producer that runs ahead.
-        timeline.submitted += 1
-        timeline.query_count += 1
-        timeline.current = count = timeline.submitted
-        with nogil:
-            status = device.table.event_record(device.native, timeline.native, native)
+        status = record_event(timeline, event)
     finally:
-        timeline.leave()
+        leave_operation(timeline)
     try:
         # If another library has just begun a capture, querying this event would invalidate it.
-        return None if status != RT_OK or (timeline.exposed and timeline.capturing()) else (event, count)
+        return None if status != RT_OK or timeline.capturing() else (event, count)
     except Error:
         return None
 

@@ -1,13 +1,14 @@
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uint8_t
 
+from rtcore._native._base cimport DeviceCore, StreamCore
 from rtcore._native._memory cimport Buffer
-from rtcore._native._base cimport DeviceCore
 
 
 # foreign.pxi
 
 cdef Buffer borrow(
     Buffer buffer, DeviceCore device, uint64_t pointer, object owner, bint pinned, bint readonly)
+cdef object import_if_foreign(object value, StreamCore stream, bint for_copy)
 
 
 # dlpack.pxi

@@ -4,8 +4,8 @@ cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyCapsule_SetName
 from libc.stdlib cimport calloc, free
 
-from rtcore._native._memory cimport Buffer, Export, Memory, plan_buffer
 from rtcore._native._base cimport keep_until_called, process, stop_keeping, stop_keeping_now
+from rtcore._native._memory cimport Buffer, Export, Memory, plan_buffer
 
 from numpy import ndarray
 
@@ -216,7 +216,9 @@ def import_capsule(capsule, place_of, bint for_copy):
     return imported
 
 
-cdef object import_tensor(DLTensor* tensor, object place_of, ImportedTensor owner, bint readonly, bint for_copy):
+cdef object import_tensor(
+    DLTensor* tensor, object place_of, ImportedTensor owner, bint readonly, bint for_copy,
+):
     dtype = DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise TypeError(

@@ -8,11 +8,12 @@ from libc.stdint cimport uintptr_t
 from rtcore._native._backend cimport (
     RT_HOST_DEVICE, RT_NOT_FOUND, RT_NOT_SUPPORTED, RT_OK, rt_pointer_info, rt_stream_options,
 )
-from rtcore._native._memory cimport ExternalMemory, Memory, plan_buffer
 from rtcore._native._base cimport (
-    Fence, Owner, Deadline, StreamCore, Timeline, start_deadline, call_backend, capture_is_open, held_bytes, hold,
-    in_callback, is_plain, open_timeline, postpone_interrupt, release_reference, root_of, to_index,
+    DETACHED, Deadline, DeviceCore, Fence, Owner, StreamCore, Timeline, acquire, add_owner, begin_operation,
+    call_backend, end_operation, fix_address, held_bytes, hold, hooks, in_callback, is_plain, open_timeline,
+    postpone_interrupt, release, release_must_wait, release_reference, root_of, start_deadline, to_index, use,
 )
+from rtcore._native._memory cimport Buffer, ExternalMemory, Memory, is_foreign_array, plan_buffer
 
 import weakref
 from functools import partial
@@ -23,6 +24,7 @@ cdef enum:
     MAX_HANDOVER_STREAMS = 8
     LOWEST_HANDLE = 4096
 
+cdef dict handover_timelines = {}  # by device
 cdef dict seen_owners = {}  # weak references by id, as arrays do not hash
 
 
@@ -62,7 +64,7 @@ cdef class ForeignMemory(ExternalMemory):
 
 cdef int traverse_foreign(PyObject* memory, visitproc visit, void* argument) noexcept:
     """An owner may store its own buffer. The collector sees that cycle only when the memory can go."""
-    if not (<ForeignMemory>memory).is_idle() or capture_is_open() or in_callback():
+    if not (<ForeignMemory>memory).is_idle() or release_must_wait():
         return 0
     return visit(<PyObject*>(<ForeignMemory>memory).owner, argument)
 
@@ -80,7 +82,7 @@ cdef Buffer borrow(
         raise ValueError(f"{pointer:#x} is not the address of {buffer.size} bytes")
     if buffer.size and pointer % buffer.element.alignment:
         raise ValueError(f"{pointer:#x} is not aligned for {buffer.element.dtype}")
-    memory.device, memory.pointer, memory.owner = device, pointer, owner
+    memory.device, memory.pointer, memory.owner, memory.foreign = device, pointer, owner, True
     memory.pinned, memory.on_host = pinned, pinned or device.traits & RT_HOST_DEVICE
     memory.nbytes, memory.in_cycles = 0 if owner is None else buffer.size, owner is not None
     buffer.read_only = readonly
@@ -146,7 +148,7 @@ def wrap(DeviceCore device not None, ptr, shape, dtype, owner, bint readonly):
     if isinstance(owner, Owner):
         if (<Owner>owner).resource is None:
             raise ClosedError(f"The owner is a closed {type(owner).__name__}.")
-        kept = owner, hold((<Owner>owner).resource, None)
+        kept = owner, hold((<Owner>owner).resource)
     index, pinned = locate(device, pointer) or (device.index, False)
     if index != device.index and not pinned:
         raise ValueError(f"{pointer:#x} is memory of {device.kind}:{index}, not of {device.label}")
@@ -158,11 +160,12 @@ def freeze(Buffer buffer not None) -> None:
     buffer.read_only = True
 
 
-def fix_address(Buffer buffer not None) -> int:
+def permanent_address(Buffer buffer not None) -> int:
     """For an export that has no end: the memory never moves again."""
     buffer.memory().wait_for_move()
     cdef Memory memory = buffer.memory()
-    memory.address_owners += memory.movable
+    if memory.movable:
+        fix_address(memory)
     return memory.pointer + buffer.offset if buffer.size else 0
 
 
@@ -201,7 +204,7 @@ cdef bint hand_over(Memory memory, void* consumer) except -1:
         if timeline.completed >= count:
             continue
         # Handle 1 is another stream on each device, and that of a destroyed stream is given out again.
-        if timeline.native == consumer and timeline.device is device and not timeline.detached:
+        if timeline.native == consumer and timeline.device is device and timeline.phase < DETACHED:
             continue
         # An event from outside a capture would invalidate it.
         if timeline.device.backend is not device.backend or is_capturing(device, consumer):
@@ -224,16 +227,14 @@ cdef Timeline handover_timeline(DeviceCore device):
     """An idle one if it can, so that a consumer does not also wait for the work on other buffers."""
     cdef rt_stream_options options = rt_stream_options(0, False, NULL)
     cdef Timeline timeline
-    if device.handover is None:
-        device.handover = []
-    cdef list timelines = device.handover
+    cdef list timelines = handover_timelines.setdefault(device, [])
     for timeline in timelines:
         if not timeline.lock.holder:
             if call_backend(device, device.table.stream_query, timeline.native, 0) == RT_OK:
                 return timeline
     if len(timelines) < MAX_HANDOVER_STREAMS:
         timeline = open_timeline(device, &options, None)
-        timeline.owners += 1  # for good: it must outlive every array that names it
+        add_owner(timeline)  # for good: it must outlive every array that names it
     else:
         timeline = timelines.pop(0)
     timelines.append(timeline)
@@ -245,11 +246,11 @@ def handover_stream(Buffer buffer not None):
     if buffer.query():
         return None
     cdef Timeline timeline = handover_timeline(buffer.memory().device)
-    timeline.lock.acquire(NULL)
+    acquire(timeline.lock)
     try:
         return <uintptr_t>timeline.native if hand_over(buffer.memory(), timeline.native) else None
     finally:
-        timeline.lock.release()
+        release(timeline.lock)
 
 
 def follow_uses(StreamCore stream not None, Buffer buffer not None) -> None:
@@ -279,7 +280,7 @@ def follow_producer(StreamCore stream not None, producer, Buffer argument) -> No
         return
     cdef Fence fence = timeline.new_fence()
     cdef void* marker = fence.event
-    timeline.enter()
+    begin_operation(timeline)
     try:
         if timeline.capture is None:
             with nogil:
@@ -287,17 +288,22 @@ def follow_producer(StreamCore stream not None, producer, Buffer argument) -> No
                     device.table.event_record(device.native, native, marker)
                     or device.table.stream_wait(device.native, timeline.native, marker)
                 )
-    except BaseException:
-        timeline.leave()
-        raise
-    timeline.finish(status, "wait for another library's stream")
+    finally:
+        end_operation(timeline, status, "wait for another library's stream")
 
 
 def arrive_on(StreamCore stream not None, Buffer buffer not None) -> None:
     """Notes that a buffer is ready only once this stream has got this far."""
     cdef Timeline timeline = stream.timeline()
     cdef Memory memory = buffer.memory()
-    timeline.enter()
-    if timeline.capture is None:
-        timeline.use(memory)
-    timeline.finish(RT_OK, "")
+    begin_operation(timeline)
+    try:
+        if timeline.capture is None:
+            use(timeline, <void*>memory)
+    finally:
+        end_operation(timeline, RT_OK, "")
+
+
+cdef object import_if_foreign(object value, StreamCore stream, bint for_copy):
+    """Another library's array becomes a buffer that is ready for `stream`. Anything else stays as it is."""
+    return hooks.import_array(value, stream, for_copy) if is_foreign_array(value) else value

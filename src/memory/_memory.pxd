@@ -2,7 +2,9 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from rtcore._native._base cimport AddressOwner, Capture, DeviceCore, Hold, Owner, Resource, Timeline, FairLock, hooks
+from rtcore._native._base cimport (
+    AddressOwner, Capture, DeviceCore, FairLock, Hold, Owner, Resource, StreamCore, Timeline, hooks, own,
+)
 
 
 # allocation.pxi
@@ -17,11 +19,12 @@ cdef class Memory(Resource):
     cdef bint pinned
     cdef bint movable
     cdef bint moving
+    cdef bint foreign    # another library allocated it, so other objects may stand for the same bytes
     cdef bint in_cycles  # it refers to a user's object, which may refer to one of its buffers
     cdef Py_ssize_t locks
     cdef object semantic
     cdef Accounting accounting
-    cdef Timeline allocated_on # the stream in whose order it was allocated
+    cdef Timeline allocated_on  # the stream in whose order it was allocated
 
     cdef int recycle(self) except -1
     cdef int wait_for_move(self) except -1
@@ -58,8 +61,10 @@ cdef class Allocator:
     cdef int depth        # how many allocators are under it; -1 while it still needs an upstream
     cdef Py_ssize_t pending_frees  # allocations that are let go of, and that its `free` has yet to get
 
-    cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
-    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags)
+    cdef Memory obtain(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags)
+    cdef Memory obtain_builtin(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags)
     cdef int bind(self, DeviceCore device) except -1
     cdef int set_upstream(self, object upstream) except -1
 
@@ -69,7 +74,18 @@ cdef class DeviceAllocator(Allocator):
     pass
 
 
-cdef DeviceAllocator backend_allocator(DeviceCore device, bint pinned)
+cdef class AllocatingDevice(DeviceCore):
+    cdef Allocator memory_source, pinned_source
+    cdef Memory spare           # the object of the latest stream-ordered free, for the next allocation
+    cdef void* spare_freed_on   # that free's timeline, only to compare
+
+    cdef int set_up_allocators(self) except -1
+
+
+cdef inline Allocator allocator_of(DeviceCore device):
+    return (<AllocatingDevice>device).memory_source
+
+
 cdef Tags to_tags(object semantic, object key, object subkey)
 cdef uint64_t to_size(object nbytes, str what) except? 0
 
@@ -107,7 +123,7 @@ cdef extern from "memory/blocks.h" namespace "rtcore" nogil:
         Block* search(uint64_t size, uint64_t alignment)
         Block* carve(Block* block, uint64_t size, uint64_t alignment) except +
         Block* large()
-        void hand_over(Bins& other, uint64_t reached, uint64_t count)
+        void move_to(Bins& other, uint64_t reached, uint64_t count)
         Block* widen(Bins& idle, uint64_t size, uint64_t alignment, uint64_t tries) except +
 
     Block* new_chunk_block(uint64_t start, uint64_t size, void* chunk) except +
@@ -145,7 +161,7 @@ cdef inline Memory memory_under(Block* block):
 # pool.pxi
 
 cdef enum:
-    # Each small size has a rack of its own. The first is for one piece of any larger size.
+    # Each small size has a class of its own. The first is for one piece of any larger size.
     SIZE_CLASSES = 128
     SIZE_CLASS_DEPTH = 63
 
@@ -170,8 +186,8 @@ cdef class Pool(Arena):
     cdef uint64_t used, growing
     cdef dict free_lists
     cdef StreamFreeList recent
-    cdef set releasing   # pieces that are let go of, and parked until their work is done
-    cdef set evicted  # pieces that have only a shelter, as their chunk is being replaced
+    cdef set releasing   # pieces that are let go of, and wait for their work
+    cdef set evicted     # pieces that are only on the host, as their chunk is being replaced
     cdef list growers  # the threads that are asking upstream
     cdef FairLock compacting
     cdef SizeClass size_classes[SIZE_CLASSES]
@@ -184,7 +200,9 @@ cdef class Pool(Arena):
     cdef Block* find(self, Timeline timeline, uint64_t size, uint64_t alignment) except? NULL
     cdef Block* claim(self, Timeline timeline, uint64_t size, uint64_t alignment, size_t tries) except? NULL
     cdef Block* make_room(self, Timeline timeline, uint64_t size, uint64_t alignment) except NULL
-    cdef Block* claim_under_pressure(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL
+    cdef Block* claim_under_pressure(
+        self, Timeline timeline, uint64_t size, uint64_t alignment, list errors,
+    ) except? NULL
     cdef bint wait_for_other_threads(self) except -1
     cdef bint may_grow(self, uint64_t size) noexcept
     cdef Block* grow(self, uint64_t size, uint64_t alignment) except? NULL
@@ -213,7 +231,7 @@ cdef class PoolAllocator(Allocator):
 
 @cython.final
 cdef class ScratchArena(Arena):
-    cdef Memory take(self, Owner stream, uint64_t nbytes, uint64_t alignment)
+    cdef Memory take(self, StreamCore stream, uint64_t nbytes, uint64_t alignment)
 
 
 # temporaries.pxi
@@ -273,6 +291,13 @@ cdef ElementType to_element(object dtype)
 cdef Buffer plan_buffer(object shape, object dtype)
 cdef Memory memory_behind(object array)
 cdef bint is_foreign_array(object value) except -1
+
+
+cdef inline Buffer attach_new(Buffer buffer, Memory memory):
+    """`Buffer.attach` for all of what an allocator has just given."""
+    own(buffer, memory)
+    buffer.device = memory.device
+    return buffer
 
 
 cdef inline bint is_buffer(object value) noexcept:

@@ -1,18 +1,15 @@
 """Allocations from a backend, and what happens when it has no more."""
 
 cimport cython
-from cpython.object cimport PyObject
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
-    Disposer, Deadline, start_deadline, call_backend, capture_is_open, enter, release, in_callback, sleep_or_raise,
-    process, to_index,
+    OWNED, Deadline, DeviceCore, Resource, Timeline, begin_operation, call_backend, capture_is_open,
+    empty_operation, free_in_order, free_when_unused, leave_operation, process, reuse, sleep_or_raise,
+    start_deadline, to_index,
 )
 
 from rtcore._errors import CaptureError
-
-cdef extern from "Python.h":
-    Py_ssize_t Py_REFCNT(PyObject* value)
 
 cdef uint64_t MAX_ALIGNMENT = 1 << 30
 # An allocation waits while more than this is in line to be freed.
@@ -36,7 +33,7 @@ cdef class Memory(Resource):
         if self.accounting is not None:
             self.accounting.credit(self.nbytes)
             self.accounting = None
-        if self.allocated_on is not None and self.allocated_on.exposed:
+        if self.allocated_on is not None and self.allocated_on.origin != OWNED:
             self.note_use(self.allocated_on, self.allocated_on.count_so_far())
         return self.recycle()
 
@@ -59,9 +56,7 @@ cdef class ExternalMemory(Memory):
     """Memory that other code takes back. That code might break a capture, or call CUDA from a callback."""
 
     cdef int dispose(self) except -1:
-        if capture_is_open() or in_callback():
-            return (<Disposer>self.device.disposer).add(self)
-        return self.destroy()
+        return self.destroy_here_if_safe()
 
 
 @cython.final
@@ -88,34 +83,18 @@ cdef class OrderedAllocation(Memory):
     cdef int recycle(self) except -1:
         # If only its own stream can still be using it, the free can simply follow that work.
         cdef Timeline timeline = self.allocated_on
-        cdef int status
-        if process.foreign_captures:
+        if not (self.other_uses.empty() and self.used_on is timeline and free_in_order(timeline, self.base)):
             return self.dispose_when_idle()
-        if self.other_uses.empty() and self.progress is timeline and timeline.try_enter():
-            with nogil:
-                status = self.device.table.free_ordered(self.device.native, timeline.native, self.base)
-            timeline.last_free = timeline.current
-            timeline.current = 0
-            release(timeline.lock)
-            if status == RT_OK:
-                self.progress = self.allocated_on = self.semantic = None
-                self.retired, self.locks, self.address_owners = False, 0, 0
-                timeline.spare_allocation = self
-                return 0
-        return self.dispose_when_idle()
+        if not self.remembered:
+            self.used_on = self.allocated_on = self.semantic = None
+            self.locks = 0
+            reuse(self)
+            (<AllocatingDevice>self.device).spare_freed_on = <void*>timeline
+            (<AllocatingDevice>self.device).spare = self
+        return 0
 
     cdef int destroy(self) except -1:
-        cdef Timeline internal = self.device.internal
-        cdef int status
-        internal.lock.acquire(NULL)
-        try:
-            with nogil:
-                status = self.device.table.free_ordered(self.device.native, internal.native, self.base)
-            internal.submitted += 1
-            internal.last_free = internal.submitted
-        finally:
-            internal.lock.release()
-        return status
+        return free_when_unused(self.device, self.base)
 
 
 cdef uint64_t to_alignment(object alignment) except? 0:
@@ -148,12 +127,12 @@ cdef int wait_for_deferred(DeviceCore device) except -1:
     start_deadline(&deadline, None)
     # Later work is left out, or other threads could keep this going for ever.
     horizons = {each: (<Timeline>each).submitted for each in tuple(device.timelines)}
-    while waited:  # what one stream lets go of may be parked on another
+    while waited:  # what one stream lets go of may then wait for another
         waited = False
         for timeline, horizon in horizons.items():
             try:
-                while timeline.deferred_bytes and ~timeline.deferred.top().first <= horizon:
-                    timeline.wait(~timeline.deferred.top().first, &deadline)
+                while timeline.deferred_bytes and timeline.first_deferred() <= horizon:
+                    timeline.wait(timeline.first_deferred(), &deadline)
                     waited = True
             except CaptureError:
                 pass  # another library is capturing it
@@ -166,10 +145,10 @@ cdef int reclaim(DeviceCore device) except -1:
     cdef Timeline timeline
     wait_for_deferred(device)
     start_deadline(&deadline, None)
-    (<Disposer>device.disposer).flush(&deadline, FOREVER)
+    device.disposer.flush(&deadline, FOREVER)
     for timeline in tuple(device.timelines):
         timeline.confirm_frees(&deadline)
-    (<Disposer>device.disposer).flush(&deadline, FOREVER)  # a closed stream's count once it is destroyed
+    device.disposer.flush(&deadline, FOREVER)  # a closed stream's count once it is destroyed
     if device.info.has_ordered_allocation and not process.foreign_captures:
         with nogil:
             device.table.trim_ordered(device.native)
@@ -190,7 +169,7 @@ cdef object allocation_error(DeviceCore device, int status, uint64_t nbytes, bin
         free_bytes, total_bytes = host_memory_info() if pinned else memory_info(device)
         error.requested, error.free = nbytes, free_bytes
         error.args = (f"{error} Free: {describe_size(free_bytes)} of {describe_size(total_bytes)}.",)
-        waiting = (<Disposer>device.disposer).backlog_bytes
+        waiting = device.disposer.backlog_bytes
         if capture_is_open() and waiting:
             error.args = (f"{error} {describe_size(waiting)} more can be freed once no capture is open.",)
     return error
@@ -210,9 +189,9 @@ cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bin
     cdef uint64_t base = 0, padded = nbytes + padding(device, alignment)
     cdef Allocation memory = Allocation.__new__(Allocation)
     device.check_usable()
-    if (<Disposer>device.disposer).backlog_bytes > MAX_BACKLOG_BYTES:
+    if device.disposer.backlog_bytes > MAX_BACKLOG_BYTES:
         start_deadline(&deadline, None)
-        (<Disposer>device.disposer).flush(&deadline, FOREVER)
+        device.disposer.flush(&deadline, FOREVER)
     for retry in range(2 if nbytes else 0):
         if retry:
             reclaim(device)
@@ -233,39 +212,41 @@ cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bin
 
 cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignment):
     """Memory for work that is queued on this stream from now on."""
-    cdef DeviceCore device = timeline.device
+    cdef AllocatingDevice device = <AllocatingDevice>timeline.device
     cdef uint64_t base = 0, padded = nbytes + padding(device, alignment)
     cdef OrderedAllocation memory
     cdef int status = RT_OK, retry
+    cdef bint captured = False
     if not (nbytes and device.info.has_ordered_allocation):
         return allocate_for(timeline, nbytes, alignment)
-    # A race checker tells allocations apart by these objects, so one that it still knows is not reused.
-    if timeline.spare_allocation is not None and Py_REFCNT(<PyObject*>timeline.spare_allocation) == 1:
-        memory, timeline.spare_allocation = <OrderedAllocation>timeline.spare_allocation, None
-    else:
+    memory = <OrderedAllocation>device.spare
+    cdef bint just_freed = (
+        memory is not None and device.spare_freed_on == <void*>timeline and padded <= memory.nbytes)
+    if memory is None:
         memory = OrderedAllocation.__new__(OrderedAllocation)
+    device.spare = None
     for retry in range(2):
         if retry:
             reclaim(device)
-        enter(timeline)
-        if timeline.capture is not None:
-            timeline.leave()
-            return allocate_for(timeline, nbytes, alignment)
-        memory.progress, memory.count = timeline, timeline.current
+        begin_operation(timeline)
         try:
+            captured = timeline.capture is not None
+            if captured:
+                break
+            memory.used_on, memory.count = timeline, timeline.current
             # Taking back what this stream has just freed is a hit in the driver's pool, and never waits.
-            if padded <= memory.nbytes and not retry:
+            if just_freed and not retry:
                 status = call_backend(device, device.table.allocate_ordered, timeline.native, padded, &base)
             else:
                 with nogil:
                     status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
         finally:
-            timeline.current = 0
-            release(timeline.lock)
+            leave_operation(timeline)
         if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:
             break
     if status == RT_NOT_SUPPORTED:  # the backend could not make its pool
         device.info.has_ordered_allocation = False
+    if status == RT_NOT_SUPPORTED or captured:
         return allocate_for(timeline, nbytes, alignment)
     if status != RT_OK:
         raise allocation_error(device, status, nbytes, False)
@@ -276,8 +257,7 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
 
 cdef Memory allocate_for(Timeline timeline, uint64_t nbytes, uint64_t alignment):
     """Ordinary memory, where the backend or a capture allows no other."""
-    timeline.enter()  # holds back a producer that is far ahead
-    timeline.finish(RT_OK, "")
+    empty_operation(timeline)
     cdef Memory memory = allocate(timeline.device, nbytes, alignment, False)
     memory.allocated_on = timeline
     return memory

@@ -6,8 +6,8 @@ from cpython.object cimport PyObject
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._base cimport (
-    Disposer, Hold, Deadline, Timeline, start_deadline, hooks, hold, hold_interrupts, postpone_interrupt,
-    resume_interrupts, to_index,
+    Deadline, DeviceCore, Hold, StreamCore, Timeline, checked_timeline, empty_operation, hold,
+    hold_interrupts, hooks, postpone_interrupt, resume_interrupts, start_deadline, to_index,
 )
 
 import warnings
@@ -56,20 +56,14 @@ cdef uint64_t to_size(object nbytes, str what) except? 0:
 
 
 cdef Timeline optional_timeline_of(object stream):
-    if stream is None:
-        return None
-    if not isinstance(stream, hooks.stream):
-        raise TypeError(f"stream must be a stream or None, not {type(stream).__name__}")
-    if (<Owner>stream).resource is None:
-        raise ClosedError("The stream is closed.")
-    return <Timeline>(<Owner>stream).resource
+    return None if stream is None else checked_timeline(stream, "stream must be a stream or None")
 
 
 @cython.final
 @cython.no_gc
 cdef class UserMemory(ExternalMemory):
     cdef Allocator allocator
-    cdef Owner stream
+    cdef StreamCore stream
     cdef Memory source  # while it is asked for: the last thing that one of rtcore's allocators gave out
 
     cdef int recycle(self) except -1:
@@ -138,7 +132,7 @@ cdef str problem_with(UserMemory memory, Memory source, uint64_t alignment):
 
 
 cdef Memory obtain_from_user(
-    Allocator allocator, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags,
+    Allocator allocator, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
 ):
     cdef Deadline deadline
     cdef UserMemory memory = UserMemory.__new__(UserMemory)
@@ -147,8 +141,7 @@ cdef Memory obtain_from_user(
     if not allocator.depth and type(allocator).free is Allocator.free:
         raise NotImplementedError(f"{type(allocator).__name__} must define free() as well as allocate().")
     if timeline is not None:
-        timeline.enter()  # holds back a producer that is far ahead
-        timeline.finish(RT_OK, "")
+        empty_operation(timeline)
     alignment, tags = max(alignment, <uint64_t>device.info.alignment), tags or Tags.__new__(Tags)
     memory.device, memory.nbytes, memory.stream = device, nbytes, stream
     cdef bint expects_more = allocator.pending_frees > 0
@@ -160,7 +153,7 @@ cdef Memory obtain_from_user(
     if not memory.pointer:
         wait_for_deferred(device)
         start_deadline(&deadline, None)
-        (<Disposer>device.disposer).flush(&deadline, FLUSH_SECONDS)
+        device.disposer.flush(&deadline, FLUSH_SECONDS)
         memory.pointer = call_user_allocate(allocator, memory, alignment, tags)
     problem = problem_with(memory, memory.source, alignment)
     memory.allocator, memory.source = allocator, None
@@ -179,15 +172,20 @@ cdef class Allocator:
 
     def __cinit__(self):
         self.raw_allocations = {}
-        self.user_defined = type(self).allocate is not Allocator.allocate or type(self).free is not Allocator.free
+        self.user_defined = (
+            type(self).allocate is not Allocator.allocate or type(self).free is not Allocator.free)
 
-    cdef Memory obtain(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+    cdef Memory obtain(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
+    ):
         """Memory for the caller to own at once, in the order of `stream` if any. Never zero bytes."""
         if self.user_defined:
             return obtain_from_user(self, device, nbytes, alignment, stream, tags)
-        return self.take(device, nbytes, alignment, stream, tags)
+        return self.obtain_builtin(device, nbytes, alignment, stream, tags)
 
-    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+    cdef Memory obtain_builtin(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
+    ):
         raise NotImplementedError(f"{type(self).__name__} must define allocate() and free().")
 
     cdef int bind(self, DeviceCore device) except -1:
@@ -214,15 +212,17 @@ cdef class Allocator:
         cdef uint64_t size = to_size(nbytes, "nbytes"), aligned = to_alignment(alignment)
         cdef Tags labels = to_tags(tags.get("semantic"), tags.get("key"), tags.get("subkey"))
         cdef DeviceCore device = self.device if timeline is None else timeline.device
+        if device is None and pending_request != NULL:
+            device = (<UserMemory>pending_request).device
         if device is None:
-            device = hooks.current_device() if pending_request == NULL else (<UserMemory>pending_request).device
+            device = hooks.current_device()
         device.check_usable()
         if timeline is not None and timeline.capturing():
             raise CaptureError("A graph cannot own a raw allocation. Use the stream's empty() in a capture.")
         if not size:
             return 0
-        cdef Memory memory = self.take(device, size, aligned, stream, labels)
-        self.raw_allocations[memory.pointer] = hold(memory, None)
+        cdef Memory memory = self.obtain_builtin(device, size, aligned, stream, labels)
+        self.raw_allocations[memory.pointer] = hold(memory)
         if pending_request != NULL:
             (<UserMemory>pending_request).source = memory
         return memory.pointer
@@ -253,7 +253,9 @@ cdef class DeviceAllocator(Allocator):
     def __init__(self):
         raise TypeError("a device's own allocator comes from dev.allocator")
 
-    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+    cdef Memory obtain_builtin(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
+    ):
         if device is not self.device:
             self.bind(device)
         if stream is None or self.pinned:
@@ -270,3 +272,43 @@ cdef DeviceAllocator backend_allocator(DeviceCore device, bint pinned):
     cdef DeviceAllocator allocator = DeviceAllocator.__new__(DeviceAllocator)
     allocator.device, allocator.pinned = device, pinned
     return allocator
+
+
+cdef Allocator check_allocator(DeviceCore device, object allocator, bint pinned):
+    device.check_usable()
+    if not isinstance(allocator, Allocator):
+        raise TypeError(f"expected an rt.Allocator, not {type(allocator).__name__}")
+    if (<Allocator>allocator).pinned != pinned:
+        raise ValueError(
+            "a pinned allocator is a pool or a tracker on top of the device's own pinned allocator"
+            if pinned else "this allocator gives pinned host memory; set it as pinned_allocator"
+        )
+    if (<Allocator>allocator).device is not None:
+        (<Allocator>allocator).bind(device)
+    return allocator
+
+
+cdef class AllocatingDevice(DeviceCore):
+    """A device with its allocators. Every open device is one."""
+
+    cdef int set_up_allocators(self) except -1:
+        self.memory_source, self.pinned_source = backend_allocator(self, False), backend_allocator(self, True)
+        return 0
+
+    @property
+    def allocator(self):
+        """Where new buffers get their memory. Each returns it to the allocator that it came from."""
+        return self.memory_source
+
+    @allocator.setter
+    def allocator(self, allocator) -> None:
+        self.memory_source = check_allocator(self, allocator, False)
+
+    @property
+    def pinned_allocator(self):
+        """Where `pinned` gets its memory: at first a pool."""
+        return self.pinned_source
+
+    @pinned_allocator.setter
+    def pinned_allocator(self, allocator) -> None:
+        self.pinned_source = check_allocator(self, allocator, True)

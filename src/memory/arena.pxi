@@ -5,6 +5,8 @@ The GIL guards all of it. A free block's address is good only until Python code 
 
 cimport cython
 
+from rtcore._native._base cimport AddressOwner
+
 
 @cython.final
 @cython.no_gc

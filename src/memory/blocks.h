@@ -112,7 +112,7 @@ public:
     }
 
     // Moves the blocks whose count is at most `reached` to other bins.
-    void hand_over(Bins& other, uint64_t reached, uint64_t count) {
+    void move_to(Bins& other, uint64_t reached, uint64_t count) {
         for (Block* block = first(); block;) {
             Block* next = following(block);
             if (block->count <= reached) {

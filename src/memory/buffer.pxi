@@ -5,8 +5,8 @@ from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
 from cpython.object cimport PyObject, PyTypeObject, traverseproc, visitproc
 
 from rtcore._native._base cimport (
-    Deadline, start_deadline, hooks, in_callback, intercept, intercepting, new, process, read_small_int,
-    to_index, uses_done, wait_for_uses,
+    AddressOwner, Deadline, Operation, Owner, hooks, in_callback, new, own, perform, process, read_small_int,
+    start_deadline, to_index, uses_done, wait_for_uses,
 )
 
 import threading
@@ -119,8 +119,8 @@ cdef class Export(AddressOwner):
     def __getbuffer__(self, Py_buffer* view, int flags):
         if self.resource is None or not (<Memory>self.resource).on_host:
             raise BufferError("this object exports nothing")
-        PyBuffer_FillInfo(
-            view, self, <void*>((<Memory>self.resource).pointer + self.offset), self.size, self.read_only, flags)
+        cdef uint64_t start = (<Memory>self.resource).pointer + self.offset
+        PyBuffer_FillInfo(view, self, <void*>start, self.size, self.read_only, flags)
 
 
 cdef Memory memory_behind(object array):
@@ -174,7 +174,7 @@ cdef class Buffer(Owner):
         return 0
 
     cdef Buffer attach(self, Memory memory, uint64_t offset):
-        self.own(memory)
+        own(self, memory)
         self.device, self.offset = memory.device, offset
         if memory.in_cycles:
             PyObject_GC_Track(<void*>self)
@@ -343,21 +343,32 @@ cdef class Buffer(Owner):
 
     def query(self) -> bool:
         """Whether all work queued on this buffer's memory is done."""
-        if process.observed and intercepting(self):
-            return intercept("Buffer.query", self, (), None)
-        return uses_done(self.memory())
+        return perform(describe_query(self)) if process.observed else uses_done(self.memory())
 
     def synchronize(self, timeout=None) -> None:
         """Waits for the work queued on this buffer's memory, on every stream."""
-        if process.observed and intercepting(self):
-            return intercept("Buffer.synchronize", self, (timeout,), None)
-        cdef Deadline deadline
-        start_deadline(&deadline, timeout)
-        wait_for_uses(self.memory(), &deadline)
+        if process.observed:
+            perform(describe_synchronize(self, timeout))
+        else:
+            synchronize(self, timeout)
 
     def close(self) -> None:
         """Lets go of the memory, which is freed once no view, graph or queued work uses it."""
         self.disown()
+
+
+cdef Operation describe_query(Buffer buffer):
+    return Operation("wait", "Buffer.query", lambda: uses_done(buffer.memory()), subjects=(buffer,))
+
+
+cdef int synchronize(Buffer buffer, object timeout) except -1:
+    cdef Deadline deadline
+    start_deadline(&deadline, timeout)
+    return wait_for_uses(buffer.memory(), &deadline)
+
+
+cdef Operation describe_synchronize(Buffer buffer, object timeout):
+    return Operation("wait", "Buffer.synchronize", lambda: synchronize(buffer, timeout), subjects=(buffer,))
 
 
 cdef int traverse_buffer(PyObject* buffer, visitproc visit, void* argument) noexcept:

@@ -9,8 +9,9 @@ from libc.stdint cimport UINT64_MAX, uint64_t
 
 from rtcore._native._backend cimport RT_OK
 from rtcore._native._base cimport (
-    DeviceCore, Hold, Deadline, Progress, Timeline, start_deadline, capture_is_open, hold, check_deadline, sleep_or_raise,
-    pthread_self,
+    OWNED, Deadline, DeviceCore, Hold, Timeline, acquire, add_owner, begin_operation, capture_is_open,
+    check_deadline, current_thread_id, drop_owner, end_operation, hold, raise_if_faulted, release,
+    sleep_or_raise, start_deadline, use,
 )
 
 from bisect import bisect_right
@@ -74,7 +75,7 @@ cdef class Compactor:
             try:
                 uses = piece.uses()
                 for timeline in tuple(self.device.timelines) if address_shared else ():
-                    if timeline.exposed:
+                    if timeline.origin != OWNED:
                         uses.append((timeline, timeline.count_so_far()))
                 for timeline, count in uses:
                     timeline.wait(count, &deadline)
@@ -98,44 +99,42 @@ cdef class Compactor:
             check_deadline(&deadline)
         if not self.wait_until_idle(piece):
             return False
-        piece.owners += 1
+        add_owner(piece)
         piece.moving = True
         return True
 
     cdef void end(self, PoolMemory piece) noexcept:
         piece.moving = False
-        piece.drop()
+        drop_owner(piece)
 
     cdef bint copy(self, PoolMemory piece, uint64_t target, Memory also_used) except -1:
         """Copies a buffer's bytes to `target`. True if nobody used it meanwhile, so that it may follow."""
         cdef Deadline deadline
         cdef int status = RT_OK
         cdef uint64_t source = piece.pointer, size = piece.nbytes, last_count = piece.count, count
-        cdef Progress last_user = piece.progress
+        cdef Timeline last_user = piece.used_on
         if not piece.is_idle():
             return False
-        self.internal.enter()
+        begin_operation(self.internal)
         count = self.internal.current
         try:
-            if also_used is not None:
-                self.internal.use(also_used)
-            with nogil:
-                status = self.device.table.copy(self.device.native, self.internal.native, target, source, size)
-        except BaseException:
-            self.internal.leave()
-            raise
-        try:
-            self.internal.finish(status, "move a buffer")
+            try:
+                if also_used is not None:
+                    use(self.internal, <void*>also_used)
+                with nogil:
+                    status = self.device.table.copy(
+                        self.device.native, self.internal.native, target, source, size)
+            finally:
+                end_operation(self.internal, status, "move a buffer")
             start_deadline(&deadline, None)
             self.internal.wait(count, &deadline)
-            if self.internal.fault is not None:
-                self.internal.raise_fault()
+            raise_if_faulted(self.internal)
         except BaseException:
             piece.note_use(self.internal, count)
             raise
         if piece.address_owners or not piece.moving:
             return False
-        return piece.progress is last_user and piece.count == last_count
+        return piece.used_on is last_user and piece.count == last_count
 
     cdef bint move_into(self, PoolMemory piece, Bins* bins, Block* hole) except -1:
         """Between `begin` and `end`: moves a buffer to the start of a free block that it fits."""
@@ -184,11 +183,11 @@ cdef class Compactor:
         return (<Memory>self.staging.resource).pointer % alignment == 0
 
     cdef bint stage(self, uint64_t size, uint64_t alignment) except -1:
-        """Gets pinned memory that shelters nobody. Not inside a move, as it may wait for any work."""
+        """Gets pinned memory that holds no spilled buffer. Not inside a move, as it may wait for any work."""
         if not self.can_stage(size, alignment):
             self.staging = None
             try:
-                self.staging = hold(allocate(self.device, size, alignment, True), None)
+                self.staging = hold(allocate(self.device, size, alignment, True))
             except MemoryError:
                 return False
         return True
@@ -198,7 +197,7 @@ cdef class Compactor:
         cdef Memory staging = <Memory>self.staging.resource
         if not self.copy(piece, staging.pointer + offset, staging):
             return False
-        piece.pointer, piece.host_spill = staging.pointer + offset, hold(staging, None)
+        piece.pointer, piece.host_spill = staging.pointer + offset, hold(staging)
         return True
 
     cdef int restore_from_host(self, PoolMemory piece) except -1:
@@ -207,19 +206,17 @@ cdef class Compactor:
             if piece.host_spill is None or not self.begin(piece):
                 break
             try:
-                self.device.paused_by = pthread_self()
-                for timeline in self.device.timelines:
-                    (<Timeline>timeline).checkpoint = 0
+                self.device.pause()
                 if self.copy(piece, piece.block.start, None):
                     piece.pointer = piece.block.start
                     piece.host_spill = None
             finally:
-                self.device.paused_by = 0
+                self.device.resume()
                 self.end(piece)
         return 0
 
     cdef int fill(self, Chunk chunk, list sizes, list candidates, set finished) except -1:
-        """Moves the largest donors that fit into a chunk's holes. Both lists are sorted by size."""
+        """Moves the largest candidates that fit into a chunk's holes. Both lists are sorted by size."""
         cdef Bins holes
         cdef PoolMemory piece
         cdef Block* hole = chunk.first
@@ -246,7 +243,7 @@ cdef class Compactor:
                     finally:
                         self.end(piece)
         finally:
-            holes.hand_over(self.pool.idle, UINT64_MAX, 0)
+            holes.move_to(self.pool.idle, UINT64_MAX, 0)
         return 0
 
     cdef int cut_down(self, Chunk chunk) except -1:
@@ -281,7 +278,7 @@ cdef class Compactor:
                     finally:
                         self.end(piece)
         finally:
-            holes.hand_over(self.pool.idle, UINT64_MAX, 0)
+            holes.move_to(self.pool.idle, UINT64_MAX, 0)
         return 0
 
     cdef int replace(self, Chunk chunk, list pieces, uint64_t size, uint64_t alignment) except -1:
@@ -315,7 +312,6 @@ cdef class Compactor:
         pool.growing += size  # keeps other threads from using up the limit
         try:
             pool.detach(chunk.first)
-            chunk.resource.address_owners -= 1
             chunk.disown()
         finally:
             pool.growing -= size
@@ -382,7 +378,8 @@ cdef int pack(Compactor compactor, Pool pool) except -1:
                 candidates.append((piece.block.size, len(candidates), piece))
     ranked.sort(reverse=True)
     candidates.sort()
-    sizes, candidates, finished = [entry[0] for entry in candidates], [entry[2] for entry in candidates], set()
+    sizes, finished = [entry[0] for entry in candidates], set()
+    candidates = [entry[2] for entry in candidates]
     while ranked:
         chunk = ranked.pop()[3]
         pieces = occupants(chunk)
@@ -415,9 +412,9 @@ def compact(PoolAllocator allocator not None) -> int:
         return 0
     pool.device.check_usable()
     compactor.pool, compactor.device, compactor.internal = pool, pool.device, pool.device.internal
-    if pool.device.paused_by == pthread_self():
+    if pool.device.paused_by == current_thread_id():
         raise Error("A finalizer or signal handler called compact() in the middle of another.")
-    pool.compacting.acquire(NULL)
+    acquire(pool.compacting)
     cdef uint64_t before = pool.reserved
     try:
         pool.wait_for_freed()
@@ -429,5 +426,5 @@ def compact(PoolAllocator allocator not None) -> int:
         pool.sweep()
         pool.trim()
     finally:
-        pool.compacting.release()
+        release(pool.compacting)
     return before - min(before, pool.reserved)

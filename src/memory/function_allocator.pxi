@@ -3,7 +3,7 @@
 cimport cython
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
-from rtcore._native._base cimport Owner, Timeline
+from rtcore._native._base cimport DeviceCore, StreamCore, Timeline, empty_operation
 
 from rtcore._errors import ClosedError, Error, OutOfMemoryError
 
@@ -39,7 +39,9 @@ cdef class FunctionAllocator(Allocator):
     def __init__(self):
         raise TypeError(NOT_FROM_PYTHON)
 
-    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+    cdef Memory obtain_builtin(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
+    ):
         cdef FunctionMemory memory = FunctionMemory.__new__(FunctionMemory)
         cdef bint pushed
         if self.allocate_function == NULL:
@@ -50,8 +52,7 @@ cdef class FunctionAllocator(Allocator):
             if stream.resource is None:
                 raise ClosedError("The stream is closed.")
             memory.allocated_on = <Timeline>stream.resource
-            memory.allocated_on.enter()  # holds back a producer that is far ahead
-            memory.allocated_on.finish(RT_OK, "")
+            empty_operation(memory.allocated_on)
             memory.note_use(memory.allocated_on, memory.allocated_on.count_so_far())
         alignment = max(alignment, <uint64_t>device.info.alignment)
         with nogil:

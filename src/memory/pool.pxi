@@ -1,10 +1,10 @@
 """The stream-aware pool.
 
-A freed block that one stream may still be using waits in that stream's lane. The same stream can have it
-at once; others get it when that work is done, or behind an event when the pool cannot grow.
+A freed block that one stream may still be using waits in that stream's free list. The same stream can have
+it at once; others get it when that work is done, or behind an event when the pool cannot grow.
 
-The latest pieces of each small size wait whole in a rack, so that the next request of that size neither
-splits a block nor makes an object. Racks are cleared before the pool grows, so they cost no memory.
+The latest pieces of each small size are cached whole, so that the next request of that size neither splits
+a block nor makes an object. The cache is flushed before the pool grows, so it costs no memory.
 """
 
 cimport cython
@@ -14,13 +14,14 @@ from libc.stdint cimport UINT64_MAX
 
 from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
-    DeviceCore, Fence, Owner, Deadline, start_deadline, sleep_or_raise, process, pthread_self, timelines_with_deferred,
+    Deadline, DeviceCore, FairLock, Fence, StreamCore, Timeline, begin_operation, current_thread_id,
+    end_operation, is_mine, order_after, process, reuse, sleep_or_raise, start_deadline,
+    timelines_with_deferred,
 )
 
 from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
 
 cdef extern from *:
-    Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
     int trailing_zeros "__builtin_ctz"(unsigned int)
 
 cdef enum:
@@ -28,7 +29,7 @@ cdef enum:
     SMALLEST_BLOCK_SIZE = 4096
     # Under a low limit, blocks shrink so that there are this many, and some can be given back.
     BLOCKS_IN_LIMIT = 16
-    # Past this, what a stream did not allocate itself is parked on it, which holds back its producer.
+    # Past this, what a stream did not allocate itself waits for its work, which holds back its producer.
     MAX_FREE_LIST_BYTES = 256 << 20
     QUICK_SEARCH_TRIES = 64
     # Other threads may take what one has waited for. It starts over this many times.
@@ -47,8 +48,8 @@ cdef class PoolMemory(Suballocation):
 
     cdef int recycle(self) except -1:
         cdef Pool pool = <Pool>self.arena
-        cdef bint idle = (self.progress is None and self.other_uses.empty()) or not self.pending()
-        if (idle or self.progress is self.allocated_on) and put_in_cache(self, pool, idle):
+        cdef bint idle = (self.used_on is None and self.other_uses.empty()) or not self.pending()
+        if (idle or self.used_on is self.allocated_on) and put_in_cache(self, pool, idle):
             return 0
         if idle:
             return self.dispose()
@@ -56,7 +57,7 @@ cdef class PoolMemory(Suballocation):
             pool.releasing.add(self)
             return self.dispose_when_idle()
         pool.used -= self.block.size
-        pool.put_busy(self.vacate(), <Timeline>self.progress, self.count)
+        pool.put_busy(self.vacate(), self.used_on, self.count)
         self.arena = None
         return 0
 
@@ -73,7 +74,7 @@ cdef class PoolMemory(Suballocation):
         return 0
 
     cdef int wait_for_move(self) except -1:
-        if self.moving and (<Pool>self.arena).compacting.holder == pthread_self():
+        if self.moving and is_mine((<Pool>self.arena).compacting):
             self.moving = False  # a finalizer or signal handler inside the move, which is called off
         Suballocation.wait_for_move(self)
         self.address_shared = True
@@ -83,9 +84,9 @@ cdef class PoolMemory(Suballocation):
 cdef inline bint suits_a_free_list(PoolMemory piece, Pool pool) except -1:
     if not piece.pending_on_one_stream() or piece.host_spill is not None:
         return False
-    return piece.progress is piece.allocated_on or (
-        not piece.pinned and piece.progress.device is piece.device
-        and pool.free_list_of(<Timeline>piece.progress).bins.bytes + piece.nbytes <= MAX_FREE_LIST_BYTES
+    return piece.used_on is piece.allocated_on or (
+        not piece.pinned and piece.used_on.device is piece.device
+        and pool.free_list_of(piece.used_on).bins.bytes + piece.nbytes <= MAX_FREE_LIST_BYTES
     )
 
 
@@ -97,7 +98,9 @@ cdef inline SizeClass* size_class_of(Pool pool, uint64_t size) noexcept:
 cdef inline bint put_in_cache(PoolMemory piece, Pool pool, bint idle) noexcept:
     cdef uint64_t size = align_up(piece.nbytes, pool.device.info.alignment)
     cdef SizeClass* size_class = size_class_of(pool, size)
-    if size_class.count == (1 if size_class == pool.size_classes else SIZE_CLASS_DEPTH) or not piece.other_uses.empty():
+    if size_class.count == (1 if size_class == pool.size_classes else SIZE_CLASS_DEPTH):
+        return False
+    if piece.remembered or not piece.other_uses.empty():
         return False
     if pool.max_idle != UINT64_MAX or pool.compacting.holder or piece.host_spill is not None:
         return False
@@ -108,16 +111,16 @@ cdef inline bint put_in_cache(PoolMemory piece, Pool pool, bint idle) noexcept:
     pool.used -= size
     piece.arena = None
     if idle:
-        piece.progress = None
+        piece.used_on = None
     else:
-        memory_under(piece.block).note_use(piece.progress, piece.count)  # in case the pool dies first
+        memory_under(piece.block).note_use(piece.used_on, piece.count)  # in case the pool dies first
     return True
 
 
 cdef inline bint suits(PoolMemory piece, Timeline timeline, uint64_t size, uint64_t alignment) noexcept:
     return (
         align_up(piece.nbytes, piece.device.info.alignment) == size and not piece.pointer & (alignment - 1)
-        and (piece.progress is None or piece.progress is timeline)
+        and (piece.used_on is None or piece.used_on is timeline)
     )
 
 
@@ -127,14 +130,15 @@ cdef inline PoolMemory take_from_cache(Pool pool, Timeline timeline, uint64_t si
     if not size_class.count:
         return None
     cdef PyObject* top = size_class.pieces[size_class.count - 1]
-    if reference_count(top) != 1 or not suits(<PoolMemory>top, timeline, size, alignment):
+    if not suits(<PoolMemory>top, timeline, size, alignment):
         return None
     cdef PoolMemory piece = <PoolMemory>top
     Py_DECREF(piece)
     size_class.count -= 1
     pool.cached -= 1
-    piece.retired = piece.movable = piece.address_shared = False
-    piece.locks = piece.address_owners = 0
+    reuse(piece)
+    piece.movable = piece.address_shared = False
+    piece.locks = 0
     piece.arena, piece.semantic = pool, None
     return piece
 
@@ -151,7 +155,7 @@ cdef class Pool(Arena):
                 Py_DECREF(<object>self.size_classes[index].pieces[place])
 
     cdef int flush_cache(self, int count) except -1:
-        """Frees the pieces in the first `count` racks."""
+        """Frees the pieces in the first `count` size classes."""
         cdef PoolMemory piece
         cdef SizeClass* size_class
         cdef int index
@@ -163,7 +167,7 @@ cdef class Pool(Arena):
                 piece = <PoolMemory>size_class.pieces[size_class.count]
                 Py_DECREF(piece)
                 if piece.pending():
-                    self.put_busy(piece.vacate(), <Timeline>piece.progress, piece.count)
+                    self.put_busy(piece.vacate(), piece.used_on, piece.count)
                 else:
                     self.put_idle(piece.vacate())
                 piece = None
@@ -233,7 +237,9 @@ cdef class Pool(Arena):
             errors.clear()
         return block
 
-    cdef Block* claim_under_pressure(self, Timeline timeline, uint64_t size, uint64_t alignment, list errors) except? NULL:
+    cdef Block* claim_under_pressure(
+        self, Timeline timeline, uint64_t size, uint64_t alignment, list errors,
+    ) except? NULL:
         """When the pool cannot simply grow. Each step costs more than the one before."""
         cdef Block* block = self.claim(timeline, size, alignment, UINT64_MAX)
         if block == NULL and self.trim():
@@ -258,10 +264,11 @@ cdef class Pool(Arena):
     cdef bint wait_for_other_threads(self) except -1:
         """Whether another try may succeed: other threads hide free blocks while they grow, move or free."""
         cdef Deadline deadline
-        if pthread_self() in self.growers or self.compacting.holder == pthread_self():
+        if current_thread_id() in self.growers or is_mine(self.compacting):
             return False
         if not (self.growers or self.compacting.holder):
-            return len(self.releasing) or any([(<StreamFreeList>free_list).bins.bytes for free_list in list(self.free_lists.values())])
+            return len(self.releasing) or any(
+                [(<StreamFreeList>each).bins.bytes for each in list(self.free_lists.values())])
         start_deadline(&deadline, None)
         while self.growers or self.compacting.holder:
             self.device.check_usable()
@@ -275,14 +282,14 @@ cdef class Pool(Arena):
         """A new idle chunk of exactly this size, or NULL if the limit forbids it."""
         if not self.may_grow(size):
             return NULL
-        self.growers.append(pthread_self())
+        self.growers.append(current_thread_id())
         self.growing += size
         try:
             memory = self.upstream.obtain(self.device, size, alignment, None, None)
             return self.idle.put(self.add_chunk(memory), 0)
         finally:
             self.growing -= size
-            self.growers.remove(pthread_self())
+            self.growers.remove(current_thread_id())
 
     cdef Block* grow_for(self, uint64_t size, uint64_t alignment, list errors) except? NULL:
         """A large request gets a chunk to itself, rounded up so that it suits slightly larger ones later."""
@@ -316,7 +323,7 @@ cdef class Pool(Arena):
                 timeline.reached(free_list.latest)
                 timeline.collect()
             if timeline.completed > free_list.swept or timeline.completed >= free_list.latest:
-                free_list.bins.hand_over(self.idle, timeline.completed, 0)
+                free_list.bins.move_to(self.idle, timeline.completed, 0)
                 free_list.swept = timeline.completed
             if not free_list.bins.bytes and self.free_lists.get(timeline) is free_list:
                 del self.free_lists[timeline]
@@ -329,7 +336,7 @@ cdef class Pool(Arena):
         return 0
 
     cdef int take_over_free_lists(self, Timeline timeline) except -1:
-        """Orders this stream behind the last use of every other lane's blocks, and gives them to it."""
+        """Orders this stream behind the last use of the other free lists' blocks, and gives them to it."""
         cdef StreamFreeList free_list, own
         cdef Fence fence
         cdef uint64_t count
@@ -344,20 +351,15 @@ cdef class Pool(Arena):
                 fence = free_list.timeline.fence_behind(count)
             except (CaptureError, ClosedError):
                 continue
-            timeline.enter()
+            begin_operation(timeline)
             try:
-                if timeline.capture is None and fence is not None:
-                    with nogil:
-                        status = self.device.table.stream_wait(
-                            self.device.native, timeline.native, fence.event)
+                status = RT_OK if timeline.capture is not None else order_after(timeline, fence)
                 if timeline.capture is None and status == RT_OK:
                     own = self.free_list_of(timeline)
                     own.latest = max(own.latest, timeline.current)
-                    free_list.bins.hand_over(own.bins, count, timeline.current)
-            except BaseException:
-                timeline.leave()
-                raise
-            timeline.finish(status, "reuse another stream's memory")
+                    free_list.bins.move_to(own.bins, count, timeline.current)
+            finally:
+                end_operation(timeline, status, "reuse another stream's memory")
         return 0
 
     cdef int wait_for_freed(self) except -1:
@@ -365,8 +367,10 @@ cdef class Pool(Arena):
         cdef Deadline deadline
         cdef Timeline timeline
         self.flush_cache(SIZE_CLASSES)
-        uses = [((<StreamFreeList>free_list).timeline, (<StreamFreeList>free_list).latest) for free_list in list(self.free_lists.values())
-                if (<StreamFreeList>free_list).bins.bytes]
+        uses = [
+            ((<StreamFreeList>each).timeline, (<StreamFreeList>each).latest)
+            for each in list(self.free_lists.values()) if (<StreamFreeList>each).bins.bytes
+        ]
         for piece in list(self.releasing):
             uses += (<PoolMemory>piece).uses()
         start_deadline(&deadline, None)
@@ -416,7 +420,7 @@ cdef PoolMemory cut_piece(Pool pool, Timeline timeline, uint64_t size, uint64_t 
         block = block.bins.carve(block, size, alignment)
     piece.occupy(pool, block, size)
     if block.count:
-        piece.progress, piece.count = timeline, block.count
+        piece.used_on, piece.count = timeline, block.count
     return piece
 
 
@@ -451,7 +455,9 @@ cdef class PoolAllocator(Allocator):
             raise TypeError(f"{type(self).__name__}.__init__ must call PoolAllocator.__init__")
         return self.pool
 
-    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+    cdef Memory obtain_builtin(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
+    ):
         cdef Pool pool = self.pool
         cdef Timeline timeline = None if stream is None or self.pinned else <Timeline>stream.resource
         cdef uint64_t size = align_up(nbytes, device.info.alignment)

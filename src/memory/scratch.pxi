@@ -2,7 +2,7 @@
 
 cimport cython
 
-from rtcore._native._base cimport Timeline
+from rtcore._native._base cimport StreamCore, Timeline
 
 cdef uint64_t SMALLEST_CHUNK = 64 << 10
 cdef Tags WORKSPACE = to_tags("workspace", None, None)
@@ -13,7 +13,7 @@ cdef Tags WORKSPACE = to_tags("workspace", None, None)
 cdef class ScratchMemory(Suballocation):
 
     cdef int recycle(self) except -1:
-        if self.pending_on_one_stream() and self.progress is self.allocated_on:
+        if self.pending_on_one_stream() and self.used_on is self.allocated_on:
             memory_under(self.block).note_use(self.allocated_on, self.count)
             self.arena.idle.put(self.vacate(), self.count)
             self.arena = None
@@ -31,7 +31,7 @@ cdef class ScratchMemory(Suballocation):
 cdef class ScratchArena(Arena):
     """It grows to a step's high-water mark. A hole left by a release out of order is used again."""
 
-    cdef Memory take(self, Owner stream, uint64_t nbytes, uint64_t alignment):
+    cdef Memory take(self, StreamCore stream, uint64_t nbytes, uint64_t alignment):
         cdef Timeline timeline = <Timeline>stream.resource
         cdef ScratchMemory scratch = ScratchMemory.__new__(ScratchMemory)
         self.device = timeline.device
@@ -43,7 +43,7 @@ cdef class ScratchArena(Arena):
             block = self.idle.put(self.add_chunk(obtain_chunk(self, size, alignment)), 0)
         block = self.idle.carve(block, size, alignment)
         scratch.occupy(self, block, nbytes)
-        scratch.allocated_on, scratch.progress, scratch.count = timeline, timeline, block.count
+        scratch.allocated_on, scratch.used_on, scratch.count = timeline, timeline, block.count
         scratch.semantic = WORKSPACE.semantic
         return scratch
 
@@ -53,7 +53,7 @@ cdef Memory obtain_chunk(ScratchArena stack, uint64_t size, uint64_t alignment):
 
     The allocator is not told the stream: it might keep it, and the stream keeps the stack.
     """
-    cdef Allocator source = <Allocator>stack.device.memory_source
+    cdef Allocator source = allocator_of(stack.device)
     cdef uint64_t outgrown = sum([(<Chunk>chunk).size for chunk in stack.detach_free_chunks(&stack.idle)])
     cdef uint64_t rounded = max(outgrown, SMALLEST_CHUNK)
     if rounded > size:

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport UINT64_MAX
 
-from rtcore._native._base cimport Resource, pthread_self
+from rtcore._native._base cimport OWNED, Capture, Timeline, is_mine
 
 from rtcore._errors import CaptureError, ClosedError
 
@@ -21,18 +21,18 @@ cdef class Temporary(Suballocation):
     cdef Timeline timeline
     cdef FreeList free_list  # its maker's; None once another branch has used it
 
-    cdef Resource held_by_capture(self, object capture):
+    cdef Resource held_by_capture(self, Capture capture):
         # In a later capture it carries data from one graph to another, and must stay its own.
         if capture is not self.capture:
             return self
         for member in self.capture.members:
-            if member is not self.timeline and (<Timeline>member).lock.holder == pthread_self():
+            if member is not self.timeline and is_mine((<Timeline>member).lock):
                 self.free_list = None  # that stream is the one recording this use
         return memory_under(self.block)
 
     cdef bint may_have_unseen_uses(self) noexcept:
         for member in self.capture.members:
-            if member is not self.timeline and (<Timeline>member).exposed:
+            if member is not self.timeline and (<Timeline>member).origin != OWNED:
                 return True
         return False
 
@@ -66,8 +66,8 @@ cdef class GraphArena(Arena):
         if self.capture is not None and not self.capture.ended:
             raise CaptureError("Another capture is using these temporaries. Capture one graph at a time.")
         for free_list in self.free_lists.values():
-            (<FreeList>free_list).bins.hand_over(self.idle, UINT64_MAX, 0)
-        self.in_branches.hand_over(self.idle, UINT64_MAX, 0)
+            (<FreeList>free_list).bins.move_to(self.idle, UINT64_MAX, 0)
+        self.in_branches.move_to(self.idle, UINT64_MAX, 0)
         self.device, self.capture = origin.device, capture
         self.free_lists.clear()
         return 0
@@ -76,7 +76,7 @@ cdef class GraphArena(Arena):
         cdef Temporary temporary = Temporary.__new__(Temporary)
         cdef Capture capture = self.capture
         cdef uint64_t size = align_up(nbytes, self.device.info.alignment)
-        cdef Allocator source = <Allocator>self.device.memory_source
+        cdef Allocator source = allocator_of(self.device)
         cdef FreeList free_list = self.free_lists.get(timeline)
         if free_list is None:
             free_list = self.free_lists[timeline] = FreeList.__new__(FreeList)

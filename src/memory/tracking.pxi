@@ -4,7 +4,7 @@ cimport cython
 from cpython.contextvars cimport get_value
 from libc.stdint cimport uint64_t
 
-from rtcore._native._base cimport DeviceCore, Owner
+from rtcore._native._base cimport DeviceCore, StreamCore, hooks
 
 from contextvars import ContextVar
 
@@ -130,14 +130,17 @@ cdef class TrackingAllocator(Allocator):
     cdef Account account_for(self, Scope scope, Tags tags):
         if tags is None:
             if scope.generation != self.generation:
-                scope.account, scope.generation = self.account_of(scope.tags.key, scope.tags.subkey, None), self.generation
+                scope.account = self.account_of(scope.tags.key, scope.tags.subkey, None)
+                scope.generation = self.generation
             return scope.account
         if tags.key is not None:
             return self.account_of(tags.key, tags.subkey, tags.semantic)
         return self.account_of(
             scope.tags.key, scope.tags.subkey if tags.subkey is None else tags.subkey, tags.semantic)
 
-    cdef Memory take(self, DeviceCore device, uint64_t nbytes, uint64_t alignment, Owner stream, Tags tags):
+    cdef Memory obtain_builtin(
+        self, DeviceCore device, uint64_t nbytes, uint64_t alignment, StreamCore stream, Tags tags,
+    ):
         cdef Memory memory
         cdef NestedAccounts both
         cdef Scope scope = <Scope>get_value(self._current, self.unscoped)
@@ -150,12 +153,12 @@ cdef class TrackingAllocator(Allocator):
         try:
             memory = self.upstream.obtain(device, nbytes, alignment, stream, account.tags)
         except OutOfMemoryError as error:
-            holders = self._largest_holders()
+            holders = hooks.largest_holders(self)
             if holders not in str(error):  # a tracker further down may have said the same
                 error.args = (f"{error}{holders}",)
             raise
         except MemoryError as error:
-            holders = self._largest_holders()
+            holders = hooks.largest_holders(self)
             refusal = OutOfMemoryError(f"Could not allocate {nbytes} bytes: {error!r}.{holders}")
             refusal.requested = nbytes
             raise refusal from error

@@ -8,7 +8,8 @@ from libc.math cimport fabs, isfinite, isinf, isnan
 from libc.stdint cimport uint16_t
 from libc.string cimport memcpy, memset
 
-from rtcore._native._memory cimport BYTE, to_element
+from rtcore._native._base cimport DeviceCore
+from rtcore._native._memory cimport BYTE, Buffer, ElementType, to_element
 
 import numbers
 import sys
@@ -77,8 +78,11 @@ cdef uint16_t to_bfloat16(double value) noexcept:
 @cython.no_gc
 cdef class Parameter:
 
+    cdef bint takes_arrays(self) noexcept:
+        return self.form == POINTER or self.form == UNTYPED
+
     cdef int pack(self, object value, char* into, DeviceCore device) except -1:
-        """Returns 1 for a buffer, whose address the launch fills in once it has the stream's turn.
+        """Returns 1 for a buffer, whose address the launch fills in once it has the stream's lock.
 
         `into` has eight bytes to spare, and later arguments are packed after earlier ones.
         """
@@ -234,7 +238,7 @@ cdef class Parameter:
         if buffer.device is not device:
             raise self.mismatch(
                 buffer,
-                f"It is memory of {(<DeviceCore>buffer.device).label}, and the kernel runs on {device.label}.",
+                f"It is memory of {buffer.device.label}, and the kernel runs on {device.label}.",
             )
         if self.form == POINTER and not self.points_to(buffer.element):
             raise self.mismatch(buffer, "Use view() if the bytes are meant as that type.")

@@ -1,17 +1,19 @@
-"""Python that runs in stream order: `call`, `parallel`, and dispatchers written in Python."""
+"""Python that runs in stream order: `call` and `parallel`."""
 
 cimport cython
 from libc.stdint cimport uint32_t
 
-from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK, rt_task
-from rtcore._native._memory cimport Buffer
+from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._base cimport (
-    MAX_DEFERRED_BYTES, DeviceCore, KeepAlive, enter_callback, held_bytes, keep_arrays, leave_callback, process,
-    to_index,
+    DeviceCore, KeepAlive, Operation, StreamCore, Timeline, begin_operation, drop_owner, empty_operation,
+    end_operation, enter_callback, held_bytes, keep_arrays, leave_callback, process, to_index, use,
 )
+from rtcore._native._memory cimport Buffer
 
 import threading
 from collections import deque
+from functools import partial
+from operator import index as to_int
 
 from numpy import ndarray
 
@@ -51,7 +53,7 @@ cdef class Callback:
             self.calls_left = self.calls_per_run
             while self.runs:
                 self.run = self.runs.popleft()
-                if (<Timeline>self.run[0]).fault is None:  # a stream that faulted skipped its run
+                if (<Timeline>self.run[0]).errors.fault is None:  # a stream that faulted skipped its run
                     break
         self.calls_left -= 1
         timeline, count = self.run
@@ -59,7 +61,7 @@ cdef class Callback:
         try:
             self.function(*arguments)
         except BaseException as error:
-            (<Timeline>timeline).fail_call(error, count)
+            (<Timeline>timeline).errors.add_call_error(error, count)
         finally:
             leave_callback()
         if self.runs_once and self.arguments:
@@ -105,14 +107,15 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
     cdef KeepAlive kept = keep_arrays(device, arrays, sum([held_bytes(each) for each in arrays]), callback)
     kept.nbytes += len(buffers)
     try:
-        timeline.enter()
+        begin_operation(timeline)
         try:
             for buffer in buffers:
-                timeline.use((<Buffer>buffer).memory())
+                memory = (<Buffer>buffer).memory()
+                use(timeline, <void*>memory)
             if timeline.capture is None:
                 # A callback may block for long, and a wait for an earlier buffer should not include it.
                 timeline.fence()
-                timeline.use(kept)
+                use(timeline, <void*>kept)
                 callback.expect_run(timeline)
                 callback.runs_once = True
             else:
@@ -123,24 +126,55 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
                         device.native, timeline.native, run_index, <void*>callback, parallelism)
                 else:
                     status = device.table.call(device.native, timeline.native, run_call, <void*>callback)
-        except BaseException:
-            timeline.leave()
-            raise
-        timeline.finish(status, "queue a call")
+        finally:
+            end_operation(timeline, status, "queue a call")
     finally:
-        kept.drop()
-    if timeline.deferred_bytes > MAX_DEFERRED_BYTES:  # its own fences keep the usual trigger from firing
-        timeline.checkpoint = 0
+        drop_owner(kept)
     return 0
 
 
-cdef int call(Timeline timeline, object function, tuple arguments) except -1:
+cdef int call(StreamCore stream, object function, tuple arguments) except -1:
+    if wants_record(stream):
+        return perform_work(describe_call(stream, function, arguments))
+    return queue_call(stream.timeline(), function, arguments)
+
+
+cdef Operation describe_call(StreamCore stream, object function, tuple arguments):
+    return Operation(
+        "work", "Stream.call", lambda: queue_call(stream.timeline(), function, arguments),
+        stream=stream, label=name_of(function), node="host",
+        accesses=[describe_access(each, None, "") for each in arguments if isinstance(each, Buffer)],
+    )
+
+
+cdef int parallel(StreamCore stream, object function, object parallelism) except -1:
+    if wants_record(stream):
+        return perform_work(describe_parallel(stream, function, parallelism))
+    return queue_parallel(stream.timeline(), function, parallelism)
+
+
+cdef Operation describe_parallel(StreamCore stream, object function, object parallelism):
+    return Operation(
+        "work", "Stream.parallel", lambda: queue_parallel(stream.timeline(), function, parallelism),
+        stream=stream, label=name_of(function), node="host",
+        details=lambda: {"parallelism": to_int(parallelism)},
+    )
+
+
+cdef str name_of(object function):
+    while isinstance(function, partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None)
+    return str(name) if isinstance(name, str) else type(function).__qualname__
+
+
+cdef int queue_call(Timeline timeline, object function, tuple arguments) except -1:
     if not callable(function):
         raise TypeError(f"call takes a function, not {type(function).__name__}")
     return queue_callback(timeline, function, arguments, 0)
 
 
-cdef int parallel(Timeline timeline, object function, object parallelism) except -1:
+cdef int queue_parallel(Timeline timeline, object function, object parallelism) except -1:
     if not timeline.device.traits & RT_HOST_DEVICE:
         raise UnsupportedError(f"parallel() needs a CPU stream. On {timeline.device.label}, launch a kernel.")
     if not callable(function):
@@ -149,93 +183,5 @@ cdef int parallel(Timeline timeline, object function, object parallelism) except
     if not 0 <= parallelism <= MAX_PARALLELISM:
         raise ValueError(f"parallelism must be 0 to {MAX_PARALLELISM}, not {parallelism}")
     if parallelism == 0:
-        timeline.enter()
-        return timeline.finish(RT_OK, "")
+        return empty_operation(timeline)
     return queue_callback(timeline, function, (), parallelism)
-
-
-@cython.final
-cdef class Task:
-    """A stream's work as a dispatcher sees it. It is safe to call wrongly, twice or too late."""
-
-    cdef rt_task task
-    cdef void* argument
-    cdef uint32_t threads
-    cdef bytearray claimed
-    cdef uint64_t unclaimed, running
-    cdef object finished  # a lock, released when nothing is left to claim or running
-
-    def __call__(self, index=0, thread_id=0):
-        index, thread_id = to_index(index, "index"), to_index(thread_id, "thread_id")
-        if self.claimed is None or not 0 <= index < len(self.claimed):
-            raise ValueError(f"index {index} is not below the task's parallelism")
-        if not 0 <= thread_id < self.threads:
-            raise ValueError(f"thread_id {thread_id} is not below the dispatcher's {self.threads} threads")
-        cdef uint64_t part = index
-        cdef uint32_t thread = thread_id
-        if self.claimed[part] or not self.unclaimed:
-            raise RuntimeError("this task has run already, or was cancelled when its dispatcher failed")
-        if process.exiting:
-            return
-        self.claimed[part] = 1
-        self.unclaimed -= 1
-        self.running += 1
-        with nogil:
-            self.task(self.argument, part, thread)
-        self.running -= 1
-        if not (self.running or self.unclaimed):
-            self.finished.release()
-
-
-cdef int dispatch(
-    DispatcherBridge bridge, rt_task body, void* argument, uint64_t count, bint spread,
-) except -1:
-    cdef Task task = Task.__new__(Task)
-    task.task, task.argument, task.threads = body, argument, bridge.executor.threads
-    task.claimed, task.unclaimed, task.finished = bytearray(count), count, threading.Lock()
-    task.finished.acquire()
-    enter_callback()
-    try:
-        if spread:
-            bridge.dispatcher.dispatch_parallel(task, count)
-        else:
-            bridge.dispatcher.dispatch(task)
-        bridge.dispatcher.sync()
-    except BaseException as error:
-        bridge.timeline.fail_call(error, 0)
-        task.unclaimed = 0
-    finally:
-        leave_callback()
-    # `argument` dies when this returns, so not even Ctrl-C may cut the wait short.
-    while task.running or task.unclaimed:
-        try:
-            task.finished.acquire()
-        except BaseException as error:
-            bridge.timeline.fail_call(error, 0)
-            task.unclaimed = 0
-    return 0
-
-
-cdef void dispatch_one(void* bridge, rt_task body, void* argument) noexcept nogil:
-    cdef rt_exit_guard guard
-    if not process.exiting:
-        with gil:
-            dispatch(<DispatcherBridge>bridge, body, argument, 1, False)
-    guard.returned = True
-
-
-cdef void dispatch_many(void* bridge, rt_task body, void* argument, uint64_t count) noexcept nogil:
-    cdef rt_exit_guard guard
-    if not process.exiting:
-        with gil:
-            dispatch(<DispatcherBridge>bridge, body, argument, count, True)
-    guard.returned = True
-
-
-@cython.final
-cdef class DispatcherBridge:
-    """Shows a Python dispatcher to the backend as an executor."""
-
-    def __cinit__(self, dispatcher, uint32_t threads):
-        self.dispatcher = dispatcher
-        self.executor = rt_executor(<void*>self, threads, dispatch_one, dispatch_many)

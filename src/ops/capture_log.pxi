@@ -1,87 +1,41 @@
-"""The bytes that each captured operation names, kept for a race checker or a tracer that starts later.
+"""What a capture's operations were, for a race checker or a tracer that starts later.
 
-Entries refer to allocations by identity and to no host array, so a journal keeps no memory alive.
+Entries refer to allocations by identity and to no host array, so a log keeps no memory alive.
 """
 
 cimport cython
-from libc.stdint cimport uint64_t
 
-from rtcore._native._memory cimport Buffer, Memory, memory_behind
-from rtcore._native._base cimport Timeline
+from rtcore._native._base cimport Operation, StreamCore, Timeline, perform, process
 
 import os
-
 
 cdef extern from "Python.h":
     void* PyEval_GetFrame()
 
 cdef str PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-cdef dict open_logs = {}  # by capture
 
 
 @cython.final
 cdef class CaptureLog:
-    """Each entry is (call, kernel, site, extents).
-
-    `kernel` is (name, signature, grid) for a launch, and `site` is (code, line). An extent is (position among
-    the operands, allocation, offset, size); for host memory it has no allocation, and an address.
-    """
-
-    cdef readonly list entries
-    cdef public object accesses  # what the race checker has made of the entries
-    cdef object __weakref__
-
-    def __cinit__(self):
-        self.entries = []
+    pass
 
 
-def begin_log(capture) -> CaptureLog:
-    log = open_logs[capture] = CaptureLog()
-    return log
+cdef inline bint wants_record(StreamCore stream) noexcept:
+    return process.observed or (
+        stream.resource is not None and (<Timeline>stream.resource).capture is not None)
 
 
-def end_log(capture) -> None:
-    open_logs.pop(capture, None)
-
-
-def add_to_log(Timeline timeline, str call, tuple operands not None, Kernel kernel=None, grid=None) -> None:
-    """Adds an operation that has just been accepted, if it went into a capture."""
-    if timeline is None or timeline.capture is None:
-        return
-    capture = timeline.capture
-    cdef CaptureLog log = open_logs.get(capture)
-    if log is None:
-        return
-    cdef list extents = []
-    cdef Buffer buffer
-    for position, operand in enumerate(operands):
-        if isinstance(operand, Buffer):
-            buffer = <Buffer>operand
-            memory = buffer.resource
-            if memory is not None:
-                extents.append(extent_in(position, <Memory>memory, buffer.offset, buffer.size, capture))
-        elif kernel is None and not isinstance(operand, (bytes, list, tuple)):
-            extents.append(extent_of_array(position, as_array(operand), capture))
-    launched = None if kernel is None else (kernel.name, kernel.signature, grid)
-    log.entries.append((call, launched, call_site(), extents))
-
-
-cdef tuple extent_in(object position, Memory memory, uint64_t offset, uint64_t size, object capture):
-    # A temporary of this capture is a part of what the graph holds, and is soon gone itself.
-    cdef Memory held = <Memory>memory.held_by_capture(capture)
-    if held is not memory:
-        offset += memory.pointer - held.pointer
-        size = 0 if memory.semantic == "concurrent" else size
-    return position, held, offset, size
-
-
-cdef tuple extent_of_array(object position, object array, object capture):
-    """A captured copy takes only contiguous arrays."""
-    cdef uint64_t address = array.__array_interface__["data"][0]
-    cdef Memory memory = memory_behind(array)
-    if memory is None:
-        return position, None, address, array.nbytes
-    return extent_in(position, memory, address - memory.pointer, array.nbytes, capture)
+cdef int perform_work(Operation operation) except -1:
+    """`perform`, and then a line in the log of the capture that took it, if any did."""
+    perform(operation)
+    cdef Timeline timeline = <Timeline>(<StreamCore>operation.stream).resource
+    if timeline is None or timeline.capture is None or timeline.capture.foreign:
+        return 0
+    cdef OwnCapture capture = <OwnCapture>timeline.capture
+    cdef CaptureLog log = capture.log
+    accesses = [as_captured(each, capture) for each in operation.accesses if each.writes is not None]
+    log.entries.append((operation.label, operation.node, call_site(), accesses))
+    return 0
 
 
 cdef object call_site():

@@ -4,25 +4,31 @@ cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
 
 from rtcore._native._backend cimport (
-    RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, rt_status_is_fatal, rt_stream_options,
+    RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, RT_RELEASES_ARE_SAFE, rt_status_is_fatal,
+    rt_stream_options,
 )
 from rtcore._native._base cimport (
-    start_deadline, call_backend, capture_is_open, hooks, drop, enter, finish, release, in_callback,
-    intercept, intercepting, check_deadline, new, poll, process, acquire,
+    OWNED, Capture, Deadline, DeviceCore, LockedResource, Operation, Owner, Resource, StreamCore, Timeline,
+    add_owner, begin_operation, call_backend, check_deadline, checked_timeline, drop_owner, end_operation,
+    hooks, lock_resource, new, own, perform, poll, process, report, start_deadline, timeline_of,
+    unlock_resource,
 )
 
 from rtcore._errors import CaptureError, ClosedError
 
 
 @cython.no_gc
-cdef class NativeEvent(Resource):
+cdef class QuickHandle(LockedResource):
+    """Destroying it waits for no work, and such handles come and go too often to wake a thread for each."""
 
     cdef int dispose(self) except -1:
-        # Destroying an event never waits, and timers come and go too often to wake a thread for each.
-        if capture_is_open() or in_callback():
+        if self.device.traits & RT_RELEASES_ARE_SAFE:
             return Resource.dispose(self)
-        self.destroy_now()
-        return 0
+        return self.destroy_here_if_safe()
+
+
+@cython.no_gc
+cdef class NativeEvent(QuickHandle):
 
     cdef int destroy(self) except -1:
         cdef int status = RT_OK
@@ -31,21 +37,21 @@ cdef class NativeEvent(Resource):
         return call_backend(self.device, self.device.table.event_destroy, self.native) or status
 
     cdef int query(self) except -1:
-        self.owners += 1
+        add_owner(self)
         try:
             return call_backend(self.device, self.device.table.event_query, self.native, 0)
         finally:
-            drop(self)
+            drop_owner(self)
 
     cdef int elapsed_until(self, NativeEvent end, double* milliseconds) except -1:
-        self.owners += 1
-        end.owners += 1
+        add_owner(self)
+        add_owner(end)
         try:
             return call_backend(
                 self.device, self.device.table.event_elapsed, self.native, end.native, milliseconds)
         finally:
-            drop(self)
-            drop(end)
+            drop_owner(self)
+            drop_owner(end)
 
     cdef int switch_to_spare(self) except -1:
         """Leaves the backend's event to those who poll it, and returns the status of getting another."""
@@ -78,24 +84,24 @@ cdef class PolledRecord(Owner):
 
 
 cdef PolledRecord poll_record(Event event):
-    """The event's latest record, for a thread to query. The caller has the event's turn."""
+    """The event's latest record, for a thread to query. The caller has the event's lock."""
     cdef NativeEvent handle = event.open()
     if handle.polled != NULL and not event.exposed:
         return <PolledRecord>handle.polled
     cdef PolledRecord polled = PolledRecord.__new__(PolledRecord)
     if event.exposed:
-        event = copy_record(handle)
+        event = snapshot_record(handle)
         handle = event.open()
-    polled.own(handle)
+    own(polled, handle)
     polled.native, handle.polled = handle.native, <void*>polled
     return polled
 
 
-cdef Event copy_record(NativeEvent handle):
+cdef Event snapshot_record(NativeEvent handle):
     """Another library may record the event again at any time, and only a stream's wait fixes the record."""
     cdef DeviceCore device = handle.device
-    cdef Event copy = create_event(device, False, False)
-    cdef void* native = (<NativeEvent>copy.resource).native
+    cdef Event snapshot = create_event(device, False, False)
+    cdef void* native = (<NativeEvent>snapshot.resource).native
     cdef void* stream = NULL
     cdef rt_stream_options options = rt_stream_options(0, False, NULL)
     cdef int status
@@ -108,7 +114,7 @@ cdef Event copy_record(NativeEvent handle):
             )
             status = device.table.stream_destroy(device.native, stream) or status
     device.check(status, "await an event")
-    return copy
+    return snapshot
 
 
 cdef Event create_event(DeviceCore device, bint timing, bint blocking):
@@ -117,44 +123,91 @@ cdef Event create_event(DeviceCore device, bint timing, bint blocking):
     cdef uint32_t flags = (RT_EVENT_TIMING if timing else 0) | (RT_EVENT_BLOCKING if blocking else 0)
     device.check_usable()
     device.check(call_backend(device, device.table.event_create, flags, &handle.native), "create an event")
-    handle.device, handle.lock, handle.flags = device, FairLock.__new__(FairLock), flags
-    event.own(handle)
+    handle.device, handle.flags = device, flags
+    own(event, handle)
     event.device, event.timing, event.blocking = device, timing, blocking
     return event
 
 
-cdef int record_event(Timeline timeline, Event event) except -1:
+cdef inline object record(StreamCore stream, object event):
+    return perform(describe_record(stream, event)) if process.observed else queue_record(stream, event)
+
+
+cdef Operation describe_record(StreamCore stream, object event):
+    return Operation(
+        "record", "Stream.record", lambda: queue_record(stream, event), stream=stream, label="record")
+
+
+cdef inline object queue_record(StreamCore stream, object event):
+    cdef Timeline timeline = timeline_of(stream)
+    cdef int status = RT_OK
+    if type(event) is not hooks.event or (<Event>event).device is not timeline.device:
+        event = check_recordable(timeline, event)
+    begin_operation(timeline)
+    try:
+        status = record_event(timeline, <Event>event)
+    finally:
+        end_operation(timeline, status, "record an event")
+    return event
+
+
+cdef Event check_recordable(Timeline timeline, object event):
+    if event is None:
+        return create_event(timeline.device, True, False)
+    if not isinstance(event, Event):
+        raise TypeError(f"record takes an event, not {type(event).__name__}")
+    cdef DeviceCore device = (<Event>event).open().device
+    if device is not timeline.device:
+        raise ValueError(
+            f"an event of {device.label} cannot be recorded on a stream of {timeline.device.label}")
+    return <Event>event
+
+
+cdef inline int record_event(Timeline timeline, Event event) except -1:
+    """Inside an operation, records an event of the stream's device, and returns the status."""
     cdef int status = RT_OK
     cdef NativeEvent handle = <NativeEvent>event.resource
     if handle is None:
         event.open()
-    if handle.device is not timeline.device:
-        raise ValueError(
-            f"an event of {handle.device.label} cannot be recorded on a stream of {timeline.device.label}")
-    cdef void* device = handle.device.native
-    handle.owners += 1
+    lock_resource(handle)
     try:
-        enter(timeline)
-        try:
-            acquire(handle.lock)
-            try:
-                if handle.polled != NULL and not event.exposed:
-                    status = handle.switch_to_spare()
-                if status == RT_OK:
-                    # Set first, so that no other thread queries an event that is being captured.
-                    event.capture, event.recorded_on = timeline.capture, timeline
-                    event.recorded_count = timeline.current
-                    with nogil:
-                        status = handle.device.table.event_record(device, timeline.native, handle.native)
-            finally:
-                release(handle.lock)
-        except BaseException:
-            timeline.leave()
-            raise
-        finish(timeline, status, "record an event")
+        if handle.polled != NULL and not event.exposed:
+            status = handle.switch_to_spare()
+        if status == RT_OK:
+            # Set first, so that no other thread queries an event that is being captured.
+            if event.recorded_on is not timeline or event.capture is not timeline.capture:
+                event.recorded_on, event.capture = timeline, timeline.capture
+            event.recorded_count = timeline.current
+            with nogil:
+                status = handle.device.table.event_record(
+                    handle.device.native, timeline.native, handle.native)
     finally:
-        drop(handle)
-    return 0
+        unlock_resource(handle)
+    return status
+
+
+cdef int wait(StreamCore stream, object awaited) except -1:
+    if process.observed:
+        perform(describe_wait(stream, awaited))
+        return 0
+    return queue_wait(stream.timeline(), awaited)
+
+
+cdef Operation describe_wait(StreamCore stream, object awaited):
+    return Operation(
+        "order", "Stream.wait", lambda: queue_wait(stream.timeline(), awaited),
+        stream=stream, subjects=(awaited,), label="wait",
+    )
+
+
+cdef int queue_wait(Timeline timeline, object awaited) except -1:
+    cdef Timeline other
+    if isinstance(awaited, Event):
+        return wait_for_event(timeline, <Event>awaited)
+    other = checked_timeline(awaited, "wait takes an event or a stream")
+    if other is timeline:
+        return 0
+    return wait_for_event(timeline, queue_record(awaited, create_event(other.device, False, False)))
 
 
 cdef int wait_for_event(Timeline timeline, Event event) except -1:
@@ -167,23 +220,17 @@ cdef int wait_for_event(Timeline timeline, Event event) except -1:
     if on_host and event.capture is None and not timeline.capturing():
         start_deadline(&deadline, None)
         return event.wait(&deadline)
-    handle.owners += 1
+    begin_operation(timeline)
     try:
-        timeline.enter()
+        lock_resource(event.open())
         try:
-            acquire(handle.lock)
-            try:
-                if check_wait(timeline, event):
-                    with nogil:
-                        status = device.table.stream_wait(device.native, timeline.native, handle.native)
-            finally:
-                release(handle.lock)
-        except BaseException:
-            timeline.leave()
-            raise
-        timeline.finish(status, "wait for an event")
+            if check_wait(timeline, event):
+                with nogil:
+                    status = device.table.stream_wait(device.native, timeline.native, handle.native)
+        finally:
+            unlock_resource(handle)
     finally:
-        handle.drop()
+        end_operation(timeline, status, "wait for an event")
     return 0
 
 
@@ -202,19 +249,11 @@ cdef bint check_wait(Timeline timeline, Event event) except -1:
         return True
     if capture.ended:
         event.check_uncaptured()
-    if (<DeviceCore>event.device).backend is not timeline.device.backend:
+    if event.device.backend is not timeline.device.backend:
         raise CaptureError(
             f"A stream of {timeline.device.label} cannot join a capture on another kind of device.")
     if timeline.capture is None:
-        timeline.fence()  # none can be recorded until the capture ends
-        timeline.wait_for_readers()
-        if capture.ended:
-            raise CaptureError("The event's capture has ended, so no stream can join it.")
-        timeline.skip_operation()
-        if capture.foreign:
-            timeline.expose()
-        else:
-            capture.add_member(timeline)
+        capture.join(timeline)
     elif timeline.capture is not capture and not (capture.foreign or timeline.capture.foreign):
         raise CaptureError("The event belongs to another capture, and two captures cannot be merged.")
     return True
@@ -237,11 +276,11 @@ cdef class Event(Owner):
         return 0
 
     cdef int fail(self, int status, str doing) except -1:
-        error = (<DeviceCore>self.device).error(status, doing)
+        error = self.device.error(status, doing)
         if rt_status_is_fatal(status) and self.recorded_on is not None:
             # The stream must learn of its fault too, and that somebody has been told.
             if self.recorded_on.reached(self.recorded_count):
-                self.recorded_on.report(self.recorded_count)
+                report(self.recorded_on, self.recorded_count)
         raise error
 
     cdef bint is_reached(self) except -1:
@@ -258,7 +297,7 @@ cdef class Event(Owner):
         cdef DeviceCore device = handle.device
         cdef int status
         deadline.sleep_at_once = self.blocking
-        handle.owners += 1
+        add_owner(handle)
         try:
             while True:
                 device.check_usable()
@@ -270,9 +309,9 @@ cdef class Event(Owner):
             if status != RT_OK:
                 self.fail(status, "finish queued work")
         finally:
-            handle.drop()
+            drop_owner(handle)
         cdef Timeline timeline = self.recorded_on
-        return device.flush_output(self.exposed or (timeline is not None and timeline.exposed))
+        return device.flush_output(self.exposed or (timeline is not None and timeline.origin != OWNED))
 
     @property
     def handle(self) -> int:
@@ -293,49 +332,66 @@ cdef class Event(Owner):
 
     def query(self) -> bool:
         """Whether the work before its latest record is done. An event that was never recorded is."""
-        if process.observed and intercepting(self):
-            return intercept("Event.query", self, (), None)
-        return self.is_reached()
+        return perform(describe_event_query(self)) if process.observed else self.is_reached()
 
     def synchronize(self, timeout=None) -> None:
         """Waits for the work before its latest record."""
-        if process.observed and intercepting(self):
-            return intercept("Event.synchronize", self, (timeout,), None)
-        cdef Deadline deadline
-        start_deadline(&deadline, timeout)
-        self.wait(&deadline)
-        if self.recorded_on is not None:
-            self.recorded_on.report(self.recorded_count)
+        if process.observed:
+            perform(describe_event_synchronize(self, timeout))
+        else:
+            synchronize_event(self, timeout)
 
     @cython.binding(False)
     def elapsed_time(self, end) -> float:
         """Milliseconds of device time from this event to `end`. Waits for both if it has to."""
-        if process.observed and intercepting(self):
-            return intercept("Event.elapsed_time", self, (end,), None)
-        cdef Deadline deadline
-        cdef double milliseconds = 0
-        cdef int status
-        if not isinstance(end, Event):
-            raise TypeError(f"elapsed_time takes an event, not {type(end).__name__}")
-        while True:
-            if not (is_timed(self) and is_timed(<Event>end) and self.device is (<Event>end).device):
-                check_timed(self, <Event>end)
-            if process.unusual or (<DeviceCore>self.device).fault is not None:
-                (<DeviceCore>self.device).check_usable()
-            if (<DeviceCore>self.device).gil_hazards[0]:
-                status = self.open().elapsed_until((<Event>end).open(), &milliseconds)
-            else:
-                status = (<DeviceCore>self.device).table.event_elapsed(
-                    (<DeviceCore>self.device).native, (<NativeEvent>self.resource).native,
-                    (<NativeEvent>(<Event>end).resource).native, &milliseconds,
-                )
-            if status == RT_OK:
-                return milliseconds
-            if status != RT_NOT_READY:
-                (<Event>end).fail(status, "time two events")
-            start_deadline(&deadline, None)
-            self.wait(&deadline)
-            (<Event>end).wait(&deadline)
+        return perform(describe_elapsed_time(self, end)) if process.observed else elapsed_time(self, end)
+
+
+cdef Operation describe_event_query(Event event):
+    return Operation("wait", "Event.query", lambda: event.is_reached(), subjects=(event,))
+
+
+cdef Operation describe_event_synchronize(Event event, object timeout):
+    return Operation(
+        "wait", "Event.synchronize", lambda: synchronize_event(event, timeout), subjects=(event,))
+
+
+cdef Operation describe_elapsed_time(Event start, object end):
+    return Operation("wait", "Event.elapsed_time", lambda: elapsed_time(start, end), subjects=(start, end))
+
+
+cdef int synchronize_event(Event event, object timeout) except -1:
+    cdef Deadline deadline
+    start_deadline(&deadline, timeout)
+    event.wait(&deadline)
+    return 0 if event.recorded_on is None else report(event.recorded_on, event.recorded_count)
+
+
+cdef inline object elapsed_time(Event start, object end):
+    cdef Deadline deadline
+    cdef double milliseconds = 0
+    cdef int status
+    if type(end) is not hooks.event and not isinstance(end, Event):
+        raise TypeError(f"elapsed_time takes an event, not {type(end).__name__}")
+    while True:
+        if not (is_timed(start) and is_timed(<Event>end) and start.device is (<Event>end).device):
+            check_timed(start, <Event>end)
+        if process.unusual or start.device.fault is not None:
+            start.device.check_usable()
+        if start.device.gil_hazards[0]:
+            status = start.open().elapsed_until((<Event>end).open(), &milliseconds)
+        else:
+            status = start.device.table.event_elapsed(
+                start.device.native, (<NativeEvent>start.resource).native,
+                (<NativeEvent>(<Event>end).resource).native, &milliseconds,
+            )
+        if status == RT_OK:
+            return milliseconds
+        if status != RT_NOT_READY:
+            (<Event>end).fail(status, "time two events")
+        start_deadline(&deadline, None)
+        start.wait(&deadline)
+        (<Event>end).wait(&deadline)
 
 
 cdef inline bint is_timed(Event event) noexcept:

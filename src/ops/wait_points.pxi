@@ -1,43 +1,23 @@
 """Points in streams that a task can await.
 
-While a milestone is `pending`, its waiter has one signal `watch` its `point`, unless another waiter's does
-already, and passes that signal's status to `arrive`. Then it calls `report`.
+While one is `pending`, its waiter has a wakeup `watch` its `point`, unless another waiter's does already,
+and passes that wakeup's status to `arrive`. Then it calls `report`.
 """
 
 cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
 
 from rtcore._native._backend cimport RT_OK
+from rtcore._native._base cimport (
+    OWNED, DeviceCore, Fence, Resource, StreamCore, Timeline, Wakeup, lock_resource, report, report_to_waiter,
+    unlock_resource, wake_when_reached,
+)
 from rtcore._native._memory cimport Buffer
-from rtcore._native._base cimport DeviceCore, Fence, Wakeup, Timeline, wake_up, poll_event, check_for_fault
 
 cdef enum:
     # Each fence and each notification takes room in a driver queue, and a full queue would block the loop.
     # Past this many for what looks like the same work, a waiter lets those end and then looks again.
     MAX_REPEATS = 32
-
-
-cdef int notify(
-    DeviceCore device, void* event, Timeline sequence, uint64_t order, bint blocking, Wakeup wakeup,
-) except -1:
-    cdef Timeline internal = device.internal
-    cdef uintptr_t key = 0 if sequence is None else <uintptr_t><void*>sequence
-    cdef int status = -1
-    cdef void* token
-    if not device.notifies:
-        return poll_event(device, event, key, order, blocking, wakeup)
-    internal.lock.acquire(NULL)
-    try:
-        token = wakeup.arm()
-        try:
-            with nogil:
-                status = device.table.event_notify(device.native, event, key, order, wake_up, token)
-        finally:
-            if status != RT_OK:
-                wakeup.disarm()
-    finally:
-        internal.lock.release()
-    return status
 
 
 @cython.final
@@ -48,12 +28,16 @@ cdef class WaitPoint:
     cdef Timeline timeline
     cdef uint64_t count
     cdef Buffer buffer
+    cdef Resource resource  # the buffer's, even if that is closed meanwhile
     cdef Fence fence  # the next to wait for
     cdef bint already_reported    # the buffer had raised its stream's fault before this wait began
 
     def __cinit__(self, Timeline timeline not None, uint64_t count, Buffer buffer):
         self.timeline, self.count, self.buffer = timeline, count, buffer
-        self.already_reported = buffer is not None and timeline.reported_to is not None and buffer.resource in timeline.reported_to
+        self.already_reported = buffer is not None and timeline.errors.was_reported_to(buffer.resource)
+        if buffer is not None:
+            self.resource = buffer.memory()
+            self.resource.remembered = True
         if timeline.reached(count):
             return
         if buffer is None and is_crowded(timeline):
@@ -72,7 +56,7 @@ cdef class WaitPoint:
         cdef DeviceCore device = self.timeline.device
         wakeup.payload = self.fence
         device.check(
-            notify(device, self.fence.event, self.timeline, self.fence.count, False, wakeup),
+            wake_when_reached(device, self.fence.event, self.timeline, self.fence.count, False, wakeup),
             "await queued work",
         )
 
@@ -90,14 +74,8 @@ cdef class WaitPoint:
         cdef Timeline timeline = self.timeline
         timeline.collect()
         timeline.device.check_usable()
-        timeline.device.flush_output(timeline.exposed)
-        cdef bint dropped = timeline.fault is not None and (
-            self.buffer is None or (self.count >= timeline.fault_count and not self.already_reported))
-        if dropped and self.buffer is not None and self.buffer.resource is not None:
-            timeline.reported_to.add(self.buffer.resource)
-        timeline.report(self.count)
-        if dropped and timeline.fault is not None:
-            timeline.raise_fault()
+        timeline.device.flush_output(timeline.origin != OWNED)
+        report_to_waiter(timeline, self.count, self.resource, self.already_reported)
 
 
 cdef bint is_crowded(Timeline timeline) except -1:
@@ -113,7 +91,7 @@ cdef class EventWaitPoint:
     cdef Event event
     cdef Timeline timeline
     cdef uint64_t count
-    cdef bint unsure  # the signal that it shares may be for an earlier record
+    cdef bint unsure  # the wakeup that it shares may be for an earlier record
     cdef bint private  # no other library knew the event when the wait began
     cdef bint unreached
     cdef WaitPoint fallback  # its place in its stream, for when the event no longer says that
@@ -141,56 +119,53 @@ cdef class EventWaitPoint:
             return self.fallback.watch(wakeup)
         cdef Event event = self.event
         cdef NativeEvent handle = event.open()
-        cdef Timeline sequence
+        cdef Timeline timeline
         cdef PolledRecord polled
         cdef void* native
         cdef int status
-        handle.owners += 1
+        lock_resource(handle)  # or a record in a capture could come between the check and the wait
         try:
-            handle.lock.acquire(NULL)  # or a record in a capture could come between the check and the wait
-            try:
-                event.check_uncaptured()
-                sequence, native = None if event.exposed else event.recorded_on, handle.native
-                polled = None if handle.device.notifies else poll_record(event)
-                if polled is not None:
-                    native = polled.native
-                wakeup.payload = sequence, polled
-                status = notify(handle.device, native, sequence, event.recorded_count, event.blocking, wakeup)
-            finally:
-                handle.lock.release()
-            handle.device.check(status, "await an event")
+            event.check_uncaptured()
+            timeline, native = None if event.exposed else event.recorded_on, handle.native
+            polled = None if handle.device.notifies else poll_record(event)
+            if polled is not None:
+                native = polled.native
+            wakeup.payload = timeline, polled
+            status = wake_when_reached(
+                handle.device, native, timeline, event.recorded_count, event.blocking, wakeup)
         finally:
-            handle.drop()
+            unlock_resource(handle)
+        handle.device.check(status, "await an event")
 
     def arrive(self, int status) -> None:
         if self.fallback is not None:
             return self.fallback.arrive(status)
         if status != RT_OK:
             if self.timeline is not None and self.timeline.reached(self.count):
-                self.timeline.report(self.count)
-            raise (<DeviceCore>self.event.device).error(status, "finish queued work")
+                report(self.timeline, self.count)
+            raise self.event.device.error(status, "finish queued work")
         self.unreached = self.unsure and not self.event.is_reached()
         # Once its handle is given out, the record that was polled may have been replaced.
-        if self.private and self.event.exposed and not (<DeviceCore>self.event.device).notifies:
+        if self.private and self.event.exposed and not self.event.device.notifies:
             self.fallback = WaitPoint(self.timeline, self.count, None)
 
     def report(self) -> None:
-        (<DeviceCore>self.event.device).flush_output(self.event.exposed)
+        self.event.device.flush_output(self.event.exposed)
         if self.timeline is not None:
-            self.timeline.report(self.count)
+            report(self.timeline, self.count)
 
 
-def of_stream(Stream stream not None) -> list:
+def of_stream(StreamCore stream not None) -> list:
     cdef Timeline timeline = stream.timeline()
     cdef uint64_t count = timeline.count_for_wait()
     # With nothing queued since the latest fence, that one serves this wait too.
-    if timeline.fences and not timeline.exposed and (<Fence>timeline.fences[-1]).count + 1 == count:
+    if timeline.fences and timeline.origin == OWNED and (<Fence>timeline.fences[-1]).count + 1 == count:
         (<Fence>timeline.fences[-1]).count = count
     return [WaitPoint(timeline, count, None)]
 
 
 def of_buffer(Buffer buffer not None) -> list:
-    check_for_fault(buffer.memory().device)
+    buffer.memory().device.check_for_fault()
     return [WaitPoint(timeline, count, buffer) for timeline, count in buffer.memory().uses()]
 
 

@@ -3,7 +3,7 @@
 cimport cython
 
 from rtcore._native cimport _pjrt_abi as abi
-from rtcore._native._base cimport Deadline, start_deadline, check_caller, new, process
+from rtcore._native._base cimport Deadline, check_caller, new, process, start_deadline
 from rtcore._native._pjrt_abi cimport invoke
 
 from rtcore._errors import ClosedError

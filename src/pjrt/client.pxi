@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libcpp.vector cimport vector
 
 from rtcore._native cimport _pjrt_abi as abi
-from rtcore._native._base cimport Deadline, start_deadline, check_caller, new
+from rtcore._native._base cimport Deadline, check_caller, new, start_deadline
 from rtcore._native._pjrt_abi cimport invoke
 
 cdef enum:

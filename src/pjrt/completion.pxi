@@ -1,10 +1,10 @@
-"""Waiting for a plugin's events, with the waits and signals that streams use."""
+"""Waiting for a plugin's events, with the waits and wakeups that streams use."""
 
 cimport cython
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._backend cimport RT_NOT_READY, RT_OK, RT_QUERIES_CAN_SLEEP, RT_SCHEDULE_AUTO
-from rtcore._native._base cimport DeviceCore, Wakeup, wake_up, check_deadline, poll, process
+from rtcore._native._base cimport Deadline, DeviceCore, Wakeup, check_deadline, poll, process, wake_up
 from rtcore._native._pjrt_abi cimport invoke
 
 # All that `poll` asks of a device is how to idle.

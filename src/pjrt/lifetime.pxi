@@ -9,7 +9,7 @@ from posix.unistd cimport getpid
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._base cimport (
-    Worker, capture_is_open, in_callback, process, rt_push, rt_link, rt_take_all, sem_post, sem_t,
+    Worker, capture_is_open, process, release_must_wait, rt_link, rt_push, rt_take_all, sem_post, sem_t,
 )
 from rtcore._native._pjrt_abi cimport invoke
 
@@ -140,9 +140,10 @@ cdef class Handle:
         if self.native == NULL or process.forked or process.exiting:
             return
         # A GPU plugin's release calls CUDA, which could break a capture and is forbidden in a callback.
-        if capture_is_open() or (process.unusual and in_callback()):
+        if release_must_wait():
             replacement = Handle.__new__(Handle)
-            replacement.api, replacement.kind, replacement.native, replacement.parent = self.api, self.kind, self.native, self.parent
+            replacement.api, replacement.kind = self.api, self.kind
+            replacement.native, replacement.parent = self.native, self.parent
             postponed.append(replacement)
             wake()
         else:

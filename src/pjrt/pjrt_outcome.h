@@ -39,7 +39,7 @@ public:
         return true;
     }
 
-    // A part's last use of this object, unless it is the last part, which gets the loan to give back.
+    // A part's last use of this object, unless it is the last part, which gets the token to release.
     void* leave() { return --reporting_ == 0 ? token : nullptr; }
 
     bool sleep(uint64_t nanoseconds) {
@@ -47,7 +47,7 @@ public:
         return finished_.wait_for(lock, std::chrono::nanoseconds(nanoseconds), [this] { return done(); });
     }
 
-    // False if it is done already, and so will not wake the ticket.
+    // False if it is done already, and so will not use the token.
     bool subscribe(void* token) {
         std::lock_guard<std::mutex> lock(mutex_);
         if (done()) return false;

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._pjrt_abi cimport invoke
-from rtcore._native._base cimport Deadline, start_deadline, check_caller
+from rtcore._native._base cimport Deadline, check_caller, start_deadline
 
 import numpy as np
 
@@ -102,7 +102,7 @@ def view(Device device not None, Form form not None, uintptr_t address, owner, b
     args.client, args.device, args.memory = device.client.native, device.native, memory.memory
     args.device_buffer_ptr, args.element_type, args.layout = <void*>address, form.code, &layout
     args.dims, args.num_dims = form.dims.data(), form.dims.size()
-    # A plugin that refuses may or may not call back, so the loan is of a box that can be emptied instead.
+    # A plugin that refuses may or may not call back, so it is given a list that can be emptied instead.
     box = [owner]
     args.on_delete_callback, args.on_delete_callback_arg = on_view_deleted, keep_for_plugin(box)
     with nogil:

@@ -1,4 +1,4 @@
-"""A pipeline's requests: the checks of their arrays, the line they stand in, and waking their callers."""
+"""A pipeline's requests: the checks of their arrays, the queue they wait in, and waking their callers."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -9,8 +9,8 @@ from cpython.pythread cimport (
 )
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 
+from rtcore._native._base cimport SLICE_NS, Deadline, expired, now_ns, process, wake_up
 from rtcore._native._memory cimport Buffer
-from rtcore._native._base cimport expired, wake_up, now_ns, process
 from rtcore._native._rt cimport Stream
 
 import copy
@@ -36,8 +36,6 @@ cdef extern from "numpy_abi.h":
     object rt_numpy_empty(void** api, object dtype, int ndim, const Py_ssize_t* shape)
 
 cdef enum:
-    # How long a wait stays away from signal handlers.
-    SLICE_NS = 20_000_000
     MAX_DIMENSIONS = 32
 
 cdef object ndarray = np.ndarray

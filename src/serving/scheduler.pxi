@@ -4,7 +4,7 @@ A caller that finds a slot free launches on it. A slot that is still busy when t
 requests that had to queue, belong to the slot's thread. So nothing that befalls a caller, such as a cancel, a
 signal or the end of its event loop, frees a slot early or holds up anybody else.
 
-The GIL guards this state, and no step that changes it runs Python code. A free slot implies empty lines.
+The GIL guards this state, and no step that changes it runs Python code. A free slot implies empty queues.
 """
 
 cimport cython
@@ -14,13 +14,16 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from rtcore._native._backend cimport RT_NOT_READY, RT_OK, rt_query
-from rtcore._native._memory cimport Buffer
+from rtcore._native._backend cimport RT_NOT_READY, RT_OK, rt_backend
 from rtcore._native._base cimport (
-    DeviceCore, Flag, Worker, Deadline, Wakeup, Timeline, start_deadline, call_backend, check_caller, expired,
-    wake_up, sleep_briefly, now_ns, poll_released, process, pthread_self, sleep_ns,
+    OWNED, Deadline, DeviceCore, Timeline, Wakeup, Worker, call_backend, check_caller, current_thread_id,
+    expired, hooks, now_ns, poll_without_gil, process, sleep_briefly, sleep_ns, start_deadline, timeline_of,
+    wake_up,
 )
-from rtcore._native._rt cimport Executable, GraphHandle, Stream
+from rtcore._native._memory cimport Buffer
+from rtcore._native._rt cimport (
+    Executable, LaunchSteps, Stream, launch_executable, queue_executable, synchronize_stream,
+)
 
 from rtcore._errors import ClosedError, Error, OverloadedError
 
@@ -94,7 +97,10 @@ cdef class Slot:
     # The batch
     cdef vector[Member] members, former_members
     cdef vector[Move] moves_in, moves_out
-    cdef size_t rows
+    cdef size_t rows, bucket
+    cdef Deadline* deadline     # of the launch in progress; NULL if that does not wait
+    cdef int progress           # the answer to its last query
+    cdef uint64_t launch_count
     cdef uint64_t count_before  # the stream's operations before its launch
     cdef bint launched
     cdef bint answered
@@ -106,7 +112,7 @@ cdef class Slot:
         self.scheduler, self.stream, self.staging, self.executables = scheduler, stream, staging, executables
         self.timeline, self.input_count = stream.timeline(), len(scheduler.inputs)
         self.dirty_rows = scheduler.largest
-        stream.stacks = None  # the warm-up's scratch memory; the graphs have their own
+        stream.scratch_arenas = None  # the warm-up's scratch memory; the graphs have their own
         for field, buffer in zip(scheduler.inputs + scheduler.outputs, staging, strict=True):
             start = buffer.memory().pointer + buffer.offset
             self.stages.push_back(Stage(<char*>start, field.row_bytes, field.pad, len(field.pad)))
@@ -134,8 +140,8 @@ cdef class Slot:
         request.taken += count
         return 0
 
-    cdef void stage(self, size_t bucket) noexcept nogil:
-        cdef size_t index
+    cdef void stage(self) noexcept nogil:
+        cdef size_t index, bucket = self.bucket
         move_all(self.moves_in)
         if self.rows < min(self.dirty_rows, bucket):
             for index in range(self.input_count):
@@ -149,48 +155,26 @@ cdef class Slot:
         It lets go of the GIL once, as getting it back can take milliseconds beside a busy thread.
         """
         cdef Scheduler scheduler = self.scheduler
-        cdef DeviceCore device = scheduler.device
         cdef size_t choice = 0
-        cdef int status, progress = RT_NOT_READY
         while scheduler.buckets[choice] < self.rows:
             choice += 1
-        cdef size_t bucket = scheduler.buckets[choice]
         cdef Executable executable = <Executable>self.executables[choice]
-        cdef GraphHandle handle = <GraphHandle>executable.resource
+        cdef LaunchSteps steps = LaunchSteps(<void*>self, stage_batch, wait_for_batch)
+        self.bucket, self.deadline, self.progress = scheduler.buckets[choice], deadline, RT_NOT_READY
         self.launched, self.count_before = True, self.timeline.submitted
-        cdef Timeline timeline = self.stream.timeline()  # `forward` could have kept the stream, and closed it
+        cdef Timeline timeline = timeline_of(self.stream)  # `forward` could have kept and closed it
         scheduler.batches[choice] += 1
         scheduler.counts.rows += self.rows
-        scheduler.counts.padded_rows += bucket - self.rows
-        # Observers, callbacks and foreign captures need the bookkeeping of the public call.
-        if process.observed or executable.objects is not None or (timeline.exposed and timeline.capturing()):
+        scheduler.counts.padded_rows += self.bucket - self.rows
+        # Observers must see the launch and its wait, and a callback's exception must be reported.
+        if process.observed or executable.objects is not None:
             with nogil:
-                self.stage(bucket)
-            (<object>executable).launch(self.stream)
+                self.stage()
+            launch_executable(executable, self.stream)
             return False
-        cdef rt_query query = device.table.stream_query
-        cdef bint exposed = timeline.exposed
-        cdef Flag* wanted = &timeline.lock.contended
-        timeline.enter()
-        cdef uint64_t count = timeline.current
-        try:
-            timeline.use(handle)
-            with nogil:
-                self.stage(bucket)
-                status = device.table.executable_launch(device.native, timeline.native, handle.native)
-                if status == RT_OK and deadline != NULL:
-                    progress = query(device.native, timeline.native, 0)
-                    if progress == RT_NOT_READY:
-                        progress = poll_released(device, query, timeline.native, deadline, wanted)
-                    if progress == RT_OK:
-                        device.table.device_flush(device.native, exposed)
-                        move_all(self.moves_out)
-        except BaseException:
-            timeline.leave()
-            raise
-        timeline.finish(status, "launch a graph")
-        timeline.apply_status(progress, count)
-        return progress == RT_OK
+        queue_executable(executable, timeline, True, &steps)
+        timeline.apply_status(self.progress, self.launch_count)
+        return self.progress == RT_OK
 
     cdef void answer(self, object error) noexcept:
         """Tells the batch's requests how it went, once."""
@@ -244,7 +228,7 @@ cdef class Slot:
 
     cdef int start(self, Deadline* deadline) except -1:
         """The part of a batch that its caller does."""
-        self.caller = pthread_self()
+        self.caller = current_thread_id()
         try:
             finished = self.launch(deadline)
         except BaseException as error:
@@ -264,7 +248,7 @@ cdef class Slot:
         cdef Deadline deadline
         cdef DeviceCore device = self.scheduler.device
         if not self.thread:
-            self.thread = pthread_self()
+            self.thread = current_thread_id()
             call_backend(device, device.table.device_adopt_thread)
         while self.delegated and not process.exiting:
             start_deadline(&deadline, None)
@@ -317,18 +301,43 @@ cdef class Slot:
         """Copies out the results of finished work, or raises what went wrong with it."""
         cdef Timeline timeline = self.timeline
         try:
-            if process.observed or timeline.has_unreported_error or timeline.fault is not None:
-                (<object>self.stream).synchronize()
+            if process.observed or timeline.errors.unreported or timeline.errors.fault is not None:
+                synchronize_stream(self.stream, None)
         finally:
-            if timeline.fault is not None:  # on the CPU that ends only the stream
-                self.stream = (<object>self.scheduler.device).stream()
+            if timeline.errors.fault is not None:  # on the CPU that ends only the stream
+                self.stream = hooks.new_stream(self.scheduler.device)
                 self.timeline = self.stream.timeline()
-        if timeline.error_count > self.count_before:
+        if timeline.errors.call_count > self.count_before:
             raise Error("A call in this batch failed, and another wait on the device raised its exception.")
         if not self.answered:
             with nogil:
                 move_all(self.moves_out)
         return 0
+
+
+cdef void stage_batch(void* slot) noexcept nogil:
+    (<Slot>slot).launch_count = (<Slot>slot).timeline.current
+    (<Slot>slot).stage()
+
+
+cdef int wait_for_batch(void* slot) except -1 nogil:
+    """Waits for one slice, or until another thread wants the stream, and copies out what has finished."""
+    cdef rt_backend* table = (<Slot>slot).timeline.device.table
+    cdef void* device = (<Slot>slot).timeline.device.native
+    cdef void* stream = (<Slot>slot).timeline.native
+    if (<Slot>slot).deadline == NULL:
+        return 0
+    cdef int status = table.stream_query(device, stream, 0)
+    if status == RT_NOT_READY:
+        status = poll_without_gil(
+            (<Slot>slot).timeline.device, table.stream_query, stream, (<Slot>slot).deadline,
+            &(<Slot>slot).timeline.lock.contended,
+        )
+    if status == RT_OK:
+        table.device_flush(device, (<Slot>slot).timeline.origin != OWNED)
+        move_all((<Slot>slot).moves_out)
+    (<Slot>slot).progress = status
+    return 0
 
 
 @cython.final
@@ -343,7 +352,7 @@ cdef class Scheduler:
     cdef list slots
     cdef RequestQueue single_rows, whole_batches
     cdef bint closed
-    cdef vector[void*] closers  # the tickets of tasks that wait for it to drain
+    cdef vector[void*] closers  # the wakeup tokens of tasks that wait for it to drain
 
     cdef Counts counts
     cdef vector[uint64_t] batches  # by bucket
@@ -435,7 +444,7 @@ cdef class Scheduler:
         return False
 
     cdef void give_up(self, object error) noexcept:
-        """Fails the requests in line if no slot is left that could come free."""
+        """Fails the queued requests if no slot is left that could come free."""
         while not self.working() and self.single_rows.length + self.whole_batches.length:
             queue = self.single_rows if self.single_rows.length else self.whole_batches
             self.end(queue.first, error, &self.counts.failed)
@@ -482,7 +491,7 @@ cdef class PipelineCore:
             raise TypeError("a pipeline is set up only once")
         scheduler.device, scheduler.inputs, scheduler.outputs = device, inputs, outputs
         scheduler.buckets, scheduler.largest, scheduler.max_queue = buckets, buckets[-1], max_queue
-        scheduler.single_rows, scheduler.whole_batches, scheduler.slots = RequestQueue.__new__(RequestQueue), RequestQueue.__new__(RequestQueue), []
+        scheduler.single_rows, scheduler.whole_batches, scheduler.slots = RequestQueue(), RequestQueue(), []
         scheduler.batches.resize(len(buckets))
         scheduler.latencies.resize(LATENCY_SAMPLES)
         try:
@@ -564,8 +573,8 @@ cdef class PipelineCore:
         check_caller()
         scheduler.shut()
         for slot in scheduler.slots:
-            launching = slot.busy and not slot.delegated and slot.caller == pthread_self()
-            if launching or (slot.thread == pthread_self() and slot.worker.running):
+            launching = slot.busy and not slot.delegated and slot.caller == current_thread_id()
+            if launching or (slot.thread == current_thread_id() and slot.worker.running):
                 return  # a finalizer or a signal handler, which would wait for itself
         while scheduler.working() and not process.exiting:
             if expired(&deadline):

@@ -497,8 +497,8 @@ def test_a_forward_that_forks_a_second_stream(dev):
 def test_observers_see_each_batch_launched_and_waited_for(pipe):
     seen = {}
 
-    def observer(name, target, arguments, options, proceed):
-        seen.setdefault(arguments[0] if name == "Executable.launch" else target, []).append(name)
+    def observer(operation, proceed):
+        seen.setdefault(operation.stream or operation.subjects[0], []).append(operation.name)
         return proceed()
 
     _base.add_observer(observer)

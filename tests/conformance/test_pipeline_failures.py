@@ -175,8 +175,8 @@ def test_a_signal_handler_can_use_and_close_the_pipeline_in_the_middle_of_a_run(
 def test_a_close_that_interrupts_its_own_threads_launch_does_not_wait_for_it(dev):
     pipe = make(dev, depth=1)
 
-    def observer(name, target, arguments, options, proceed):  # Python code, where signal handlers run
-        if name == "Executable.launch":
+    def observer(operation, proceed):  # Python code, where signal handlers run
+        if operation.name == "Executable.launch":
             pipe.close(timeout=PATIENCE)
         return proceed()
 

@@ -511,7 +511,7 @@ def test_a_long_run_takes_bounded_memory(dev, a, monkeypatch):
             dev.stream().fill(dev.empty(1), 0)
     gc.collect()
     kinds = [type(each) for each in gc.get_objects()]
-    assert kinds.count(ordering.Queued) < 500 and kinds.count(ordering.Lane) < 100
+    assert kinds.count(ordering.Queued) < 500 and kinds.count(ordering.VectorClock) < 100
     with races():
         dev.stream().fill(rows[-1], 0)
 

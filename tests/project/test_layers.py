@@ -1,8 +1,16 @@
 """Each layer imports only from those below it, in Python, Cython and C++ alike."""
 
 import ast
+import builtins
+import gc
+import os
 import re
+from asyncio import Future
+from collections import deque
+from contextvars import ContextVar
+from threading import Lock, Thread
 
+import numpy as np
 import pytest
 
 from project.support import CHECKOUT
@@ -140,3 +148,113 @@ def test_an_extension_is_assembled_from_its_own_folder():
 
 def test_few_files_lie_loose():
     assert len([path for folder in (SOURCES, PACKAGE) for path in folder.iterdir() if path.is_file()]) <= 16
+
+
+def code_of(text):
+    """Without comments, docstrings, and the text of strings that are not just a name."""
+    return re.sub(r'(?s:""".*?""")|#.*|"(?!\w+")(?:\\.|[^"\\\n])*"', "", text)
+
+
+def definitions_in(text):
+    """The names of its types and functions, and of its methods and fields."""
+    text = code_of(text)
+    outer = r"^(?:cdef class |class |cdef struct |def |cdef [^=(\n]*?)(\w+)(?=[(:])"
+    inner = r"^ +(?:def |async def |cdef [^=(\n]*?)(\w+)\(|^    cdef (?:readonly|public) \w+ (\w+)"
+    slots = re.findall(r'"(\w+)"', " ".join(re.findall(r"__slots__ = \((.*?)\)", text, re.DOTALL)))
+    members = {name for names in re.findall(inner, text, re.MULTILINE) for name in names if name}
+    external = set(re.findall(r"^ +(?:ctypedef struct|cppclass) (\w+)", text, re.MULTILINE))
+    return set(re.findall(outer, text, re.MULTILINE)) | external, members | set(slots)
+
+
+# What compiled code may call on objects that users supply, and on C++'s, Python's and NumPy's.
+PROTOCOLS = {"dispatch", "dispatch_parallel", "sync", "begin"}
+PROTOCOLS |= {
+    name
+    for kind in (
+        dict,
+        list,
+        set,
+        str,
+        deque,
+        Future,
+        ContextVar,
+        Thread,
+        type(Lock()),
+        np.ndarray,
+        np,
+        os,
+        gc,
+    )
+    for name in dir(kind)
+}
+
+
+def upward_uses(text, own, below, above):
+    """What a compiled file reaches above itself without importing it. Each argument is (outer, members)."""
+    code = code_of(text)
+    only_above = above[0] - own[0] - below[0]
+    # One namespace serves a whole extension, and a cast needs no import at run time.
+    yield from only_above & set(re.findall(r"(?<![\w.])[A-Z]\w+", code))
+    yield from only_above & set(re.findall(r"(?<![\w.])(\w+)\(", code)) - own[1] - set(dir(builtins))
+    code = re.sub(r"\b(hooks|table|executor)\.\w+", "", code)
+    by_name = re.findall(r"\.(\w+)\(|\.(_[a-z]\w*)|(?:get|has)attr\([^,]+, \"(\w+)\"", code)
+    members_above = above[1] - own[1] - below[1] - PROTOCOLS
+    yield from (name for names in by_name for name in names if name in members_above and "__" not in name)
+    yield from re.findall(r"__name__ (?:==|in ).*", code)
+
+
+def union(paths):
+    found = [definitions_in(path.read_text("utf-8")) for path in paths]
+    return tuple(set().union(*(each[part] for each in found)) for part in (0, 1))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "(<Stream>owner).resource",
+        "cdef Stream stream = owner",
+        "helper(1)",
+        "(<object>device).stream()",
+        "graph._explain",
+        'getattr(graph, "_explain")',
+        'type(memory).__name__ == "Imported"',
+    ],
+)
+def test_every_way_up_is_seen(code):
+    above = definitions_in(
+        "cdef class Stream:\n    def stream(self):\n    def _explain(self):\ndef helper():"
+    )
+    nothing = set(), set()
+    assert list(upward_uses(code, nothing, nothing, above))
+    assert "__name__" in code or not list(upward_uses(code, nothing, above, above))
+
+
+def test_compiled_code_casts_to_and_calls_nothing_above_it():
+    # Packages that a layer never calls are left out, as their names would be met by chance.
+    known = [
+        path for path in COMPILED + INTERPRETED if unit_of(path) not in ("src/backends", "src/pjrt", "pjrt")
+    ]
+    known = [path for path in known if path in COMPILED or unit_of(path) in ("_core", "_serving", "_observe")]
+    found = []
+    for unit in sorted({unit_of(path) for path in known if path in COMPILED}):
+        # _rt.pxd also declares the operations, which are compiled into that extension.
+        own = [path for path in known if unit_of(path) == unit]
+        level = [path for path in known if path.name != "_rt.pxd" and height(unit_of(path)) <= height(unit)]
+        above = [path for path in known if path.name != "_rt.pxd" and height(unit_of(path)) > height(unit)]
+        names = union(own), union(level), union(above)
+        found += [
+            f"{path.name}: {name}" for path in own for name in upward_uses(path.read_text("utf-8"), *names)
+        ]
+    assert not found
+
+
+def test_only_the_base_layer_writes_owner_counts_submission_counts_and_lock_holders():
+    fields = "owners|address_owners|retired|submitted|completed|query_count|holder|origin|phase|slow_reasons"
+    fields += r"|(?<=timeline\.)current"
+    assignment = re.compile(rf"^[^=(\n]*\.(?:{fields})(?:, [^=(\n]*)? [-+|&]?= .*", re.MULTILINE)
+    for written in ("handle.owners += 1", "a.b, timeline.current = 0, 0", "x.lock.holder = 1"):
+        assert assignment.search(written)
+    for path in COMPILED:
+        if unit_of(path) != "src/base":
+            code = re.sub(r"\(<\w+>([\w.]+)\)", r"\1", code_of(path.read_text("utf-8")))
+            assert not assignment.findall(code), path

@@ -1,4 +1,4 @@
-"""`await` on device work: one file descriptor for each event loop, and no thread or polling."""
+"""`await` on device work: one file descriptor for each event loop, which any thread can write to."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from rtcore._native import _base
-from rtcore._native._base import SharedWait, Wakeup, WakeupQueue
+from rtcore._native._base import Operation, SharedWait, Wakeup, WakeupQueue
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 Awaited = TypeVar("Awaited")
 
 
-class _Inbox(NamedTuple):
+class _LoopState(NamedTuple):
     loop: weakref.ref[AbstractEventLoop]
     wakeups: WakeupQueue
     watches: dict[Hashable, SharedWait]
 
 
-_inboxes: dict[int, _Inbox] = {}
+_loops: dict[int, _LoopState] = {}
 _spare_queues: list[WakeupQueue] = []
 _lock = threading.RLock()  # a signal handler may run a loop of its own
 
@@ -35,43 +35,43 @@ def _forget_after_fork() -> None:
     """A child that read the parent's descriptors would take its wake-ups."""
     global _lock
     _lock = threading.RLock()
-    _inboxes.clear()
+    _loops.clear()
     _spare_queues.clear()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
 
 
-def _open_inbox(loop: AbstractEventLoop) -> _Inbox:
+def _register_loop(loop: AbstractEventLoop) -> _LoopState:
     with _lock:
-        for key, inbox in list(_inboxes.items()):
-            earlier = inbox.loop()
-            if (earlier is None or earlier.is_closed()) and _inboxes.pop(key, None) is not None:
-                _spare_queues.append(inbox.wakeups)
+        for key, state in list(_loops.items()):
+            earlier = state.loop()
+            if (earlier is None or earlier.is_closed()) and _loops.pop(key, None) is not None:
+                _spare_queues.append(state.wakeups)
         wakeups = _spare_queues.pop() if _spare_queues else WakeupQueue()
         # In a context of its own, or the loop would keep the first waiter's current stream alive.
         Context().run(loop.add_reader, wakeups.fd, wakeups.deliver)
-        inbox = _inboxes[id(loop)] = _Inbox(weakref.ref(loop), wakeups, {})
-    return inbox
+        state = _loops[id(loop)] = _LoopState(weakref.ref(loop), wakeups, {})
+    return state
 
 
-def _new_future() -> tuple[_Inbox, Future[int]]:
+def _new_future() -> tuple[_LoopState, Future[int]]:
     import asyncio
 
     loop = asyncio.get_running_loop()
-    inbox = _inboxes.get(id(loop))
-    if inbox is None or inbox.loop() is not loop:
-        inbox = _open_inbox(loop)
-    return inbox, loop.create_future()
+    state = _loops.get(id(loop))
+    if state is None or state.loop() is not loop:
+        state = _register_loop(loop)
+    return state, loop.create_future()
 
 
 def expect() -> tuple[Wakeup, Future[int]]:
-    """A signal that any thread can fire, and the future of the running loop that gets its status."""
-    inbox, future = _new_future()
-    return Wakeup(inbox.wakeups, future), future
+    """A wakeup that any thread can send, and the future of the running loop that gets its status."""
+    state, future = _new_future()
+    return Wakeup(state.wakeups, future), future
 
 
-def _reach(target: Awaited, points_of: Callable[[Awaited], list[WaitPoint]]) -> Generator[Any, None, None]:
+def _wait(target: Awaited, points_of: Callable[[Awaited], list[WaitPoint]]) -> Generator[Any, None, None]:
     wait_points = points_of(target)
     for wait_point in wait_points:
         while wait_point.pending:
@@ -96,5 +96,5 @@ def wait_for(
 ) -> Generator[Any, None, None]:
     """The body of an `__await__`."""
     if _base.is_observed():
-        return _base.observe(name, target, (), {}, lambda: _reach(target, points_of))
-    return _reach(target, points_of)
+        return Operation("await", name, lambda: _wait(target, points_of), subjects=(target,)).perform()
+    return _wait(target, points_of)

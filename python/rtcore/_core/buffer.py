@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from rtcore._core import awaiting
 from rtcore._errors import ClosedError
 from rtcore._native import _base, _memory, _rt
-from rtcore._native._base import Closing, Guard, contextmanager
+from rtcore._native._base import Closing, Guard, Operation, contextmanager
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -46,12 +47,16 @@ def configure(*, load_interop: Callable[[], Interop], cpu_device: Callable[[], _
     _load_interop, _cpu_device = load_interop, cpu_device
 
 
-def _observed(
-    name: str, target: object, shown: tuple[object, ...], share: Callable[..., Shared], *arguments: object
-) -> Shared:
+def _export(buffer: Buffer, export: Callable[[], Shared]) -> Shared:
     if _base.is_observed():
-        return _base.observe(name, target, shown, {}, lambda: share(*arguments))
-    return share(*arguments)
+        return Operation("export", "Buffer.export", export, subjects=(buffer,)).perform()
+    return export()
+
+
+def _import(source: object, user: Stream | None, run: Callable[[], Shared]) -> Shared:
+    if _base.is_observed():
+        return Operation("import", "Stream.import", run, stream=user, subjects=(source,)).perform()
+    return run()
 
 
 class Buffer(_memory.Buffer, Closing):
@@ -75,7 +80,7 @@ class Buffer(_memory.Buffer, Closing):
             yield self
 
     def __await__(self) -> Generator[Any, None, None]:
-        return awaiting.wait_for("Buffer.__await__", self, _rt.of_buffer)
+        return awaiting.wait_for("await Buffer", self, _rt.of_buffer)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if not self._on_host:
@@ -93,16 +98,14 @@ class Buffer(_memory.Buffer, Closing):
         copy: bool | None = None,
     ) -> Any:
         """A DLPack capsule. The consumer's stream, or for host memory this call, waits for queued work."""
-        return _observed(
-            "Buffer.export", self, (), _load_interop().to_dlpack, self, stream, max_version, dl_device, copy
-        )
+        return _export(self, partial(_load_interop().to_dlpack, self, stream, max_version, dl_device, copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _load_interop().dlpack_device(self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return _observed("Buffer.export", self, (), _load_interop().to_cuda_array_interface, self)
+        return _export(self, partial(_load_interop().to_cuda_array_interface, self))
 
     def __enter__(self) -> Self:
         if self.closed:
@@ -116,11 +119,11 @@ class Buffer(_memory.Buffer, Closing):
 
 def from_dlpack(obj: object) -> Buffer:
     """Another library's contiguous array as a buffer, with no copy. It is ready for the current stream."""
-    return _observed("Stream.import", None, (obj,), _load_interop().from_dlpack, obj)
+    return _import(obj, None, partial(_load_interop().from_dlpack, obj))
 
 
 def import_array(source: object, user: Stream | None, for_copy: bool) -> Any:
-    return _observed("Stream.import", user, (source,), _load_interop().import_array, source, user, for_copy)
+    return _import(source, user, partial(_load_interop().import_array, source, user, for_copy))
 
 
 def as_operand(operand: object) -> object:

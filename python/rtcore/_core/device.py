@@ -51,12 +51,11 @@ class Device(_rt.Device, _base.DeviceContext):
     """A GPU or the CPU. Get one from `rt.device()`."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__", "_arch", "_attributes", "_compiler", "_default_stream", "_dispatcher")
+    __slots__ = ("__weakref__", "_arch", "_attributes", "_compiler", "_dispatcher")
 
     _arch: str
     _attributes: DeviceAttributes
     _compiler: Compiler | None
-    _default_stream: Stream
     _dispatcher: dispatchers.ThreadDispatcher | None
 
     def __new__(cls, *arguments: object, **options: object) -> Self:
@@ -70,7 +69,7 @@ class Device(_rt.Device, _base.DeviceContext):
         self._attributes = DeviceAttributes(*(info[field] for field in DeviceAttributes._fields))
         self._arch = info["arch"].decode(errors="replace")
         self._compiler = self._dispatcher = None
-        if not hasattr(self, "_default_stream"):
+        if self._default_stream is None:
             inline = dispatchers.InlineDispatcher() if self._is_host else None
             self._default_stream = self._stream(DefaultStream, 0, inline, None, self._is_host, True)
         if not isinstance(self.pinned_allocator, PoolAllocator):
@@ -89,7 +88,8 @@ class Device(_rt.Device, _base.DeviceContext):
     @property
     def default_stream(self) -> Stream:
         """A stream that always exists. It is not CUDA's legacy stream; on the CPU it runs work inline."""
-        return self._default_stream
+        stream: Stream = self._default_stream
+        return stream
 
     @property
     def schedule(self) -> str:

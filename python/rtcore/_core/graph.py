@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rtcore._errors import Error, GraphError, OutOfMemoryError
 from rtcore._native import _rt
-
-if TYPE_CHECKING:
-    from rtcore._native._rt import CaptureLog
 
 # In the order of CUgraphNodeType. Those past "host" come from other libraries.
 _NODE_KINDS = (
@@ -57,8 +54,7 @@ class Graph(_rt.Graph):
     """Captured work. It owns every buffer, array, kernel and callback that the work uses."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__", "_capture_log")
-    _capture_log: CaptureLog | None  # None if another library captured the work
+    __slots__ = ("__weakref__",)
 
     @staticmethod
     def adopt(device: _rt.Device, handle: int, *, keep: Iterable[object] = ()) -> Graph:
@@ -86,7 +82,7 @@ class Graph(_rt.Graph):
         lines += [f"  n{number[source]} -> n{number[target]};" for source, target in edges]
         return "\n".join(["digraph rtcore {", *lines, "}", ""])
 
-    def _refusal(self, error: Error, handle: int, reason: str | None) -> Error:
+    def _explain_error(self, error: Error, handle: int, reason: str | None) -> Error:
         """Adds the node at fault and the reason to a failure to instantiate or update from this graph."""
         node = next((node for node in self.nodes if node.handle == handle), None) if handle else None
         log = reason or str(error)
@@ -105,8 +101,7 @@ class Executable(_rt.Executable):
     """A graph that is ready to launch. It owns what the graph uses, and outlives it."""
 
     __module__ = "rtcore"
-    __slots__ = ("__weakref__", "_capture_log")
-    _capture_log: CaptureLog | None  # None if another library captured the work
+    __slots__ = ("__weakref__",)
 
     def __repr__(self) -> str:
         return f"<rtcore.Executable on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"

@@ -96,7 +96,7 @@ def to_cuda_array_interface(buffer: Buffer) -> dict[str, Any]:
         # A type string cannot name bfloat16 or a float8, so they go as raw bytes.
         "typestr": dtype.str if dtype.type.__module__ == "numpy" else f"|V{dtype.itemsize}",
         "strides": None,
-        "data": (_interop.fix_address(buffer), buffer.readonly),
+        "data": (_interop.permanent_address(buffer), buffer.readonly),
         "stream": _interop.handover_stream(buffer),
     }
     if dtype.names is not None:

@@ -38,7 +38,7 @@ class Stream(_rt.Stream, _base.StreamContext):
         self._close()
 
     def __await__(self) -> Generator[Any, None, None]:
-        return awaiting.wait_for("Stream.__await__", self, _rt.of_stream)
+        return awaiting.wait_for("await Stream", self, _rt.of_stream)
 
     @property
     def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
@@ -97,7 +97,7 @@ class Event(_rt.Event):
     __slots__ = ("__weakref__",)
 
     def __await__(self) -> Generator[Any, None, None]:
-        return awaiting.wait_for("Event.__await__", self, _rt.of_event)
+        return awaiting.wait_for("await Event", self, _rt.of_event)
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""

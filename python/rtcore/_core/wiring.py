@@ -1,10 +1,11 @@
-"""Hands the public classes and the error translator down to the compiled layers, and arranges the exit."""
+"""Hands the public classes and a few functions down to the compiled layers, and arranges the exit."""
 
 from __future__ import annotations
 
 import atexit
 
 from rtcore._core import buffer, registry, status
+from rtcore._core.allocators import TrackingAllocator
 from rtcore._core.device import Device
 from rtcore._core.graph import Executable, Graph
 from rtcore._core.module import Kernel, Module
@@ -36,8 +37,11 @@ def connect() -> None:
         module=Module,
         kernel=Kernel,
         translate=status.translate,
+        explain_graph_error=Graph._explain_error,
+        largest_holders=TrackingAllocator._largest_holders,
+        new_stream=Device.stream,
         import_array=buffer.import_array,
         current_device=registry.current_device,
     )
-    _rt.install(Stream, Device)
+    _rt.install_shortcuts(Device)
     atexit.register(_shut_down)

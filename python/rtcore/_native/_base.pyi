@@ -1,6 +1,6 @@
 from asyncio import Future
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, ParamSpec, Self, TypeVar, final, overload
+from typing import Any, Generic, Literal, ParamSpec, Self, TypeAlias, TypeVar, final, overload
 
 import rtcore as rt
 
@@ -69,10 +69,23 @@ class Backend:
     def count(self) -> int: ...
 
 class DeviceCore:
+    _default_stream: Any
+    @property
+    def _is_host(self) -> bool: ...
+    def _push(self) -> None: ...
+    def _pop(self) -> None: ...
     @property
     def kind(self) -> str: ...
     @property
     def index(self) -> int: ...
+
+class StreamCore:
+    @property
+    def device(self) -> rt.Device: ...
+    @property
+    def capturing(self) -> bool: ...
+    @property
+    def closed(self) -> bool: ...
 
 def configure(
     *,
@@ -84,6 +97,9 @@ def configure(
     module: type[rt.Module],
     kernel: type[rt.Kernel],
     translate: Callable[..., rt.Error],
+    explain_graph_error: Callable[[rt.Graph, rt.Error, int, str | None], rt.Error],
+    largest_holders: Callable[[rt.TrackingAllocator], str],
+    new_stream: Callable[[rt.Device], rt.Stream],
     import_array: Callable[[object, rt.Stream | None, bool], object],
     current_device: Callable[[], rt.Device],
 ) -> None: ...
@@ -109,23 +125,61 @@ class Wakeup:
 
 _Result = TypeVar("_Result")
 
-def add_observer(observer: Callable[..., Any]) -> None: ...
-def remove_observer(observer: Callable[..., Any]) -> None: ...
+_Kind: TypeAlias = Literal[
+    "work",  # queues something that touches the memory in its `accesses`
+    "graph",  # queues its subject, an executable
+    "record",  # marks its stream, and gives the event
+    "order",  # makes its stream wait for its subject, an event or a stream
+    "wait",  # waits on the host for its subjects; a query gives False if it did not
+    "await",  # likewise, and gives a generator
+    "export",  # hands its subject, a buffer, to another library
+    "import",  # gives a buffer for its subject, another library's array
+    "begin-capture",
+    "end-capture",
+    "instantiate",
+    "update",
+    "upload",
+]
+_Observer: TypeAlias = Callable[[Operation[Any], Callable[[], Any]], Any]
+
+@final
+class Operation(Generic[_Result]):
+    def __new__(
+        cls,
+        kind: _Kind,
+        name: str,
+        run: Callable[[], _Result],
+        *,
+        stream: object = ...,
+        subjects: tuple[object, ...] = ...,
+    ) -> Self: ...
+    @property
+    def kind(self) -> _Kind: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def node(self) -> str: ...
+    @property
+    def stream(self) -> Any: ...
+    @property
+    def subjects(self) -> tuple[Any, ...]: ...
+    @property
+    def accesses(self) -> list[Any]: ...
+    def details(self) -> dict[str, object]: ...
+    def perform(self) -> _Result: ...
+
+def add_observer(observer: _Observer) -> None: ...
+def remove_observer(observer: _Observer) -> None: ...
 
 @final
 class SharedObserver:
-    def __init__(self, make: Callable[[], Callable[..., Any]]) -> None: ...
+    def __init__(self, make: Callable[[], _Observer]) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
 
 def is_observed() -> bool: ...
-def observe(
-    name: str,
-    target: object,
-    arguments: tuple[Any, ...],
-    options: dict[str, Any],
-    proceed: Callable[[], _Result],
-) -> _Result: ...
 
 class DeviceContext:
     __slots__ = ()

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 import rtcore as rt
 from rtcore._core.allocators import Key
+from rtcore._native._base import DeviceCore
 
 class Allocator:
     def allocate(
@@ -17,6 +18,10 @@ class Allocator:
 
 @final
 class DeviceAllocator(Allocator): ...
+
+class AllocatingDevice(DeviceCore):
+    allocator: rt.Allocator
+    pinned_allocator: rt.Allocator
 
 ANY: Final[EllipsisType]
 

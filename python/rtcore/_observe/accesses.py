@@ -1,4 +1,4 @@
-"""The bytes that an operation reads and writes."""
+"""An operation's accesses, as regions that the race checker can compare."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rtcore as rt
-from rtcore._native import _instrument, _rt
-from rtcore._native._base import WeakKeyDictionary, reraise_interrupt
-from rtcore._native._rt import CaptureLog
-from rtcore._observe.naming import CallSite, as_text, call_site, work_name
+from rtcore._native import _instrument
+from rtcore._native._base import Operation, WeakKeyDictionary
+from rtcore._native._rt import CaptureLog, OperandAccess
+from rtcore._observe.naming import CallSite, as_text, call_site
 
 SITE_DEPTH = 3
 SHARED_ON_PURPOSE = "concurrent"
@@ -32,7 +32,7 @@ class Region(NamedTuple):
     start: int
     stop: int
     exact: bool = True  # False: only some of these bytes, and nobody knows which
-    # In a space that outlives its tenants: gives None once these bytes may have gone to another.
+    # In a space that outlives its allocations: gives None once these bytes may have gone to another.
     liveness: Liveness | None = None
 
 
@@ -81,7 +81,7 @@ def _while_owned(memory: object) -> Liveness:
 def _region_in(memory: object, offset: int, size: int, capture: object) -> Region:
     if _instrument.semantic_of(memory) == SHARED_ON_PURPOSE:
         return _use_of(memory).region
-    # A pool's or a scratch stack's pieces are spaces of their own, as those allocators order each reuse.
+    # A pool's or a scratch arena's allocations are spaces of their own, as those allocators order each reuse.
     if _instrument.is_foreign(memory):
         start = _instrument.extent_of(memory)[0] + offset
         return Region(BY_ADDRESS, start, start + size, True, _while_owned(memory))
@@ -94,45 +94,25 @@ def _region_in(memory: object, offset: int, size: int, capture: object) -> Regio
     return Region(chunk, start, start + size, True, liveness)
 
 
-def _region_of_array(operand: Any, capture: object) -> Region | None:
-    try:
-        array = operand if type(operand) is np.ndarray else _rt.as_array(operand)
-    except (TypeError, ValueError, BufferError) as error:
-        reraise_interrupt(error)
-        return None  # the call says what is wrong with it
-    if not array.size:
-        return None
-    start = stop = array.__array_interface__["data"][0]
-    for extent, stride in zip(array.shape, array.strides, strict=True):
-        start, stop = start + min(0, (extent - 1) * stride), stop + max(0, (extent - 1) * stride)
-    stop += array.itemsize
-    exact = array.flags.c_contiguous or array.flags.f_contiguous
-    memory = _instrument.memory_viewed_by(array)
-    if memory is not None:
-        region = _region_in(memory, start - _instrument.extent_of(memory)[0], stop - start, capture)
-        return region._replace(exact=exact)
-    owner, liveness = operand, None
+def _liveness_of_array(owner: object) -> Liveness:
+    """That of the object at the bottom of a chain of views."""
+    liveness = None
     while owner is not None:
         liveness = _weakly(owner) or liveness
         if isinstance(owner, np.ndarray):
             owner = owner.base
         else:
             owner = owner.obj if type(owner) is memoryview else None
-    return Region(BY_ADDRESS, start, stop, exact, liveness or _nobody)
+    return liveness or _nobody
 
 
-def _region_of(operand: object, capture: object) -> Region | None:
-    if isinstance(operand, rt.Buffer):
-        memory = _instrument.resource_of(operand)
-        if memory is None:
-            return None
-        region = _region_in(memory, _instrument.offset_of(operand), operand.nbytes, capture)
-        if region.space is BY_ADDRESS and operand in _sources:
-            return region._replace(liveness=_sources[operand])
-        return region
-    if operand is None or isinstance(operand, (bytes, list, tuple, np.generic)):
-        return None
-    return _region_of_array(operand, capture)
+def _region_of(access: OperandAccess, capture: object, liveness_of_array: Liveness) -> Region:
+    if access.memory is None:
+        return Region(BY_ADDRESS, access.start, access.stop, access.exact, liveness_of_array)
+    region = _region_in(access.memory, access.start, access.stop - access.start, capture)
+    if region.space is BY_ADDRESS and isinstance(access.operand, rt.Buffer) and access.operand in _sources:
+        return region._replace(liveness=_sources[access.operand])
+    return region if access.exact else region._replace(exact=False)
 
 
 def space_of(memory: object) -> object:
@@ -145,57 +125,21 @@ def _use_of(memory: object) -> Access:
     return Access(Region(space_of(memory), 0, 0), False)
 
 
-def _is_empty(grid: object) -> bool:
-    extents = grid if isinstance(grid, (tuple, list)) else (grid,)
-    return any(isinstance(extent, (int, np.integer)) and extent == 0 for extent in extents)
+def _work_name(label: str, node: str) -> str:
+    return f"kernel {as_text(label)!r}" if node == "kernel" else f"a {label}"
 
 
-# Each operand with its role, and whether it is written. None: it is used, but counts as no access.
-_Operands = list[tuple[object, str, bool | None]]
-_ROLES = {"Stream.copy": [("its destination", True), ("its source", False)], "Stream.fill": [("", True)]}
-
-
-def _kernel_operands(kernel: object, grid: object, block: object, *arguments: object) -> _Operands:
-    if not isinstance(kernel, rt.Kernel) or kernel.closed or len(arguments) != len(kernel.signature):
-        return []
-    operands: _Operands = [(kernel, "", None)]
-    for position, argument in enumerate(arguments):
-        if isinstance(argument, rt.Buffer):
-            role, writes = _parameter(kernel.signature, position)
-            operands.append((argument, role, None if _is_empty(grid) else writes))
-    return operands
-
-
-def _parameter(signature: tuple[Any, ...], position: int) -> tuple[str, bool]:
-    """Its role, and whether it is written. With no type to go by, all that is certain is a read."""
-    ctype = signature[position]
-    return f"argument {position + 1}, {ctype.name}", ctype.pointee is not None and not ctype.pointee.const
-
-
-def _operands(call: str, arguments: tuple[Any, ...]) -> _Operands:
-    if call == "Stream.launch":
-        return _kernel_operands(*arguments)
-    if call == "Stream.copy":
-        return [(operand, *role) for operand, role in zip(arguments, _ROLES[call], strict=True)]
-    if call == "Stream.fill":
-        return [(arguments[0], *_ROLES[call][0])] if isinstance(arguments[0], rt.Buffer) else []
-    # What a callback does with its arguments, if anything, cannot be known.
-    return [(argument, "", None) for argument in arguments[1:] if isinstance(argument, rt.Buffer)]
-
-
-def of_call(call: str, arguments: tuple[Any, ...], capture: object) -> list[Access]:
+def of_work(operation: Operation[Any], capture: object) -> list[Access]:
     """The accesses of a launch, a copy, a fill or a callback. `capture` is the one that it goes into."""
-    name = work_name(call, arguments)
-    work = f"kernel {name!r}" if call == "Stream.launch" else f"a {name}"
-    site = call_site(SITE_DEPTH)
-    accesses = []
-    for operand, role, writes in _operands(call, arguments):
-        region = None if writes is None else _region_of(operand, capture)
-        if region is not None:
-            accesses.append(Access(region, bool(writes), work, role, site))
-        if region is None or region.space is BY_ADDRESS:
-            memory = _instrument.resource_of(operand)
-            accesses += [] if memory is None else [_use_of(memory)]
+    work, site, accesses = _work_name(operation.label, operation.node), call_site(SITE_DEPTH), []
+    for access in operation.accesses:
+        region = None
+        if access.writes is not None:
+            liveness = _liveness_of_array(access.operand) if access.memory is None else _nobody
+            region = _region_of(access, capture, liveness)
+            accesses.append(Access(region, access.writes, work, access.role, site))
+        if access.memory is not None and (region is None or region.space is BY_ADDRESS):
+            accesses.append(_use_of(access.memory))
     return accesses
 
 
@@ -217,15 +161,8 @@ def of_replay(executable: rt.Executable) -> list[Access]:
 
 
 def _captured(log: CaptureLog) -> Iterator[Access]:
-    for call, kernel, place, extents in log.entries:
-        if kernel is not None and _is_empty(kernel[2]):
-            continue
-        work = f"a {call.partition('.')[2]}" if kernel is None else f"kernel {as_text(kernel[0])!r}"
+    for label, node, place, accesses in log.entries:
         site = () if place is None else (CallSite(place[0].co_filename, place[1], place[0].co_name),)
-        for position, memory, start, size in extents:
-            role, writes = _ROLES[call][position] if kernel is None else _parameter(kernel[1], position)
-            if memory is None:
-                region = Region(BY_ADDRESS, start, start + size, True, weakref.ref(log))
-            else:
-                region = _region_in(memory, start, size, None)
-            yield Access(region, writes, work, role, site)
+        for access in accesses:
+            region = _region_of(access, None, weakref.ref(log))
+            yield Access(region, bool(access.writes), _work_name(label, node), access.role, site)

@@ -19,12 +19,12 @@ def _streams_named_in(frame: FrameType) -> dict[object, str]:
     """Expressions for streams, by timeline."""
     variables = {**frame.f_globals, **frame.f_locals}.items()
     names = {
-        _instrument.timeline_of(value.default_stream): f"{name}.default_stream"
+        _instrument.timeline_behind(value.default_stream): f"{name}.default_stream"
         for name, value in variables
         if issubclass(type(value), rt.Device)
     }
     return names | {
-        _instrument.timeline_of(value): name
+        _instrument.timeline_behind(value): name
         for name, value in variables
         if issubclass(type(value), rt.Stream)
     }

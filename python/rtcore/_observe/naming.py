@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import rtcore as rt
 from rtcore._native import _instrument
 
 MAX_NAME_LENGTH = 1024
@@ -57,19 +55,3 @@ def stream_name(timeline: object, number: int) -> str:
         else None
     )
     return f"{_instrument.device_of(timeline)} " + (f"stream {number}" if kind is None else f"{kind} stream")
-
-
-def function_name(function: object) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    name = getattr(function, "__qualname__", None)
-    return as_text(name if isinstance(name, str) else type(function).__qualname__)
-
-
-def work_name(call: str, arguments: tuple[Any, ...]) -> str:
-    """What a call puts on its stream: a kernel's or a function's name, else the kind of work."""
-    if call == "Stream.launch" and isinstance(arguments[0], rt.Kernel):
-        return as_text(arguments[0].name or "kernel")
-    if call in ("Stream.call", "Stream.parallel"):
-        return function_name(arguments[0])
-    return "graph" if call == "Executable.launch" else call.partition(".")[2]

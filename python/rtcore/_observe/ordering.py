@@ -34,7 +34,7 @@ class VectorClock:
         return Timestamp(self, self.tick, self.behind)
 
     def knows_done(self, other: VectorClock) -> int:
-        """How many of another lane's operations come before whatever is queued on this one next."""
+        """How many of another stream's operations come before whatever is queued on this one next."""
         return max(other.finished, self.behind.get(other, 0))
 
     def follow(self, timestamp: Timestamp) -> None:

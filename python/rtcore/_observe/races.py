@@ -9,7 +9,7 @@ from typing import Any
 
 import rtcore as rt
 from rtcore._native import _base, _instrument
-from rtcore._native._base import WeakKeyDictionary, contextmanager, is_interrupt
+from rtcore._native._base import Operation, WeakKeyDictionary, contextmanager, is_interrupt
 from rtcore._observe import accesses
 from rtcore._observe.accesses import Access
 from rtcore._observe.explaining import race_error
@@ -42,17 +42,15 @@ class _Checker:
         # All other libraries' streams as one, which exports make wait and imports wait for.
         self._outside = VectorClock(None, "", False)
 
-    def __call__(
-        self, call: str, target: Any, arguments: tuple[Any, ...], options: dict[str, Any], proceed: Proceed
-    ) -> Any:
-        handler = _HANDLERS.get(call)
-        if handler is None or _instrument.is_refused():
-            return proceed()
-        return handler(self, call, target, arguments, proceed)
+    def __call__(self, operation: Operation[Any], proceed: Proceed) -> Any:
+        return _HANDLERS[operation.kind](self, operation, proceed)
+
+    def ignore(self, operation: Operation[Any], proceed: Proceed) -> Any:
+        return proceed()
 
     def _place(self, stream: Any) -> tuple[Ordering, VectorClock] | None:
         """Where a stream's work goes. None if it is no open stream, or is in a capture that is not seen."""
-        timeline = _instrument.timeline_of(stream)
+        timeline = _instrument.timeline_behind(stream)
         if timeline is None:
             return None
         ordering: Ordering | None = self._process
@@ -89,14 +87,14 @@ class _Checker:
         """Raises if the work races. Otherwise notes it, and gives its timestamp and a way to undo that."""
         timestamp = Timestamp(clock, clock.tick + 1, clock.behind)
         submission = _instrument.submitted(clock.timeline) + 1
-        operation = [Queued(access, timestamp, submission, launch_site) for access in work]
-        for queued in operation:
+        queued_work = [Queued(access, timestamp, submission, launch_site) for access in work]
+        for queued in queued_work:
             earlier = ordering.find_conflict(clock, queued.access)
             if earlier is not None:
                 raise race_error(earlier, queued, ordering is not self._process)
         clock.tick += 1
-        replaced = ordering.add(operation)
-        return timestamp, lambda: ordering.withdraw(operation, replaced)
+        replaced = ordering.add(queued_work)
+        return timestamp, lambda: ordering.withdraw(queued_work, replaced)
 
     def _run(
         self, ordering: Ordering, timestamp: Timestamp, undo: Callable[[], None], proceed: Proceed
@@ -114,22 +112,22 @@ class _Checker:
             with self._lock:
                 timestamp.finish()
 
-    def queue(self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed) -> None:
+    def queue(self, operation: Operation[Any], proceed: Proceed) -> None:
         with self._lock:
-            place = self._place(stream)
+            place = self._place(operation.stream)
             if place is not None:
                 ordering, clock = place
                 capture = ordering if isinstance(ordering, _Capture) else None
-                work = accesses.of_call(call, arguments, capture and capture.identity)
+                work = accesses.of_work(operation, capture and capture.identity)
                 timestamp, undo = self._admit(ordering, clock, work, None)
         if place is None:
             proceed()
             return
         self._run(ordering, timestamp, undo, proceed)
 
-    def record(self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed) -> rt.Event:
+    def record(self, operation: Operation[Any], proceed: Proceed) -> rt.Event:
         with self._lock:
-            place = self._place(stream)
+            place = self._place(operation.stream)
             record = None if place is None else (place[0], place[1].now())
         event: rt.Event = proceed()
         if record is None:
@@ -138,17 +136,15 @@ class _Checker:
             self._records[event] = record
         return event
 
-    def wait_on_stream(
-        self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed
-    ) -> None:
-        awaited = arguments[0]
+    def wait_on_stream(self, operation: Operation[Any], proceed: Proceed) -> None:
+        (awaited,) = operation.subjects
         with self._lock:
             source = self._records.get(awaited) if isinstance(awaited, rt.Event) else None
             if (other := self._place(awaited)) is not None:
                 source = other[0], other[1].now()
         proceed()
         with self._lock:
-            place = self._place(stream)  # the wait may have made it join a capture
+            place = self._place(operation.stream)  # the wait may have made it join a capture
             if source is None or place is None or place[0] is not source[0]:
                 return
             ordering, clock = place
@@ -188,29 +184,27 @@ class _Checker:
                 for timestamp in timestamps:
                     timestamp.finish()
 
-    def wait(self, call: str, target: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        with self._waiting(target, *(arguments if call == "Event.elapsed_time" else ())) as timestamps:
+    def wait(self, operation: Operation[Any], proceed: Proceed) -> Any:
+        with self._waiting(*operation.subjects) as timestamps:
             result = proceed()
             if result is False:
                 timestamps.clear()
         return result
 
-    def wait_in_task(
-        self, call: str, target: object, arguments: tuple[Any, ...], proceed: Proceed
-    ) -> Generator[Any, None, None]:
-        with self._waiting(target):
+    def wait_in_task(self, operation: Operation[Any], proceed: Proceed) -> Generator[Any, None, None]:
+        with self._waiting(*operation.subjects):
             yield from proceed()
 
     # Other libraries
 
-    def export(self, call: str, buffer: rt.Buffer, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
+    def export(self, operation: Operation[Any], proceed: Proceed) -> Any:
         with self._lock:  # first, as an export may queue a copy on the consumer's stream
-            for timestamp in self._awaited(buffer):
+            for timestamp in self._awaited(*operation.subjects):
                 self._outside.follow(timestamp)
         return proceed()
 
-    def import_(self, call: str, stream: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        source = arguments[0]
+    def import_(self, operation: Operation[Any], proceed: Proceed) -> Any:
+        (source,) = operation.subjects
         with self._lock:
             timestamps = self._awaited(source) if isinstance(source, rt.Buffer) else []
         buffer = proceed()
@@ -218,7 +212,7 @@ class _Checker:
             return buffer
         with self._lock:
             accesses.note_source(buffer, source)
-            place = self._place(stream or _base.stream_on(buffer.device))
+            place = self._place(operation.stream or _base.stream_on(buffer.device))
             if place is not None and place[0] is self._process:
                 for timestamp in (*timestamps, self._outside.now()):
                     place[1].follow(timestamp)
@@ -226,9 +220,7 @@ class _Checker:
 
     # Graphs
 
-    def begin_capture(
-        self, call: str, stream: rt.Stream, arguments: tuple[Any, ...], proceed: Proceed
-    ) -> Any:
+    def begin_capture(self, operation: Operation[Any], proceed: Proceed) -> Any:
         recording = proceed()
         identity = _instrument.capture_of(recording)
         with self._lock:
@@ -238,20 +230,21 @@ class _Checker:
             self._captures[identity] = _Capture(identity)
         return recording
 
-    def end_capture(self, call: str, recording: object, arguments: tuple[Any, ...], proceed: Proceed) -> Any:
-        identity = _instrument.capture_of(recording)
+    def end_capture(self, operation: Operation[Any], proceed: Proceed) -> Any:
+        identity = _instrument.capture_of(*operation.subjects)
         graph = proceed()
         self._captures.pop(identity, None)
         return graph
 
-    def replay(
-        self, call: str, executable: rt.Executable, arguments: tuple[Any, ...], proceed: Proceed
-    ) -> None:
+    def replay(self, operation: Operation[Any], proceed: Proceed) -> None:
+        (executable,) = operation.subjects
         work = None if executable.closed else _accesses_of(executable)
         with self._lock:
-            place = self._place(arguments[0])
+            place = self._place(operation.stream)
             seen = (
-                place is not None and place[0] is self._process and arguments[0].device is executable.device
+                place is not None
+                and place[0] is self._process
+                and operation.stream.device is executable.device
             )
             if place is not None and work is not None and seen:
                 clock = place[1]
@@ -300,19 +293,17 @@ def _accesses_of(executable: rt.Executable) -> list[Access]:
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Stream.launch", "Stream.copy", "Stream.fill"), _Checker.queue),
-    **dict.fromkeys(("Stream.call", "Stream.parallel"), _Checker.queue),
-    "Stream.record": _Checker.record,
-    "Stream.wait": _Checker.wait_on_stream,
-    **{f"{kind}.query": _Checker.wait for kind in ("Stream", "Event", "Buffer")},
-    **{f"{kind}.synchronize": _Checker.wait for kind in ("Stream", "Event", "Buffer", "Device")},
-    **{f"{kind}.__await__": _Checker.wait_in_task for kind in ("Stream", "Event", "Buffer")},
-    "Event.elapsed_time": _Checker.wait,
-    "Buffer.export": _Checker.export,
-    "Stream.import": _Checker.import_,
-    "Stream._begin_capture": _Checker.begin_capture,
-    "OpenCapture.finish": _Checker.end_capture,
-    "Executable.launch": _Checker.replay,
+    "work": _Checker.queue,
+    "graph": _Checker.replay,
+    "record": _Checker.record,
+    "order": _Checker.wait_on_stream,
+    "wait": _Checker.wait,
+    "await": _Checker.wait_in_task,
+    "export": _Checker.export,
+    "import": _Checker.import_,
+    "begin-capture": _Checker.begin_capture,
+    "end-capture": _Checker.end_capture,
+    **dict.fromkeys(("instantiate", "update", "upload"), _Checker.ignore),
 }
 
 

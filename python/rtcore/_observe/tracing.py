@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import numbers
-import operator
 import os
 import stat
 import threading
@@ -19,9 +18,9 @@ from typing import Any
 
 import rtcore as rt
 from rtcore._native import _base, _instrument
-from rtcore._native._base import Guard, WeakKeyDictionary, contextmanager, suppress
+from rtcore._native._base import Guard, Operation, WeakKeyDictionary, contextmanager, suppress
 from rtcore._observe import chrome
-from rtcore._observe.naming import as_text, call_site, stream_name, work_name
+from rtcore._observe.naming import as_text, call_site, stream_name
 from rtcore._observe.spans import Clock, Span, Track
 
 Proceed = Callable[[], Any]
@@ -29,38 +28,14 @@ Proceed = Callable[[], Any]
 _NVTX_DOMAIN = "rtcore"
 _READ_INTERVAL = 64
 _POLL_SECONDS = 0.001
-_NAMED_WORK = ("Stream.launch", "Stream.call", "Stream.parallel")
-_QUEUING = (*_NAMED_WORK, "Stream.copy", "Stream.fill", "Stream.record", "Stream.wait", "Executable.launch")
-_WAITING = (".synchronize", ".query", ".__await__")
-_UNTRACED = ("OpenCapture.abandon", "Buffer.export", "Stream.import")
-_NODE_KINDS = {"Stream.copy": "memcpy", "Stream.fill": "memset"}
-_TITLES = {"Stream._begin_capture": "Stream.begin_capture", "OpenCapture.finish": "Stream.end_capture"}
+_QUEUED = ("work", "graph", "record", "order")
+_UNTRACED = ("export", "import", "upload")
 
 
-def _residence(operand: object) -> str:
-    if not isinstance(operand, rt.Buffer):
-        return "host"
-    return "pinned" if operand._pinned else str(operand.device)
-
-
-def _extents(value: Any) -> list[int]:
-    return [operator.index(extent) for extent in (value if isinstance(value, (tuple, list)) else (value,))]
-
-
-def _details(call: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, object]:
+def _details(operation: Operation[Any]) -> dict[str, object]:
     """Empty for bad arguments, which the call itself explains."""
     with suppress(TypeError, ValueError, BufferError, rt.ClosedError):
-        if call == "Stream.launch":
-            shared = operator.index(options["shared"])
-            return {"grid": _extents(arguments[1]), "block": _extents(arguments[2]), "shared": shared}
-        if call == "Stream.copy":
-            target, source = arguments
-            size = target.nbytes if hasattr(target, "nbytes") else memoryview(target).nbytes
-            return {"bytes": operator.index(size), "from": _residence(source), "to": _residence(target)}
-        if call == "Stream.fill" and isinstance(arguments[0], rt.Buffer):
-            return {"bytes": arguments[0].nbytes}
-        if call == "Stream.parallel":
-            return {"parallelism": operator.index(arguments[1])}
+        return operation.details()
     return {}
 
 
@@ -80,7 +55,7 @@ def _logged_contents(executable: rt.Executable) -> dict[str, object]:
     if executable.closed or executable._capture_log is None:
         return {}
     entries = executable._capture_log.entries
-    return {"work": _tally(kernel[0] if kernel else _NODE_KINDS[call] for call, kernel, *_ in entries)}
+    return {"work": _tally(label if node == "kernel" else node for label, node, *_ in entries)}
 
 
 def _is_capturing(timeline: object) -> bool:
@@ -115,25 +90,20 @@ class _Tracer:
         self._graphs: WeakKeyDictionary[rt.Executable, dict[str, object]] = WeakKeyDictionary()
         self._stopped = False
 
-    def __call__(
-        self, call: str, target: Any, arguments: tuple[Any, ...], options: dict[str, Any], proceed: Proceed
-    ) -> Any:
-        if call in _UNTRACED or _instrument.is_refused():
+    def __call__(self, operation: Operation[Any], proceed: Proceed) -> Any:
+        if operation.kind in _UNTRACED:
             return proceed()
-        if call.endswith(".__await__"):
-            return self._await(f"await {call.partition('.')[0]}", target, proceed)
-        title = _TITLES.get(call, call)
-        if call in _NAMED_WORK:
-            title += f" {work_name(call, arguments)}"
+        title = operation.name
+        if operation.kind == "await":
+            return self._await(title, operation.subjects[0], proceed)
+        if operation.node in ("kernel", "host"):  # their labels are the user's names
+            title += f" {as_text(operation.label)}"
+        awaited = operation.subjects[0] if operation.kind == "wait" and len(operation.subjects) == 1 else None
         if self._nvtx is not None:
             self._nvtx.push_range(title, domain=_NVTX_DOMAIN)
         try:
-            with self._host_span(title, target if call.endswith(_WAITING) else None, False) as span:
-                return (
-                    proceed()
-                    if span is None
-                    else self._trace(span, call, target, arguments, options, proceed)
-                )
+            with self._host_span(title, awaited, False) as span:
+                return proceed() if span is None else self._trace(span, operation, proceed)
         finally:
             if self._nvtx is not None:
                 self._nvtx.pop_range(domain=_NVTX_DOMAIN)
@@ -186,32 +156,24 @@ class _Tracer:
             setattr(self._threads, key, track)
         return track
 
-    def _trace(
-        self,
-        span: Span,
-        call: str,
-        target: Any,
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-        proceed: Proceed,
-    ) -> Any:
-        if call in _QUEUING:
-            is_graph = call == "Executable.launch"
-            details = self._graph_details(target) if is_graph else _details(call, arguments, options)
+    def _trace(self, span: Span, operation: Operation[Any], proceed: Proceed) -> Any:
+        kind, subjects = operation.kind, operation.subjects
+        if kind in _QUEUED:
+            details = self._graph_details(*subjects) if kind == "graph" else _details(operation)
             span.details.update(details)
-            timeline = _instrument.timeline_of(arguments[0] if is_graph else target)
+            timeline = _instrument.timeline_behind(operation.stream)
             if timeline is not None:
-                work = Span(self._stream_track(timeline), work_name(call, arguments), details, cause=span)
-                work.awaited = self._spans_awaited(arguments[0]) if call == "Stream.wait" else ()
+                work = Span(self._stream_track(timeline), as_text(operation.label), details, cause=span)
+                work.awaited = self._spans_awaited(*subjects) if kind == "order" else ()
                 span.details["stream"] = work.track.name
                 return self._time(work, timeline, proceed)
         result = proceed()
         if result is False:
             span.start = None  # a loop that polls would fill the trace
-        elif call == "Graph.instantiate":
-            self._graphs[result] = _contents(target)
-        elif call == "Executable.update":
-            self._graphs[target] = _contents(arguments[0])
+        elif kind == "instantiate":
+            self._graphs[result] = _contents(*subjects)
+        elif kind == "update":
+            self._graphs[subjects[0]] = _contents(subjects[1])
         return result
 
     def _graph_details(self, executable: rt.Executable) -> dict[str, object]:

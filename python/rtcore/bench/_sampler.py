@@ -12,7 +12,7 @@ import numpy as np
 
 import rtcore as rt
 from rtcore._native._base import CollectorPause, reraise_interrupt
-from rtcore._native._instrument import count_operations, is_shared, timeline_of
+from rtcore._native._instrument import count_operations, is_shared, timeline_behind
 from rtcore.bench._errors import CheckError, ThrottledError
 from rtcore.bench._gating import MAX_HELD_BYTES, SampleGate
 from rtcore.bench._options import Options
@@ -69,7 +69,7 @@ class Sampler:
         while perf_counter() < warm_at:
             runs.append(self._run_once(self._fn))
         host, total, operations = np.min(runs, axis=0).tolist()
-        if options.mode != "host" and not is_shared(timeline_of(self.stream)):
+        if options.mode != "host" and not is_shared(timeline_behind(self.stream)):
             if not operations:
                 self._notes.append("The function queued nothing on the stream that it was given.")
             elif strays.found and (options.gate or options.mode == "graph"):

@@ -7,10 +7,8 @@ from typing import Any
 
 import rtcore as rt
 from rtcore._native import _base, _instrument
-from rtcore._native._base import Guard, contextmanager
+from rtcore._native._base import Guard, Operation, contextmanager
 from rtcore._observe.ordering import Timestamp, VectorClock
-
-_WORK = ("Stream.launch", "Stream.copy", "Stream.fill", "Stream.call", "Stream.parallel", "Executable.launch")
 
 
 class StrayWatch:
@@ -21,8 +19,8 @@ class StrayWatch:
         self._clocks: dict[object, VectorClock] = {}
         self._records: dict[rt.Event, Timestamp] = {}
         self._elsewhere: list[Timestamp] = []
-        self._home = self._clock(stream)
-        self._home.tick = 1  # the sample's start
+        self._timed = self._clock(stream)
+        self._timed.tick = 1  # the sample's start
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -35,32 +33,31 @@ class StrayWatch:
     @property
     def found(self) -> bool:
         return any(
-            self._home not in work.behind or self._home.knows_done(work.clock) < work.tick
+            self._timed not in work.behind or self._timed.knows_done(work.clock) < work.tick
             for work in self._elsewhere
         )
 
     def _clock(self, stream: object) -> VectorClock:
-        timeline = _instrument.timeline_of(stream)
+        timeline = _instrument.timeline_behind(stream)
         return self._clocks.setdefault(timeline, VectorClock(timeline, "", False))
 
-    def __call__(
-        self, call: str, target: Any, arguments: tuple[Any, ...], _options: object, proceed: Callable[[], Any]
-    ) -> Any:
+    def __call__(self, operation: "Operation[Any]", proceed: Callable[[], Any]) -> Any:
         result = proceed()
         if threading.get_ident() != self._thread:
             return result
-        if call == "Stream.record":
-            self._records[result] = self._clock(target).now()
-        elif call == "Stream.wait":
-            (awaited,) = arguments
+        stream = operation.stream
+        if operation.kind == "record":
+            self._records[result] = self._clock(stream).now()
+        elif operation.kind == "order":
+            (awaited,) = operation.subjects
             timestamp = (
                 self._records.get(awaited) if isinstance(awaited, rt.Event) else self._clock(awaited).now()
             )
             if timestamp is not None:
-                self._clock(target).follow(timestamp)
-        elif call in _WORK:
-            stream = arguments[0] if call == "Executable.launch" else target
-            if (clock := self._clock(stream)) is not self._home and not stream.capturing:
+                self._clock(stream).follow(timestamp)
+        elif operation.kind in ("work", "graph"):
+            clock = self._clock(stream)
+            if clock is not self._timed and not stream.capturing:
                 clock.tick += 1
                 self._elsewhere.append(clock.now())
         return result

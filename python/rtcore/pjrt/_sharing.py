@@ -48,7 +48,7 @@ def _describe(source: Any) -> _Memory:
     if isinstance(source, np.ndarray):
         return _of_numpy(source)
     if isinstance(source, Array):
-        address, pin = _pjrt.hold(source)
+        address, pin = _pjrt.hold_array(source)
         return _Memory(source._share(), source.__dlpack_device__(), address, True, source._form, pin)
     try:
         buffer = rtcore.from_dlpack(source)

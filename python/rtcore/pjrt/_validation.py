@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rtcore._native import _pjrt
+from rtcore._native import _pjrt_trial
 from rtcore._native._base import reraise_interrupt
 from rtcore.pjrt import _elements, _programs
 from rtcore.pjrt._errors import Code, PjrtCompileError, PjrtUnsupportedError, make_error
@@ -111,7 +111,7 @@ def check_readable(plugin: os.PathLike[str], code: bytes) -> None:
 
     if not os.path.basename(sys.executable or "").startswith("python"):
         return  # embedded, or frozen into an application
-    arguments = [_pjrt.__file__, os.fsencode(plugin).hex(), _programs.options(2).hex()]
+    arguments = [_pjrt_trial.__file__, os.fsencode(plugin).hex(), _programs.options(2).hex()]
     try:
         trial = subprocess.run(
             [sys.executable, "-I", "-S", "-c", _TRIAL, *arguments],

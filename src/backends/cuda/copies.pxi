@@ -267,23 +267,23 @@ cdef int route(Gpu* gpu, cu.CUstream stream, uint64_t to, uint64_t start, uint64
     return copy_on_owner(gpu, stream, &target, &source, nbytes)
 
 
-cdef int copy_peer(
-    void* gpu, void* stream, void* target_gpu, uint64_t target, void* source_gpu, uint64_t source,
-    uint64_t nbytes,
+cdef int copy_remote(
+    void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes,
 ) except? -1 nogil:
     cdef Scope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, route(<Gpu*>gpu, <cu.CUstream>stream, target, source, nbytes), NULL)
 
 
+cdef int copy_peer(
+    void* gpu, void* stream, void* target_gpu, uint64_t target, void* source_gpu, uint64_t source,
+    uint64_t nbytes,
+) except? -1 nogil:
+    return copy_remote(gpu, stream, target, source, nbytes)
+
+
 cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
     cdef Scope scope
-    # The endpoints are looked up only once one of them could be in another GPU's pool.
-    cdef Gpu* other = open_gpus()
-    while other != NULL:
-        if other != gpu and pool_of(other) != NULL:
-            return copy_peer(gpu, stream, NULL, target, NULL, source, nbytes)
-        other = other.next
     return enter(gpu, &scope) or leave(
         &scope, copy_direct(<cu.CUstream>stream, target, source, nbytes), NULL)
 
@@ -291,3 +291,4 @@ cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_
 cdef void add_copy_slots(rt_backend* table) noexcept:
     table.copy = copy
     table.copy_peer = copy_peer
+    table.copy_remote = copy_remote

@@ -256,6 +256,10 @@ typedef struct rt_backend {
        kernels have written; `foreign_work` says that other libraries may have queued some of them. */
     rt_status (*event_synchronize)(void* device, void* event);
     rt_status (*device_flush)(void* device, int foreign_work);
+
+    /* Optional. It takes the place of `copy` where a side is memory of a device other than the stream's,
+       and `copy_peer` does not apply. */
+    rt_status (*copy_remote)(void* device, void* stream, uint64_t target, uint64_t source, uint64_t nbytes);
 } rt_backend;
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-"""Has a plugin read a program in a throwaway process. It imports nothing, to start quickly."""
+"""Has a plugin read a program in a throwaway process. It is an extension apart, to import nothing."""
 
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.resource cimport RLIMIT_CORE, rlimit, setrlimit
@@ -6,6 +6,8 @@ from posix.unistd cimport _exit, write
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._pjrt_abi cimport Api, invoke
+
+ctypedef const Api* (*GetApi)() noexcept nogil
 
 
 def read_and_exit(bytes plugin not None, bytes code not None, bytes options not None):

@@ -1,6 +1,15 @@
-// A list that any thread adds to without a lock, and that one thread empties.
+// State that threads share without the GIL.
 #pragma once
 
+struct rt_flag {
+    int value;
+    rt_flag() = default;
+    rt_flag(int initial) : value(initial) {}
+    operator int() const { return __atomic_load_n(&value, __ATOMIC_RELAXED); }
+    void operator=(int wanted) { __atomic_store_n(&value, wanted, __ATOMIC_RELAXED); }
+};
+
+// A list that any thread adds to without a lock, and that one thread empties.
 struct rt_link {
     rt_link* next;
     void* owner;

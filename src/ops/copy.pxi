@@ -1,29 +1,57 @@
-"""Copies and fills: their checks, and the host arrays that take part in them."""
+"""Copies: their checks, and the host arrays that take part in them."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport uint32_t, uint64_t
 
-from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
+from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK
+from rtcore._native._base cimport (
+    OWNED, Deadline, DeviceCore, KeepAlive, Operation, StreamCore, Timeline, begin_operation, drop_owner,
+    empty_operation, end_operation, hooks, keep_arrays, raise_if_faulted, start_deadline, timeline_of, use,
+)
 from rtcore._native._memory cimport (
     BYTE, Buffer, ElementType, Memory, is_buffer, memory_behind, plan_buffer, to_element,
 )
-from rtcore._native._base cimport (
-    DeviceCore, KeepAlive, Deadline, Resource, start_deadline, enter, finish, keep_arrays, use,
-)
+from rtcore._native._interop cimport import_if_foreign
 
-import numbers
+from operator import index as to_int
 
 import numpy as np
-from numpy import ndarray
 
 from rtcore._errors import CaptureError, ClosedError
 
-cdef enum:
-    MAX_PATTERN_BYTES = 256
+
+cdef inline int copy(StreamCore stream, object target, object source) except -1:
+    if type(target) is not hooks.buffer:
+        target = import_if_foreign(target, stream, True)
+    if type(source) is not hooks.buffer:
+        source = import_if_foreign(source, stream, True)
+    if wants_record(stream):
+        return perform_work(describe_copy(stream, target, source))
+    return queue_copy(timeline_of(stream), target, source)
 
 
-cdef int copy(Timeline timeline, object target, object source) except -1:
+cdef Operation describe_copy(StreamCore stream, object target, object source):
+    return Operation(
+        "work", "Stream.copy", lambda: queue_copy(stream.timeline(), target, source),
+        stream=stream, label="copy", node="memcpy",
+        accesses=[
+            describe_access(target, True, "its destination"), describe_access(source, False, "its source")],
+        details=lambda: {
+            "bytes": to_int(target.nbytes if hasattr(target, "nbytes") else memoryview(target).nbytes),
+            "from": location_of(source),
+            "to": location_of(target),
+        },
+    )
+
+
+cdef str location_of(object operand):
+    if not isinstance(operand, Buffer):
+        return "host"
+    return "pinned" if (<Buffer>operand).memory().pinned else (<Buffer>operand).device.label
+
+
+cdef inline int queue_copy(Timeline timeline, object target, object source) except -1:
     if is_buffer(target) and is_buffer(source):
         if is_native(<Buffer>target, timeline) and is_native(<Buffer>source, timeline):
             return copy_native(timeline, <Buffer>target, <Buffer>source)
@@ -61,7 +89,7 @@ cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) exc
         check_match(target.element, size, source.element, source.size)
     if target.read_only:
         raise ValueError("the destination of a copy is read-only")
-    enter(timeline)
+    begin_operation(timeline)
     try:
         if target.resource is None or source.resource is None:
             raise ClosedError("The buffer is closed.")
@@ -73,10 +101,9 @@ cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) exc
         if size:
             with nogil:
                 status = timeline.device.table.copy(timeline.device.native, timeline.native, to, start, size)
-    except BaseException:
-        timeline.leave()
-        raise
-    return finish(timeline, status, "queue a copy")
+    finally:
+        end_operation(timeline, status, "queue a copy")
+    return 0
 
 
 @cython.final
@@ -124,7 +151,7 @@ cdef class Operand:
         return address
 
     cdef Buffer whole(self):
-        """A buffer to wait on for the work on this side's memory."""
+        """A buffer to wait on for the work on this operand's memory."""
         return plan_buffer(0, "uint8").attach(self.memory, 0) if self.buffer is None else self.buffer
 
     cdef DeviceCore device_holding(self):
@@ -135,38 +162,7 @@ cdef class Operand:
         return self.memory is None or self.memory.device.backend is not device.backend
 
 
-cdef object to_array(object operand, str role):
-    if type(operand) is ndarray:
-        return operand
-    if isinstance(operand, (ndarray, np.generic)):
-        array = np.asarray(operand)
-        if not isinstance(operand, ndarray):
-            array.flags.writeable = False
-        return array
-    if not PyObject_CheckBuffer(operand):
-        raise TypeError(
-            f"the {role} of a copy must be a buffer, a NumPy array or bytes, not {type(operand).__name__}"
-        )
-    view = memoryview(operand)
-    if view.format.lstrip("@=<>!") == "c" and view.c_contiguous:
-        return np.frombuffer(view, np.uint8)
-    return np.asarray(view)
-
-
-def as_array(operand):
-    """What `upload` takes, as an array: bytes are uint8, and sequences convert as NumPy has it."""
-    return to_array(operand, "source") if PyObject_CheckBuffer(operand) else np.asarray(operand)
-
-
-cdef tuple byte_bounds(object array):
-    low = high = array.__array_interface__["data"][0]
-    for extent, stride in zip(array.shape, array.strides):
-        low += min(0, (extent - 1) * stride)
-        high += max(0, (extent - 1) * stride)
-    return low, high + array.itemsize
-
-
-cdef int check_sides(Operand target, Operand source) except -1:
+cdef int check_operands(Operand target, Operand source) except -1:
     cdef uint64_t low, high
     check_match(target.element, target.size, source.element, source.size)
     if not target.size:
@@ -182,16 +178,16 @@ cdef int check_sides(Operand target, Operand source) except -1:
 cdef int wait_for_stream(Timeline timeline) except -1:
     cdef Deadline deadline
     start_deadline(&deadline, None)
-    return timeline.wait(timeline.count_for_wait() if timeline.exposed else timeline.submitted, &deadline)
+    cdef uint64_t count = timeline.submitted if timeline.origin == OWNED else timeline.count_for_wait()
+    return timeline.wait(count, &deadline)
 
 
 cdef int copy_any(Timeline timeline, Operand target, Operand source) except -1:
     cdef DeviceCore device = timeline.device, holder
-    check_sides(target, source)
+    check_operands(target, source)
     device.check_usable()
     if not target.size:
-        timeline.enter()
-        return timeline.finish(RT_OK, "")
+        return empty_operation(timeline)
     cdef bint capturing = timeline.capturing()
     for holder in (target.device_holding(), source.device_holding()):
         if holder is not None and holder.backend is not device.backend:
@@ -210,40 +206,41 @@ cdef int copy_any(Timeline timeline, Operand target, Operand source) except -1:
         # The driver may read pageable memory at once, and its own wait for the stream ignores Ctrl-C.
         if target.is_pageable_for(device) or source.is_pageable_for(device):
             wait_for_stream(timeline)
-    return queue_copy(timeline, target, source)
+    return copy_packed(timeline, target, source)
 
 
-cdef int queue_copy(Timeline timeline, Operand target, Operand source) except -1:
+cdef int copy_packed(Timeline timeline, Operand target, Operand source) except -1:
     cdef DeviceCore device = timeline.device
     cdef DeviceCore to_device = target.device_holding(), from_device = source.device_holding()
     cdef bint peer = to_device is not None and from_device is not None and to_device is not from_device
+    cdef bint remote = to_device not in (None, device) or from_device not in (None, device)
     cdef uint64_t to, start, size = target.size
     cdef int status = RT_OK
     cdef KeepAlive arrays = None
     if target.memory is None or source.memory is None:
         arrays = keep_arrays(
-            device, [(<Operand>side).array for side in (target, source) if (<Operand>side).memory is None], size,
+            device, [(<Operand>end).array for end in (target, source) if (<Operand>end).memory is None], size,
             None,
         )
     try:
-        timeline.enter()
+        begin_operation(timeline)
         try:
             to, start = target.address(), source.address()
-            timeline.use(<Resource>arrays if target.memory is None else <Resource>target.memory)
-            timeline.use(<Resource>arrays if source.memory is None else <Resource>source.memory)
+            use(timeline, <void*>arrays if target.memory is None else <void*>target.memory)
+            use(timeline, <void*>arrays if source.memory is None else <void*>source.memory)
             with nogil:
                 if peer:
                     status = device.table.copy_peer(
                         device.native, timeline.native, to_device.native, to, from_device.native, start, size)
-                else:
+                elif remote:
+                    status = device.table.copy_remote(device.native, timeline.native, to, start, size)
+                if not peer and (not remote or status == RT_NOT_SUPPORTED):
                     status = device.table.copy(device.native, timeline.native, to, start, size)
-        except BaseException:
-            timeline.leave()
-            raise
-        timeline.finish(status, "queue a copy")
+        finally:
+            end_operation(timeline, status, "queue a copy")
     finally:
         if arrays is not None:
-            arrays.drop()
+            drop_owner(arrays)
     return 0
 
 
@@ -251,8 +248,7 @@ cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Operand target, Ope
     """This stream cannot reach that memory, so waits while a stream that can does the copy."""
     cdef DeviceCore other = source.device_holding()
     wait_for_stream(timeline)
-    if timeline.fault is not None:
-        timeline.raise_fault()
+    raise_if_faulted(timeline)
     if other is not None and other.backend is not holder.backend:
         staged = np.empty(source.size, np.uint8)
         copy_by_proxy(timeline, other, Operand(staged, True), source)
@@ -263,68 +259,11 @@ cdef int copy_by_proxy(Timeline timeline, DeviceCore holder, Operand target, Ope
 
 def prepare_blocking_copy(target, source):
     """Checks a copy, and waits for the work on both ends. Returns the device that should do it, or None."""
-    cdef Operand side, to = Operand(target, True), start = Operand(source, False)
-    check_sides(to, start)
+    cdef Operand end, to = Operand(target, True), start = Operand(source, False)
+    check_operands(to, start)
     device = None
-    for side in (start, to):
-        if side.memory is not None:
-            side.whole().synchronize()
-            device = side.memory.device
+    for end in (start, to):
+        if end.memory is not None:
+            end.whole().synchronize()
+            device = end.memory.device
     return to.device_holding() or start.device_holding() or device
-
-
-cdef bytes to_pattern(object value, object dtype):
-    if isinstance(value, (np.generic, ndarray)) and value.shape == ():
-        if value.dtype == dtype:
-            return value.tobytes()
-        value = value.item()
-    cdef bint numeric = dtype.kind in "biufc" or (dtype.kind == "V" and dtype.type is not np.void)
-    if numeric and not isinstance(value, numbers.Complex if dtype.kind == "c" else numbers.Real):
-        raise TypeError(f"cannot fill a {dtype} buffer with {type(value).__name__}")
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        if not limits.min <= int(value) <= limits.max:
-            raise OverflowError(f"{value!r} is out of range for {dtype}")
-    element = np.zeros((), dtype)
-    with np.errstate(over="ignore"):
-        element[()] = value
-    if numeric and not np.isfinite(element) and np.isfinite(complex(value)):
-        raise OverflowError(f"{value!r} is out of range for {dtype}")
-    return element.tobytes()
-
-
-cdef int fill(Timeline timeline, object target, object value) except -1:
-    if not isinstance(target, Buffer):
-        raise TypeError(f"only a buffer can be filled, not {type(target).__name__}")
-    cdef Buffer buffer = <Buffer>target
-    cdef Memory memory = buffer.memory()
-    cdef DeviceCore device = timeline.device
-    if memory.device is not device and not (memory.on_host and device.traits & RT_HOST_DEVICE):
-        raise TypeError(f"a stream of {device.label} cannot fill memory of {memory.device.label}")
-    if buffer.read_only:
-        raise ValueError("the buffer is read-only")
-    cdef bytes pattern = to_pattern(value, buffer.element.dtype)
-    cdef const char* start = pattern
-    cdef uint32_t width = len(pattern)
-    cdef bint uniform = pattern.count(pattern[0]) == width
-    cdef uint64_t to
-    cdef int status = RT_OK
-    if width > MAX_PATTERN_BYTES and not uniform:
-        raise ValueError(f"a fill repeats at most {<int>MAX_PATTERN_BYTES} bytes, and this dtype has {width}")
-    timeline.enter()
-    try:
-        if buffer.resource is None:
-            raise ClosedError("The buffer is closed.")
-        # A graph's shape must not depend on the value, or it could not be updated with another.
-        if uniform and (timeline.capture is None or width > MAX_PATTERN_BYTES):
-            width = 1
-        to = memory.pointer + buffer.offset
-        timeline.use(memory)
-        if buffer.size:
-            with nogil:
-                status = device.table.fill(
-                    device.native, timeline.native, to, start, width, buffer.size // width)
-    except BaseException:
-        timeline.leave()
-        raise
-    return timeline.finish(status, "queue a fill")

@@ -1,0 +1,3 @@
+from typing import NoReturn
+
+def read_and_exit(plugin: bytes, code: bytes, options: bytes) -> NoReturn: ...

@@ -1,0 +1,90 @@
+"""New buffers: for any stream, in one stream's order, and inside a capture."""
+
+from rtcore._native._base cimport OWNED, Capture, DeviceCore, StreamCore, Timeline, release, timeline_of
+from rtcore._native._memory cimport (
+    AllocatingDevice, Allocator, Buffer, DeviceAllocator, GraphArena, Memory, ScratchArena, Tags, allocate,
+    allocate_ordered, allocator_of, attach_new, to_tags,
+)
+
+
+cdef inline Tags tags_of(object semantic, object key, object subkey):
+    return None if semantic is None and key is None and subkey is None else to_tags(semantic, key, subkey)
+
+
+cdef inline Buffer give_memory(
+    Buffer buffer, DeviceCore device, bint pinned, uint64_t alignment, StreamCore stream, Tags tags,
+):
+    cdef Allocator source = (<AllocatingDevice>device).pinned_source if pinned else allocator_of(device)
+    cdef Memory memory
+    if source is None or not buffer.size:
+        memory = allocate(device, 0, 0, pinned)
+    elif type(source) is DeviceAllocator and stream is not None and source.device is device:
+        memory = allocate_ordered(timeline_of(stream), buffer.size, alignment)
+    else:
+        memory = source.obtain(device, buffer.size, alignment, stream, tags)
+    return attach_new(buffer, memory)
+
+
+cdef inline Buffer label(Buffer buffer, object semantic, bint movable):
+    if semantic is not None:
+        (<Memory>buffer.resource).semantic = semantic
+    (<Memory>buffer.resource).movable = movable
+    return buffer
+
+
+cdef inline Capture capture_on(Timeline timeline):
+    if timeline.origin != OWNED:
+        timeline.device.check_usable()
+        timeline.lock_if_open()  # finds out about another library's capture
+        release(timeline.lock)
+    return timeline.capture
+
+
+cdef inline Buffer empty_on(StreamCore stream, Buffer buffer, uint64_t alignment, Tags tags):
+    cdef Timeline timeline = timeline_of(stream)
+    cdef Capture capture = capture_on(timeline)
+    if capture is None:
+        return give_memory(buffer, timeline.device, False, alignment, stream, tags)
+    cdef GraphArena arena = None if capture.foreign else (<OwnCapture>capture).temporaries
+    return give_captured_memory(buffer, timeline, capture, arena, alignment, tags)
+
+
+cdef Buffer give_captured_memory(
+    Buffer buffer, Timeline timeline, Capture capture, GraphArena arena, uint64_t alignment, Tags tags,
+):
+    """Ordinary memory that the graph owns. Memory nodes would limit a graph to one executable."""
+    timeline.device.check_usable()
+    if arena is None or not buffer.size:
+        give_memory(buffer, timeline.device, False, alignment, None, tags)
+    else:
+        attach_new(buffer, arena.take(timeline, buffer.size, alignment, tags))
+    if not capture.ended:
+        capture.hold(buffer.resource)
+    return buffer
+
+
+cdef GraphArena scratch_arena_of(OwnCapture capture, Timeline timeline):
+    cdef GraphArena arena = capture.temporaries or capture.scratch
+    if arena is None:
+        arena = GraphArena.__new__(GraphArena)
+        arena.serve(capture, timeline)
+        capture.scratch = arena
+    return arena
+
+
+cdef Buffer scratch_on(StreamCore stream, object arenas, Buffer buffer, uint64_t alignment):
+    """`arenas` is the stream's `threading.local`."""
+    cdef Timeline timeline = timeline_of(stream)
+    cdef Capture capture = capture_on(timeline)
+    cdef GraphArena shared
+    if capture is not None:
+        shared = None if capture.foreign else scratch_arena_of(<OwnCapture>capture, timeline)
+        give_captured_memory(buffer, timeline, capture, shared, alignment, to_tags("workspace", None, None))
+        return label(buffer, "workspace", False)
+    if not buffer.size:
+        return empty_on(stream, buffer, 0, None)
+    arena = getattr(arenas, "arena", None)
+    if arena is None:
+        arena = arenas.arena = ScratchArena.__new__(ScratchArena)
+    timeline_of(stream)
+    return attach_new(buffer, (<ScratchArena>arena).take(stream, buffer.size, alignment))

@@ -1,0 +1,93 @@
+"""Fills, and turning a value into the pattern that they repeat."""
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
+from rtcore._native._base cimport (
+    DeviceCore, Operation, StreamCore, Timeline, begin_operation, end_operation, use,
+)
+from rtcore._native._memory cimport Buffer, Memory
+from rtcore._native._interop cimport import_if_foreign
+
+import numbers
+
+import numpy as np
+from numpy import ndarray
+
+from rtcore._errors import ClosedError
+
+cdef enum:
+    MAX_PATTERN_BYTES = 256
+
+
+cdef int fill(StreamCore stream, object target, object value) except -1:
+    target = import_if_foreign(target, stream, False)
+    if wants_record(stream):
+        return perform_work(describe_fill(stream, target, value))
+    return queue_fill(stream.timeline(), target, value)
+
+
+cdef Operation describe_fill(StreamCore stream, object target, object value):
+    cdef bint valid = isinstance(target, Buffer)
+    return Operation(
+        "work", "Stream.fill", lambda: queue_fill(stream.timeline(), target, value),
+        stream=stream, label="fill", node="memset",
+        accesses=[describe_access(target, True, "")] if valid else [],
+        details=lambda: {"bytes": target.nbytes} if valid else {},
+    )
+
+
+cdef bytes to_pattern(object value, object dtype):
+    if isinstance(value, (np.generic, ndarray)) and value.shape == ():
+        if value.dtype == dtype:
+            return value.tobytes()
+        value = value.item()
+    cdef bint numeric = dtype.kind in "biufc" or (dtype.kind == "V" and dtype.type is not np.void)
+    if numeric and not isinstance(value, numbers.Complex if dtype.kind == "c" else numbers.Real):
+        raise TypeError(f"cannot fill a {dtype} buffer with {type(value).__name__}")
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if not limits.min <= int(value) <= limits.max:
+            raise OverflowError(f"{value!r} is out of range for {dtype}")
+    element = np.zeros((), dtype)
+    with np.errstate(over="ignore"):
+        element[()] = value
+    if numeric and not np.isfinite(element) and np.isfinite(complex(value)):
+        raise OverflowError(f"{value!r} is out of range for {dtype}")
+    return element.tobytes()
+
+
+cdef int queue_fill(Timeline timeline, object target, object value) except -1:
+    if not isinstance(target, Buffer):
+        raise TypeError(f"only a buffer can be filled, not {type(target).__name__}")
+    cdef Buffer buffer = <Buffer>target
+    cdef Memory memory = buffer.memory()
+    cdef DeviceCore device = timeline.device
+    if memory.device is not device and not (memory.on_host and device.traits & RT_HOST_DEVICE):
+        raise TypeError(f"a stream of {device.label} cannot fill memory of {memory.device.label}")
+    if buffer.read_only:
+        raise ValueError("the buffer is read-only")
+    cdef bytes pattern = to_pattern(value, buffer.element.dtype)
+    cdef const char* start = pattern
+    cdef uint32_t width = len(pattern)
+    cdef bint uniform = pattern.count(pattern[0]) == width
+    cdef uint64_t to
+    cdef int status = RT_OK
+    if width > MAX_PATTERN_BYTES and not uniform:
+        raise ValueError(f"a fill repeats at most {<int>MAX_PATTERN_BYTES} bytes, and this dtype has {width}")
+    begin_operation(timeline)
+    try:
+        if buffer.resource is None:
+            raise ClosedError("The buffer is closed.")
+        # A graph's shape must not depend on the value, or it could not be updated with another.
+        if uniform and (timeline.capture is None or width > MAX_PATTERN_BYTES):
+            width = 1
+        to = memory.pointer + buffer.offset
+        use(timeline, <void*>memory)
+        if buffer.size:
+            with nogil:
+                status = device.table.fill(
+                    device.native, timeline.native, to, start, width, buffer.size // width)
+    finally:
+        end_operation(timeline, status, "queue a fill")
+    return 0
