@@ -59,7 +59,7 @@ def cuda_core_wait() -> Callable[[], None]:
 
 
 def late_by(launch_and_wait: Callable[[], object]) -> float:
-    launch_and_wait()
+    _result = launch_and_wait()  # freeing it is no part of the wait
     return not_early(time.monotonic_ns() - null_driver.work_end())
 
 
