@@ -74,6 +74,13 @@ file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/fallback/cudaProfiler.h" CONTENT ""
 add_cython_extension(_cuda src/backends/cuda/_cuda.pyx)
 target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
+# Cython's error paths make the hot helpers look too large to inline.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT RTCORE_SANITIZE)
+  foreach(name _rt _cuda)
+    target_compile_options(${name} PRIVATE --param=max-inline-insns-single=600)
+  endforeach()
+endif()
+
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})
 target_include_directories(_cpu PRIVATE python/rtcore/_compiler/host/include)

@@ -3,7 +3,6 @@
 The operations are compiled into this extension, so that a hot path is one function.
 """
 
-cimport cython
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer
 from libc.stdint cimport uint32_t, uintptr_t
@@ -161,7 +160,7 @@ cdef class Device(AllocatingDevice):
 
 
 cdef class Stream(StreamCore):
-    """The public class gets quicker entries to `launch`, `record` and `empty` from shortcuts.pxi."""
+    """The public class gets quicker entries to the hottest methods from shortcuts.pxi."""
 
     @property
     def handle(self) -> int:
@@ -199,7 +198,6 @@ cdef class Stream(StreamCore):
         arenas = self.scratch_arenas
         return scratch_on(self, arenas, buffer, to_alignment(alignment))
 
-    @cython.binding(False)
     def copy(self, dst, src) -> None:
         """Queues a copy between buffers, host arrays or other libraries' arrays of equal size and dtype."""
         copy(self, dst, src)

@@ -1,6 +1,7 @@
 """Entries to the hottest calls that parse no arguments. Each calls what the method of its name calls.
 
-Any other form of a call, and so every error in its form, goes to that method.
+Any other form of a call, and so every error in its form, goes to that method. The entries go on the
+public classes, since the interpreter specialises a call of a C method only on the class that declares it.
 """
 
 from cpython.object cimport PyObject, PyTypeObject
@@ -19,13 +20,11 @@ cdef extern from "Python.h":
         PyCFunction ml_meth
         int ml_flags
         const char* ml_doc
-    ctypedef struct PyMethodDescrObject:
-        PyMethodDef* d_method
     object PyDescr_NewMethod(PyTypeObject* cls, PyMethodDef* method)
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 cdef tuple ONLY_SHARED = ("shared",)
-cdef PyMethodDef[4] methods
+cdef PyMethodDef[7] methods
 cdef list kept_texts = []
 
 
@@ -50,6 +49,24 @@ cdef object record_shortcut(Stream stream, PyObject** arguments, Py_ssize_t coun
     return record(stream, <object>arguments[0])
 
 
+cdef object copy_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    if count != 2 or keywords != NULL:
+        return call_method((<object>Stream).copy, stream, arguments, count, keywords)
+    copy(stream, <object>arguments[0], <object>arguments[1])
+
+
+cdef object graph_shortcut(Executable executable, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    if count != 1 or keywords != NULL:
+        return call_method((<object>Executable).launch, executable, arguments, count, keywords)
+    launch_executable(executable, <object>arguments[0])
+
+
+cdef object elapsed_shortcut(Event start, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    if count != 1 or keywords != NULL:
+        return call_method((<object>Event).elapsed_time, start, arguments, count, keywords)
+    return elapsed_time(start, <object>arguments[0])
+
+
 cdef inline Buffer plan_positionally(PyObject** arguments, Py_ssize_t count):
     return plan_buffer(<object>arguments[0], <object>arguments[1] if count == 2 else "uint8")
 
@@ -66,13 +83,6 @@ cdef object device_empty_shortcut(Device device, PyObject** arguments, Py_ssize_
     return give_memory(plan_positionally(arguments, count), device, False, 0, None, None)
 
 
-cdef int redeclare(type cls, str name) except -1:
-    """The interpreter specialises a call of a C method only on the very class that declares it."""
-    inherited = getattr(cls, name)
-    setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, (<PyMethodDescrObject*>inherited).d_method))
-    return 0
-
-
 cdef int define(type cls, PyMethodDef* method, str name, void* shortcut, str parameters) except -1:
     cdef bytes spelling = name.encode()
     cdef bytes doc = f"{name}($self, /, {parameters})\n--\n\n{getattr(cls, name).__doc__}".encode()
@@ -87,11 +97,11 @@ def install_shortcuts(type device not None) -> None:
     cdef type stream = hooks.stream
     if not issubclass(device, Device):
         raise TypeError("expected a device class")
-    redeclare(stream, "copy")
-    redeclare(hooks.event, "elapsed_time")
-    redeclare(hooks.executable, "launch")
     layout = "shape, dtype='uint8', *, alignment=None, semantic=None, key=None, subkey=None, movable=False"
     define(stream, &methods[0], "launch", <void*>launch_shortcut, "kernel, grid, block, *args, shared=0")
     define(stream, &methods[1], "record", <void*>record_shortcut, "event=None")
     define(stream, &methods[2], "empty", <void*>empty_shortcut, layout)
     define(device, &methods[3], "empty", <void*>device_empty_shortcut, layout)
+    define(stream, &methods[4], "copy", <void*>copy_shortcut, "dst, src")
+    define(hooks.executable, &methods[5], "launch", <void*>graph_shortcut, "stream")
+    define(hooks.event, &methods[6], "elapsed_time", <void*>elapsed_shortcut, "end")

@@ -341,10 +341,9 @@ cdef class Event(Owner):
         else:
             synchronize_event(self, timeout)
 
-    @cython.binding(False)
     def elapsed_time(self, end) -> float:
         """Milliseconds of device time from this event to `end`. Waits for both if it has to."""
-        return perform(describe_elapsed_time(self, end)) if process.observed else elapsed_time(self, end)
+        return elapsed_time(self, end)
 
 
 cdef Operation describe_event_query(Event event):
@@ -357,7 +356,7 @@ cdef Operation describe_event_synchronize(Event event, object timeout):
 
 
 cdef Operation describe_elapsed_time(Event start, object end):
-    return Operation("wait", "Event.elapsed_time", lambda: elapsed_time(start, end), subjects=(start, end))
+    return Operation("wait", "Event.elapsed_time", lambda: time_events(start, end), subjects=(start, end))
 
 
 cdef int synchronize_event(Event event, object timeout) except -1:
@@ -368,6 +367,10 @@ cdef int synchronize_event(Event event, object timeout) except -1:
 
 
 cdef inline object elapsed_time(Event start, object end):
+    return perform(describe_elapsed_time(start, end)) if process.observed else time_events(start, end)
+
+
+cdef inline object time_events(Event start, object end):
     cdef Deadline deadline
     cdef double milliseconds = 0
     cdef int status

@@ -1,6 +1,5 @@
 """Executables: launching, uploading and updating them."""
 
-cimport cython
 from libc.stdint cimport uintptr_t
 
 from rtcore._native._backend cimport RT_OK, rt_graph_refusal
@@ -41,7 +40,6 @@ cdef class Executable(Owner):
         self.disown()
         self.holds = self.objects = self.callbacks = None
 
-    @cython.binding(False)
     def launch(self, stream) -> None:
         """Queues the graph's work. Launches of one executable never overlap, whatever their streams."""
         launch_executable(self, stream)
@@ -62,8 +60,8 @@ cdef class Executable(Owner):
 
 
 cdef inline Timeline target_timeline(object stream):
-    if type(stream) is hooks.stream:
-        return timeline_of(<StreamCore>stream)
+    if type(stream) is hooks.stream and (<StreamCore>stream).resource is not None:
+        return <Timeline>(<StreamCore>stream).resource
     return checked_timeline(stream, "expected a stream")
 
 
