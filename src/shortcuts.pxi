@@ -24,7 +24,7 @@ cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 cdef tuple ONLY_SHARED = ("shared",)
-cdef PyMethodDef[7] methods
+cdef PyMethodDef[8] methods
 cdef list kept_texts = []
 
 
@@ -46,7 +46,8 @@ cdef object launch_shortcut(Stream stream, PyObject** arguments, Py_ssize_t coun
 cdef object record_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if count != 1 or keywords != NULL:
         return call_method((<object>Stream).record, stream, arguments, count, keywords)
-    return record(stream, <object>arguments[0])
+    cdef PyObject* event = arguments[0]  # borrowed, which saves counting a reference
+    return record(stream, <object>event)
 
 
 cdef object copy_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
@@ -59,6 +60,12 @@ cdef object graph_shortcut(Executable executable, PyObject** arguments, Py_ssize
     if count != 1 or keywords != NULL:
         return call_method((<object>Executable).launch, executable, arguments, count, keywords)
     launch_executable(executable, <object>arguments[0])
+
+
+cdef object instantiate_shortcut(Graph graph, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
+    if count or keywords != NULL:
+        return call_method((<object>Graph).instantiate, graph, arguments, count, keywords)
+    return instantiate(graph)
 
 
 cdef object elapsed_shortcut(Event start, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
@@ -74,18 +81,22 @@ cdef inline Buffer plan_positionally(PyObject** arguments, Py_ssize_t count):
 cdef object empty_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if not 1 <= count <= 2 or keywords != NULL:
         return call_method((<object>Stream).empty, stream, arguments, count, keywords)
-    return empty_on(stream, plan_positionally(arguments, count), 0, None)
+    buffer = plan_positionally(arguments, count)
+    empty_on(stream, buffer, 0, None)
+    return buffer
 
 
 cdef object device_empty_shortcut(Device device, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if not 1 <= count <= 2 or keywords != NULL:
         return call_method((<object>Device).empty, device, arguments, count, keywords)
-    return give_memory(plan_positionally(arguments, count), device, False, 0, None, None)
+    buffer = plan_positionally(arguments, count)
+    give_memory(buffer, device, False, 0, None, None)
+    return buffer
 
 
 cdef int define(type cls, PyMethodDef* method, str name, void* shortcut, str parameters) except -1:
     cdef bytes spelling = name.encode()
-    cdef bytes doc = f"{name}($self, /, {parameters})\n--\n\n{getattr(cls, name).__doc__}".encode()
+    cdef bytes doc = f"{name}($self, /{parameters and ', '}{parameters})\n--\n\n{getattr(cls, name).__doc__}".encode()
     kept_texts.extend((spelling, doc))
     method[0] = PyMethodDef(spelling, <PyCFunction>shortcut, METH_FASTCALL | METH_KEYWORDS, doc)
     setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, method))
@@ -105,3 +116,4 @@ def install_shortcuts(type device not None) -> None:
     define(stream, &methods[4], "copy", <void*>copy_shortcut, "dst, src")
     define(hooks.executable, &methods[5], "launch", <void*>graph_shortcut, "stream")
     define(hooks.event, &methods[6], "elapsed_time", <void*>elapsed_shortcut, "end")
+    define(hooks.graph, &methods[7], "instantiate", <void*>instantiate_shortcut, "")

@@ -78,6 +78,8 @@ cdef int report_to_waiter(
     whoever else has been told. `already_reported` is as it was when the wait began.
     """
     cdef StreamErrors errors = timeline.errors
+    if not errors.unreported and errors.fault is None:
+        return 0
     cdef bint dropped = errors.fault is not None and (resource is None or count >= errors.fault_count)
     if dropped and resource is not None:
         resource.remembered = True

@@ -293,11 +293,10 @@ cdef Memory memory_behind(object array)
 cdef bint is_foreign_array(object value) except -1
 
 
-cdef inline Buffer attach_new(Buffer buffer, Memory memory):
+cdef inline void attach_new(Buffer buffer, Memory memory) noexcept:
     """`Buffer.attach` for all of what an allocator has just given."""
     own(buffer, memory)
     buffer.device = memory.device
-    return buffer
 
 
 cdef inline bint is_buffer(object value) noexcept:

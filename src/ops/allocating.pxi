@@ -11,9 +11,9 @@ cdef inline Tags tags_of(object semantic, object key, object subkey):
     return None if semantic is None and key is None and subkey is None else to_tags(semantic, key, subkey)
 
 
-cdef inline Buffer give_memory(
+cdef inline int give_memory(
     Buffer buffer, DeviceCore device, bint pinned, uint64_t alignment, StreamCore stream, Tags tags,
-):
+) except -1:
     cdef Allocator source = (<AllocatingDevice>device).pinned_source if pinned else allocator_of(device)
     cdef Memory memory
     if source is None or not buffer.size:
@@ -22,7 +22,8 @@ cdef inline Buffer give_memory(
         memory = allocate_ordered(timeline_of(stream), buffer.size, alignment)
     else:
         memory = source.obtain(device, buffer.size, alignment, stream, tags)
-    return attach_new(buffer, memory)
+    attach_new(buffer, memory)
+    return 0
 
 
 cdef inline Buffer label(Buffer buffer, object semantic, bint movable):
@@ -40,7 +41,7 @@ cdef inline Capture capture_on(Timeline timeline):
     return timeline.capture
 
 
-cdef inline Buffer empty_on(StreamCore stream, Buffer buffer, uint64_t alignment, Tags tags):
+cdef inline int empty_on(StreamCore stream, Buffer buffer, uint64_t alignment, Tags tags) except -1:
     cdef Timeline timeline = timeline_of(stream)
     cdef Capture capture = capture_on(timeline)
     if capture is None:
@@ -49,9 +50,9 @@ cdef inline Buffer empty_on(StreamCore stream, Buffer buffer, uint64_t alignment
     return give_captured_memory(buffer, timeline, capture, arena, alignment, tags)
 
 
-cdef Buffer give_captured_memory(
+cdef int give_captured_memory(
     Buffer buffer, Timeline timeline, Capture capture, GraphArena arena, uint64_t alignment, Tags tags,
-):
+) except -1:
     """Ordinary memory that the graph owns. Memory nodes would limit a graph to one executable."""
     timeline.device.check_usable()
     if arena is None or not buffer.size:
@@ -60,7 +61,7 @@ cdef Buffer give_captured_memory(
         attach_new(buffer, arena.take(timeline, buffer.size, alignment, tags))
     if not capture.ended:
         capture.hold(buffer.resource)
-    return buffer
+    return 0
 
 
 cdef GraphArena scratch_arena_of(OwnCapture capture, Timeline timeline):
@@ -82,9 +83,11 @@ cdef Buffer scratch_on(StreamCore stream, object arenas, Buffer buffer, uint64_t
         give_captured_memory(buffer, timeline, capture, shared, alignment, to_tags("workspace", None, None))
         return label(buffer, "workspace", False)
     if not buffer.size:
-        return empty_on(stream, buffer, 0, None)
+        empty_on(stream, buffer, 0, None)
+        return buffer
     arena = getattr(arenas, "arena", None)
     if arena is None:
         arena = arenas.arena = ScratchArena.__new__(ScratchArena)
     timeline_of(stream)
-    return attach_new(buffer, (<ScratchArena>arena).take(stream, buffer.size, alignment))
+    attach_new(buffer, (<ScratchArena>arena).take(stream, buffer.size, alignment))
+    return buffer

@@ -141,14 +141,14 @@ cdef Operation describe_record(StreamCore stream, object event):
 cdef inline object queue_record(StreamCore stream, object event):
     cdef Timeline timeline = timeline_of(stream)
     cdef int status = RT_OK
-    if type(event) is not hooks.event or (<Event>event).device is not timeline.device:
-        event = check_recordable(timeline, event)
+    cdef bint usual = type(event) is hooks.event and (<Event>event).device is timeline.device
+    cdef Event checked = <Event>event if usual else check_recordable(timeline, event)
     begin_operation(timeline)
     try:
-        status = record_event(timeline, <Event>event)
+        status = record_event(timeline, checked)
     finally:
         end_operation(timeline, status, "record an event")
-    return event
+    return checked
 
 
 cdef Event check_recordable(Timeline timeline, object event):

@@ -21,8 +21,11 @@ cdef class Executable(Owner):
 
     cdef int adopt_contents(self, GraphHandle handle, list holds, tuple objects) except -1:
         self.holds = [hold((<Hold>held).resource, handle) for held in holds]
-        self.objects = objects or None
-        self.callbacks = tuple([each for each in objects if type(each) is Callback]) or None
+        if objects:
+            self.objects = objects
+            self.callbacks = tuple([each for each in objects if type(each) is Callback]) or None
+        else:
+            self.objects = self.callbacks = None
         return 0
 
     @property

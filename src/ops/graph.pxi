@@ -143,14 +143,18 @@ cdef class Graph(Owner):
 
     def instantiate(self):
         """An executable, which owns what the graph uses."""
-        return perform(describe_instantiate(self)) if process.observed else instantiate(self)
+        return instantiate(self)
+
+
+cdef inline object instantiate(Graph graph):
+    return perform(describe_instantiate(graph)) if process.observed else make_executable(graph)
 
 
 cdef Operation describe_instantiate(Graph graph):
-    return Operation("instantiate", "Graph.instantiate", lambda: instantiate(graph), subjects=(graph,))
+    return Operation("instantiate", "Graph.instantiate", lambda: make_executable(graph), subjects=(graph,))
 
 
-cdef Executable instantiate(Graph graph):
+cdef Executable make_executable(Graph graph):
     cdef Executable executable = <Executable>new(hooks.executable)
     cdef rt_graph_refusal refusal = rt_graph_refusal(NULL, NULL)
     cdef void* native = NULL
