@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from threading import get_ident
 
 from rtcore._errors import CaptureError, ClosedError, Error
+from rtcore._native.entering import uninterrupted
 
 cdef object top = ContextVar("rtcore.current", default=None)
 
@@ -55,6 +56,7 @@ class DeviceContext:
         pop(self, None)
         self._pop()
 
+    @uninterrupted
     def __enter__(self):
         self.activate()
         return self
@@ -66,6 +68,7 @@ class DeviceContext:
 class StreamContext:
     __slots__ = ()
 
+    @uninterrupted
     def __enter__(self):
         if self.closed:
             raise ClosedError("The stream is closed.")

@@ -11,6 +11,8 @@ import gc
 import sys
 import weakref
 
+from rtcore._native.entering import uninterrupted
+
 cdef extern from "Python.h":
     enum:
         CO_OPTIMIZED
@@ -28,6 +30,7 @@ cdef class Guard:
     def __init__(self, acquire, release):
         self.acquire, self.release = acquire, release
 
+    @uninterrupted
     def __enter__(self):
         self.acquired = self.acquire()
         return self.acquired
@@ -49,6 +52,7 @@ cdef class GeneratorContext:
     def __init__(self, start):
         self.start, self.generator = start, start()
 
+    @uninterrupted
     def __enter__(self):
         if self.entered:
             raise RuntimeError("this context manager has been used: make a new one for each `with` block")
@@ -115,6 +119,7 @@ cdef bint collector_was_enabled = False
 cdef class CollectorPause:
     """Keeps the cycle collector off until the last such block, on any thread, has ended."""
 
+    @uninterrupted
     def __enter__(self) -> None:
         global pauses, collector_was_enabled
         if not pauses:

@@ -8,6 +8,8 @@ cimport cython
 
 from functools import partial
 
+from rtcore._native.entering import uninterrupted
+
 cdef tuple observers = ()
 
 
@@ -71,6 +73,7 @@ cdef class SharedObserver:
     def __init__(self, make):
         self.make = make
 
+    @uninterrupted
     def __enter__(self) -> None:
         fresh = None if self.users else self.make()  # other threads may enter meanwhile
         self.users += 1

@@ -1,1 +1,1 @@
-"""The compiled modules, one for each layer of src/, and their stubs."""
+"""The compiled modules, one for each layer of src/, with their stubs and the one piece of them that must be Python."""
