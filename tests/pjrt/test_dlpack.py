@@ -152,10 +152,15 @@ def test_a_column_major_result_is_shared_with_another_client_in_any_dtype(client
     host, other = ramp(2, 3).astype(ml_dtypes.bfloat16), pjrt.Client(cpu_device_count=1)
     (result,) = client.compile(unary(tensor([2, 3], "bfloat16"), gives=layout([0, 1])))(client.upload(host))
     imported = [other.from_dlpack(result, copy=False), client.from_dlpack(result, copy=True)]
-    with pytest.raises(ValueError, match="contiguous copy"):
-        other.from_dlpack(Producer(result))
+    try:
+        np.from_dlpack(result)
+    except (RuntimeError, BufferError):  # another library's strided array comes in through NumPy
+        with pytest.raises(ValueError, match="contiguous copy"):
+            other.from_dlpack(Producer(result))
+    else:
+        imported.append(other.from_dlpack(Producer(result)))
     result.close()
-    assert [array.numpy().tolist() for array in imported] == [host.tolist()] * 2
+    assert [array.numpy().tolist() for array in imported] == [host.tolist()] * len(imported)
 
 
 def test_copy_decides_whether_a_pjrt_array_is_shared(client):

@@ -60,7 +60,7 @@ def _describe(source: Any) -> _Memory:
             return _of_numpy(np.from_dlpack(source))
         except (RuntimeError, BufferError) as error:
             reraise_interrupt(error)
-            raise strided from None  # NumPy imports neither bfloat16 nor float8
+            raise strided from None  # NumPy before 2.5 imports neither bfloat16 nor float8
     buffer.synchronize()
     place = buffer.__dlpack_device__()
     # Through an export, which holds the memory still whatever becomes of the user's buffer.
