@@ -100,7 +100,12 @@ def test_another_devices_memory_has_an_ordinal_but_no_device_pointer(two_gpus, g
     pointer = gpu.zeros()
     with Gpu(1):
         assert attribute("DEVICE_ORDINAL", pointer) == 0
-        assert attribute("DEVICE_POINTER", pointer) == "INVALID_VALUE"
+        # A copy in an earlier test may have enabled peer access.
+        was_enabled = status(cu.cuCtxDisablePeerAccess(gpu.context)) == "SUCCESS"
+        found = attribute("DEVICE_POINTER", pointer)
+        if was_enabled:
+            ok(cu.cuCtxEnablePeerAccess(gpu.context, 0))
+        assert found == "INVALID_VALUE"
 
 
 def test_managed_memory_serves_host_and_device(gpu):

@@ -134,6 +134,10 @@ def outcome_of_failure(request, dev, name, nth, status):
 
 def fail_each_call(cuda, kind, status):
     calls, outcomes = calls_of(kind, cuda), Counter()
+    # A free that fails moves to rtcore's own stream. Recovering memory then fences that stream, which
+    # keeps the event for the next time.
+    outcome_of_failure("eager", cuda, "cuMemFreeAsync", 1, "UNKNOWN")
+    outcome_of_failure("eager", cuda, "cuMemAllocFromPoolAsync", 1, "OUT_OF_MEMORY")
     before = driver_objects([cuda])
     for name, count in calls.items():
         for nth in range(1, count + 1):
@@ -191,7 +195,7 @@ def meet_fault(request, name, nth):
 def fault_in_each_function(kind):
     """A fault lasts until exit, so each takes a process."""
     # None of this starts the driver, and the forks need not repeat it.
-    for module in ("_cuda", "_serving", "_compiler.loading"):
+    for module in ("_native._cuda", "_serving", "_compiler.loading"):
         importlib.import_module(f"rtcore.{module}")
     rt.Compiler("sm_90").compile(SOURCE, name="support")
     gc.freeze()
