@@ -90,7 +90,8 @@ def cuda_core() -> Contender:
     builder = device.create_graph_builder().begin_building()
     launch(builder, shape, kernel, a, x, y, n)
     instantiate = builder.end_building().complete
-    event, start, end = (stream.record(options={"timing_enabled": True}) for _ in range(3))
+    timing = "timing_enabled" if hasattr(core.EventOptions(), "timing_enabled") else "enable_timing"
+    event, start, end = (stream.record(options={timing: True}) for _ in range(3))
     replay, record, allocate = instantiate().launch, stream.record, device.memory_resource.allocate
     copy_from, copy_to, upload_to = y.copy_from, x.copy_to, pinned.copy_to
     idioms = {
