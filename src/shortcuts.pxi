@@ -96,7 +96,8 @@ cdef object device_empty_shortcut(Device device, PyObject** arguments, Py_ssize_
 
 cdef int define(type cls, PyMethodDef* method, str name, void* shortcut, str parameters) except -1:
     cdef bytes spelling = name.encode()
-    cdef bytes doc = f"{name}($self, /{parameters and ', '}{parameters})\n--\n\n{getattr(cls, name).__doc__}".encode()
+    cdef str signature = f"$self, /, {parameters}" if parameters else "$self, /"
+    cdef bytes doc = f"{name}({signature})\n--\n\n{getattr(cls, name).__doc__}".encode()
     kept_texts.extend((spelling, doc))
     method[0] = PyMethodDef(spelling, <PyCFunction>shortcut, METH_FASTCALL | METH_KEYWORDS, doc)
     setattr(cls, name, PyDescr_NewMethod(<PyTypeObject*>cls, method))

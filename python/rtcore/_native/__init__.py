@@ -1,1 +1,1 @@
-"""The compiled modules, one for each layer of src/, with their stubs and the one piece of them that must be Python."""
+"""The compiled modules, one for each layer of src/, with their stubs and their one Python helper."""
