@@ -80,7 +80,7 @@ def blocking_waits(quick: bool) -> Iterator[Row]:
     with serving.pipeline(device, (serving.ROWS,)) as pipe:
         waits = {
             "synchronize": our_wait(device),
-            "pipe.run": partial(pipe.run, x=batch),
+            "pipe.run": lambda: pipe.run(x=batch),
             "peer": cuda_core_wait(),
         }
         for milliseconds in WORK_MS:

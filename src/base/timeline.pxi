@@ -1,6 +1,7 @@
 """A backend's stream with its bookkeeping: counts, fences, waits, deferred releases and its life cycle."""
 
 cimport cython
+from cpython.object cimport Py_SIZE
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport UINT64_MAX
 
@@ -28,6 +29,11 @@ cdef object capture_began_error():
         "The work is on a stream that has since begun a capture, and cannot be waited for until that "
         "capture ends."
     )
+
+
+cdef inline bint has_fences(Timeline timeline) noexcept:
+    """It makes no call, since after a long wait each call is likely to miss the processor's caches."""
+    return Py_SIZE(timeline.fences) > 0
 
 
 @cython.final
@@ -111,7 +117,7 @@ cdef class Timeline(LockedResource):
         return 0
 
     cdef bint is_far_ahead(self) noexcept:
-        return len(self.fences) > 0 and (
+        return has_fences(self) and (
             self.submitted - self.query_count - (<Fence>self.fences[0]).operations >= MAX_AHEAD
             or self.deferred_bytes > MAX_DEFERRED_BYTES
         )
@@ -179,7 +185,7 @@ cdef class Timeline(LockedResource):
 
     cdef bint is_fenced(self, uint64_t count) noexcept:
         """Whether the first `count` operations are done, or have a fence behind them."""
-        return self.completed >= count or (len(self.fences) > 0 and (<Fence>self.fences[-1]).count >= count)
+        return self.completed >= count or (has_fences(self) and (<Fence>self.fences[-1]).count >= count)
 
     cdef Fence find_fence(self, uint64_t count):
         """The first fence behind the first `count` operations, if there is one."""
@@ -234,7 +240,7 @@ cdef class Timeline(LockedResource):
             if self.device.fault is not None or not self.is_default:
                 count = UINT64_MAX
         self.completed = max(self.completed, count)
-        while self.fences and (<Fence>self.fences[0]).count <= self.completed:
+        while has_fences(self) and (<Fence>self.fences[0]).count <= self.completed:
             self.fences.popleft()
         if DEBUG:
             check_invariants(self)
@@ -243,7 +249,7 @@ cdef class Timeline(LockedResource):
     cdef int check_fences(self) except -1:
         cdef Fence fence
         cdef int status = RT_OK
-        while self.fences and status == RT_OK:
+        while has_fences(self) and status == RT_OK:
             fence = self.fences[0]
             status = call_backend(self.device, self.device.table.event_query, fence.event, 0)
             self.apply_status(status, fence.count)
@@ -369,7 +375,7 @@ cdef class Timeline(LockedResource):
         query_stream(self, False)
         if self.lock.holder or self.deferred.empty() or self.phase >= DETACHED or in_own_capture(self):
             return 0
-        if self.fences and (<Fence>self.fences[-1]).count >= self.first_deferred():
+        if has_fences(self) and (<Fence>self.fences[-1]).count >= self.first_deferred():
             return 0
         lock_resource(self)
         try:

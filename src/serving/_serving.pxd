@@ -25,6 +25,11 @@ cdef class Field:
     cdef int refuse_shape(self, object array, bint single) except -1
 
 
+cdef enum:
+    # A request with no more arrays than this has no memory to free after its wait.
+    INLINE_ARRAYS = 8
+
+
 cdef struct Array:
     PyObject* owner
     char* data
@@ -33,7 +38,9 @@ cdef struct Array:
 @cython.final
 cdef class Request:
     cdef dict results
-    cdef vector[Array] arrays   # the inputs, then the results
+    cdef Array* arrays          # the inputs, then the results
+    cdef size_t array_count
+    cdef Array[INLINE_ARRAYS] inline_arrays
     cdef Py_ssize_t rows
     cdef Py_ssize_t taken       # rows that slots have taken
     cdef Py_ssize_t answered
@@ -47,6 +54,7 @@ cdef class Request:
     cdef Request previous
     cdef Request next
 
+    cdef int reserve(self, size_t count) except -1
     cdef void add(self, object array) noexcept
     cdef int copy_inputs(self, size_t count) except -1
     cdef void finish(self, object error) noexcept

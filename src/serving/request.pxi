@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pythread cimport (
@@ -187,7 +188,7 @@ cdef Request make_request(tuple inputs, tuple outputs, dict given, bint single):
     cdef Field field
     cdef Py_ssize_t rows
     request.arrived, request.single, request.results = now_ns(), single, given
-    request.arrays.reserve(len(inputs) + len(outputs))
+    request.reserve(len(inputs) + len(outputs))
     if len(given) != len(inputs):
         refuse_names(inputs, given)
     for field in inputs:
@@ -196,7 +197,7 @@ cdef Request make_request(tuple inputs, tuple outputs, dict given, bint single):
             refuse_names(inputs, given)
         array = field.accept(value, single)
         rows = 1 if single else fields_of(array).shape[0]
-        if request.arrays.size() and rows != request.rows:
+        if request.array_count and rows != request.rows:
             raise ValueError(
                 f"input {field.name!r} has {rows} rows and {(<Field>inputs[0]).name!r} has {request.rows}: "
                 "all inputs must have the same number"
@@ -218,15 +219,27 @@ cdef class Request:
     """It keeps its arrays for as long as it lives, since a slot may still copy them after it has failed."""
 
     def __dealloc__(self):
-        cdef Array array
+        cdef size_t index
         if self.waiter_lock != NULL:
             PyThread_free_lock(self.waiter_lock)
-        for array in self.arrays:
-            Py_XDECREF(array.owner)
+        for index in range(self.array_count):
+            Py_XDECREF(self.arrays[index].owner)
+        if self.arrays != self.inline_arrays:
+            PyMem_Free(self.arrays)
+
+    cdef int reserve(self, size_t count) except -1:
+        if count <= INLINE_ARRAYS:
+            self.arrays = self.inline_arrays
+        else:
+            self.arrays = <Array*>PyMem_Malloc(count * sizeof(Array))
+        if self.arrays == NULL:
+            raise MemoryError()
+        return 0
 
     cdef void add(self, object array) noexcept:
         Py_INCREF(array)
-        self.arrays.push_back(Array(<PyObject*>array, fields_of(array).data))
+        self.arrays[self.array_count] = Array(<PyObject*>array, fields_of(array).data)
+        self.array_count += 1
 
     cdef int copy_inputs(self, size_t count) except -1:
         """For a caller that goes on running, and may change its arrays, before they are staged."""
