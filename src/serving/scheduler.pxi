@@ -149,7 +149,7 @@ cdef class Slot:
         if self.dirty_rows <= bucket:
             self.dirty_rows = self.rows
 
-    cdef bint launch(self, Deadline* deadline) except -1:
+    cdef inline bint launch(self, Deadline* deadline) except -1:
         """Stages and launches; with `deadline`, also waits for one slice. True if the results are out.
 
         It lets go of the GIL once, as getting it back can take milliseconds beside a busy thread.
@@ -176,7 +176,7 @@ cdef class Slot:
         timeline.apply_status(self.progress, self.launch_count)
         return self.progress == RT_OK
 
-    cdef void answer(self, object error) noexcept:
+    cdef inline void answer(self, object error) noexcept:
         """Tells the batch's requests how it went, once."""
         cdef Request request
         cdef Member member
@@ -191,7 +191,7 @@ cdef class Slot:
             elif request.answered == request.rows:
                 self.scheduler.complete(request)
 
-    cdef int advance(self) except -1:
+    cdef inline int advance(self) except -1:
         """Takes the next batch or becomes free. The device has finished, or the slot is lost and closed."""
         cdef Member member
         for member in self.members:
@@ -226,7 +226,7 @@ cdef class Slot:
         _resources = self.stream, self.executables, self.staging
         self.stream = self.timeline = self.executables = self.staging = None
 
-    cdef int start(self, Deadline* deadline) except -1:
+    cdef inline int start(self, Deadline* deadline) except -1:
         """The part of a batch that its caller does."""
         self.caller = current_thread_id()
         try:
@@ -404,7 +404,7 @@ cdef class Scheduler:
     cdef inline RequestQueue queue_of(self, Request request):
         return self.single_rows if request.single else self.whole_batches
 
-    cdef int fill(self, Slot slot) except -1:
+    cdef inline int fill(self, Slot slot) except -1:
         """Gives an empty slot the oldest request, and with a single row all the others that fit."""
         cdef Request request = self.whole_batches.first, single = self.single_rows.first
         if request is not None and (single is None or request.arrived <= single.arrived):
@@ -418,7 +418,7 @@ cdef class Scheduler:
             self.single_rows.remove(request)
         return 0
 
-    cdef void end(self, Request request, object error, uint64_t* counter) noexcept:
+    cdef inline void end(self, Request request, object error, uint64_t* counter) noexcept:
         """Rows that a slot has taken still run, and their results go nowhere."""
         if request.done:
             return
@@ -427,7 +427,7 @@ cdef class Scheduler:
         counter[0] += 1
         request.finish(error)
 
-    cdef void complete(self, Request request) noexcept:
+    cdef inline void complete(self, Request request) noexcept:
         if not request.done:
             self.latencies[self.counts.completed % LATENCY_SAMPLES] = now_ns() - request.arrived
             self.end(request, None, &self.counts.completed)

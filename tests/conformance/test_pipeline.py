@@ -522,3 +522,15 @@ def test_a_request_is_one_graph_launch_and_queries(cuda):
     assert not [
         name for name in calls if name.startswith(("cuMemAlloc", "cuMemHostAlloc", "cuMemcpy", "cuLaunch"))
     ]
+
+
+@pytest.mark.parametrize("count", [4, 5, 20])
+def test_many_inputs_and_outputs(dev, count):
+    def forward(stream, n, **buffers):
+        for k in range(count):
+            stream.copy(buffers[f"y{k}"], buffers[f"x{k}"])
+
+    inputs, outputs = ({f"{name}{k}": INT for k in range(count)} for name in "xy")
+    with rt.Pipeline(dev, forward, inputs=inputs, outputs=outputs, buckets=(2,)) as pipeline:
+        answer = pipeline.run(**{f"x{k}": [k, -k, 7] for k in range(count)})
+    assert [answer[f"y{k}"].tolist() for k in range(count)] == [[k, -k, 7] for k in range(count)]
