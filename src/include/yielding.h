@@ -2,16 +2,26 @@
 #pragma once
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <utility>
 
 namespace rtcore {
 
 inline uint64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Whether another thread has taken this one's core since the last call. A yield is also slow when a
+// hypervisor pauses the whole core, and sleeping does not help with that.
+inline bool was_preempted() {
+    static thread_local long seen = 0;
+    rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) != 0 || std::exchange(seen, usage.ru_nivcsw) != usage.ru_nivcsw;
 }
 
 // Beside a busy thread, a yield gives away a whole time slice, whereas a sleeper is woken promptly. So after
@@ -24,7 +34,7 @@ inline bool try_yield(uint64_t now) {
     if (now < resumed) return false;
     sched_yield();
     const uint64_t after = now_ns();
-    if (after - now > SLOW_NS) {
+    if (after - now > SLOW_NS && was_preempted()) {
         const bool again = now - resumed < SHORTEST_BACKOFF_NS;
         const uint64_t pause = again ? std::min(8 * backoff.load(relaxed), LONGEST_BACKOFF_NS) : SHORTEST_BACKOFF_NS;
         backoff.store(pause, relaxed);
