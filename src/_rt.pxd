@@ -10,13 +10,13 @@ from rtcore._native._memory cimport AllocatingDevice, Buffer, ElementType, Graph
 
 # ops/arguments.pxi
 
-cdef enum Form:
+cdef enum ParameterKind:
     INTEGER, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, SMALL_FLOAT, COMPLEX, POINTER, VECTOR, STRUCT, UNTYPED
 
 
 @cython.final
 cdef class Parameter:
-    cdef Form form
+    cdef ParameterKind form
     cdef uint32_t offset
     cdef uint32_t size
     cdef int64_t lowest     # of the integers that the fast path takes
@@ -76,11 +76,11 @@ cdef class Kernel(Owner):
 
 # ops/event.pxi
 
-cdef class QuickHandle(LockedResource):
+cdef class DriverHandle(LockedResource):
     pass
 
 
-cdef class NativeEvent(QuickHandle):
+cdef class NativeEvent(DriverHandle):
     cdef void* native
     cdef uint32_t flags
     cdef void* polled  # the PolledRecord of `native`, if a task awaits it
@@ -155,7 +155,7 @@ cdef class CaptureLog:
 
 # ops/graph.pxi, ops/executable.pxi and ops/capture.pxi
 
-cdef class GraphHandle(QuickHandle):
+cdef class GraphHandle(DriverHandle):
     cdef void* native
     cdef bint is_executable
     cdef bint borrowed
@@ -203,7 +203,7 @@ cdef class OwnCapture(Capture):
 
 
 @cython.final
-cdef class OpenCapture:
+cdef class CaptureGuard:
     cdef Capture capture
     cdef readonly Graph graph
     cdef unsigned long thread  # the one that must end it; 0: any
@@ -229,5 +229,5 @@ cdef class Stream(StreamCore):
     """What runs a CPU stream's work; otherwise None."""
     cdef unsigned int native_flags
     cdef object stream_owner  # of a wrapped stream
-    cdef OpenCapture recording
+    cdef CaptureGuard recording
     cdef object scratch_arenas  # by thread

@@ -137,13 +137,13 @@ cdef class Device(AllocatingDevice):
     ):
         """Uninitialised memory, ready for any stream. The tags are for a tracking allocator."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
-        give_memory(buffer, self, False, to_alignment(alignment), None, tags_of(semantic, key, subkey))
+        attach_memory(buffer, self, False, to_alignment(alignment), None, tags_of(semantic, key, subkey))
         return label(buffer, semantic, movable)
 
     def pinned(self, shape, dtype="uint8", *, alignment=None, semantic=None, key=None, subkey=None):
         """Uninitialised page-locked host memory, which kernels can also read. `.array` views it."""
         cdef Buffer buffer = plan_buffer(shape, dtype)
-        give_memory(buffer, self, True, to_alignment(alignment), None, tags_of(semantic, key, subkey))
+        attach_memory(buffer, self, True, to_alignment(alignment), None, tags_of(semantic, key, subkey))
         return label(buffer, semantic, False)
 
     def memory_info(self) -> tuple:
@@ -229,7 +229,7 @@ cdef class Stream(StreamCore):
 
     def query(self) -> bool:
         """Whether all queued work is done."""
-        return query_stream(self)
+        return stream_is_done(self)
 
     def synchronize(self, timeout=None) -> None:
         """Waits for all queued work, and raises the exception of a call that failed."""
@@ -244,7 +244,7 @@ cdef class Stream(StreamCore):
     def end_capture(self):
         """Ends the capture that `begin_capture` began on this stream, and returns its graph."""
         cdef Timeline timeline = timeline_of(self)
-        cdef OpenCapture recording = self.recording
+        cdef CaptureGuard recording = self.recording
         if recording is None or recording.capture.ended:
             raise CaptureError(
                 "This stream's capture was not begun by its begin_capture(), so it ends where it began."

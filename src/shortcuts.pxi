@@ -90,7 +90,7 @@ cdef object device_empty_shortcut(Device device, PyObject** arguments, Py_ssize_
     if not 1 <= count <= 2 or keywords != NULL:
         return call_method((<object>Device).empty, device, arguments, count, keywords)
     buffer = plan_positionally(arguments, count)
-    give_memory(buffer, device, False, 0, None, None)
+    attach_memory(buffer, device, False, 0, None, None)
     return buffer
 
 

@@ -517,7 +517,7 @@ cdef class Timeline(LockedResource):
     cdef int defer_release(self, Resource resource, uint64_t count) except -1
     cdef uint64_t first_deferred(self) noexcept
     cdef int collect(self) except -1
-    cdef int poll(self) except -1
+    cdef int check_deferred(self) except -1
 
     cdef int detach(self) except -1
 

@@ -115,7 +115,7 @@ def _reap():
         stop_keeping_now(token)
     for timeline in tuple(deferring):
         try:
-            timeline.poll()
+            timeline.check_deferred()
         except Error:
             pass  # tried again on the next pass; a lasting failure also meets the stream's users
         timeline.collect()

@@ -146,7 +146,7 @@ cdef class Timeline(LockedResource):
     cdef Fence new_fence(self):
         """One that has not been recorded."""
         cdef Fence fence = Fence.__new__(Fence)
-        self.device.check(give_event(self, fence), "create an event")
+        self.device.check(assign_event(self, fence), "create an event")
         return fence
 
     cdef int fence(self) except -1:
@@ -157,7 +157,7 @@ cdef class Timeline(LockedResource):
             return 0
         cdef Fence fence = Fence.__new__(Fence)
         fence.count, fence.operations = count, self.submitted - self.query_count
-        cdef int status = give_event(self, fence)
+        cdef int status = assign_event(self, fence)
         if status == RT_OK:
             with nogil:
                 status = self.device.table.event_record(self.device.native, self.native, fence.event)
@@ -361,7 +361,7 @@ cdef class Timeline(LockedResource):
             resource = None  # its death can let other threads in, so must not come between a top and a pop
         return 0
 
-    cdef int poll(self) except -1:
+    cdef int check_deferred(self) except -1:
         """Finds out, without waiting, whether deferred releases are due, or sees that a later call can."""
         if self.deferred.empty():
             return 0
@@ -447,7 +447,7 @@ cdef class Timeline(LockedResource):
         return status
 
 
-cdef int give_event(Timeline timeline, Fence fence) except -1:
+cdef int assign_event(Timeline timeline, Fence fence) except -1:
     """Gives a new fence its event, and returns the status."""
     cdef void* event = NULL
     cdef int status = RT_OK

@@ -11,7 +11,7 @@ from rtcore._native._base cimport (
 )
 from rtcore._native._memory cimport Block, Buffer, GraphArena, Memory, Suballocation, memory_under
 from rtcore._native._rt cimport (
-    Event, Executable, NativeEvent, OpenCapture, Stream, create_event, record_event,
+    Event, Executable, NativeEvent, CaptureGuard, Stream, create_event, record_event,
 )
 
 from rtcore._errors import Error
@@ -69,7 +69,7 @@ def capture_on(Timeline timeline not None):
     return None if timeline.capture is None or timeline.capture.foreign else timeline.capture
 
 
-def capture_of(OpenCapture recording not None):
+def capture_of(CaptureGuard recording not None):
     return recording.capture
 
 
@@ -145,7 +145,7 @@ def memory_held_by(Executable executable not None) -> list:
 # Timestamps. These pass the observers by and report no failure, so the program's own calls meet every error.
 
 
-def stamp(Timeline timeline not None, Event spare):
+def record_timestamp(Timeline timeline not None, Event spare):
     """Records a timing event, and returns it with its count. None if the stream is capturing or cannot."""
     cdef Event event = spare
     cdef int status

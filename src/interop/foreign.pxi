@@ -257,7 +257,7 @@ def follow_uses(StreamCore stream not None, Buffer buffer not None) -> None:
     """Makes a stream wait for the work on a buffer of its device. A capture can wait for nothing outside."""
     cdef Timeline timeline = stream.timeline()
     if not timeline.capturing() and hand_over(buffer.memory(), timeline.native):
-        arrive_on(stream, buffer)
+        note_ready_on(stream, buffer)
 
 
 def follow_producer(StreamCore stream not None, producer, Buffer argument) -> None:
@@ -292,7 +292,7 @@ def follow_producer(StreamCore stream not None, producer, Buffer argument) -> No
         end_operation(timeline, status, "wait for another library's stream")
 
 
-def arrive_on(StreamCore stream not None, Buffer buffer not None) -> None:
+def note_ready_on(StreamCore stream not None, Buffer buffer not None) -> None:
     """Notes that a buffer is ready only once this stream has got this far."""
     cdef Timeline timeline = stream.timeline()
     cdef Memory memory = buffer.memory()

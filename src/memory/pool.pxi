@@ -314,7 +314,7 @@ cdef class Pool(Arena):
         cdef StreamFreeList free_list
         cdef Timeline timeline
         for timeline in timelines_with_deferred() if self.releasing else ():
-            timeline.poll()
+            timeline.check_deferred()
             timeline.collect()
         self.flush_cache(SIZE_CLASSES)
         for free_list in list(self.free_lists.values()):

@@ -79,14 +79,14 @@ cdef class NestedAccounts(Accounting):
 
 @cython.final
 @cython.no_gc
-cdef class Scope:
+cdef class TagScope:
     cdef Tags tags
     cdef Account account  # of an allocation with no tags of its own
     cdef uint64_t generation
 
 
-cdef Scope new_scope(object key, object subkey):
-    cdef Scope scope = Scope.__new__(Scope)
+cdef TagScope new_scope(object key, object subkey):
+    cdef TagScope scope = TagScope.__new__(TagScope)
     if key is None and subkey is not None:
         raise ValueError("a subkey needs a key")
     scope.tags = to_tags(None, key, subkey)
@@ -99,7 +99,7 @@ cdef class TrackingAllocator(Allocator):
     cdef readonly object _current
     cdef readonly dict _tallies  # by (key, subkey, semantic), each of which may be ANY
     cdef dict accounts
-    cdef Scope unscoped
+    cdef TagScope unscoped
     cdef uint64_t generation  # accounts of earlier ones may have been forgotten
 
     def __cinit__(self):
@@ -127,7 +127,7 @@ cdef class TrackingAllocator(Allocator):
             self.accounts[key, subkey, semantic] = account
         return account
 
-    cdef Account account_for(self, Scope scope, Tags tags):
+    cdef Account account_for(self, TagScope scope, Tags tags):
         if tags is None:
             if scope.generation != self.generation:
                 scope.account = self.account_of(scope.tags.key, scope.tags.subkey, None)
@@ -143,7 +143,7 @@ cdef class TrackingAllocator(Allocator):
     ):
         cdef Memory memory
         cdef NestedAccounts both
-        cdef Scope scope = <Scope>get_value(self._current, self.unscoped)
+        cdef TagScope scope = <TagScope>get_value(self._current, self.unscoped)
         cdef uint64_t generation = self.generation
         cdef Account account = scope.account
         if tags is not None or scope.generation != generation:

@@ -11,7 +11,7 @@ cdef inline Tags tags_of(object semantic, object key, object subkey):
     return None if semantic is None and key is None and subkey is None else to_tags(semantic, key, subkey)
 
 
-cdef inline int give_memory(
+cdef inline int attach_memory(
     Buffer buffer, DeviceCore device, bint pinned, uint64_t alignment, StreamCore stream, Tags tags,
 ) except -1:
     cdef Allocator source = (<AllocatingDevice>device).pinned_source if pinned else allocator_of(device)
@@ -45,18 +45,18 @@ cdef inline int empty_on(StreamCore stream, Buffer buffer, uint64_t alignment, T
     cdef Timeline timeline = timeline_of(stream)
     cdef Capture capture = capture_on(timeline)
     if capture is None:
-        return give_memory(buffer, timeline.device, False, alignment, stream, tags)
+        return attach_memory(buffer, timeline.device, False, alignment, stream, tags)
     cdef GraphArena arena = None if capture.foreign else (<OwnCapture>capture).temporaries
-    return give_captured_memory(buffer, timeline, capture, arena, alignment, tags)
+    return attach_captured_memory(buffer, timeline, capture, arena, alignment, tags)
 
 
-cdef int give_captured_memory(
+cdef int attach_captured_memory(
     Buffer buffer, Timeline timeline, Capture capture, GraphArena arena, uint64_t alignment, Tags tags,
 ) except -1:
     """Ordinary memory that the graph owns. Memory nodes would limit a graph to one executable."""
     timeline.device.check_usable()
     if arena is None or not buffer.size:
-        give_memory(buffer, timeline.device, False, alignment, None, tags)
+        attach_memory(buffer, timeline.device, False, alignment, None, tags)
     else:
         attach_new(buffer, arena.take(timeline, buffer.size, alignment, tags))
     if not capture.ended:
@@ -80,7 +80,7 @@ cdef Buffer scratch_on(StreamCore stream, object arenas, Buffer buffer, uint64_t
     cdef GraphArena shared
     if capture is not None:
         shared = None if capture.foreign else scratch_arena_of(<OwnCapture>capture, timeline)
-        give_captured_memory(buffer, timeline, capture, shared, alignment, to_tags("workspace", None, None))
+        attach_captured_memory(buffer, timeline, capture, shared, alignment, to_tags("workspace", None, None))
         return label(buffer, "workspace", False)
     if not buffer.size:
         empty_on(stream, buffer, 0, None)

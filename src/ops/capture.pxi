@@ -26,7 +26,7 @@ cdef class OwnCapture(Capture):
         return Capture.close(self)
 
 
-cdef OpenCapture begin_capture(StreamCore stream, int mode, tuple owners, object temporaries):
+cdef CaptureGuard begin_capture(StreamCore stream, int mode, tuple owners, object temporaries):
     cdef list begun = []
     if not process.observed:
         return open_capture(stream.timeline(), mode, owners, temporaries)
@@ -44,10 +44,10 @@ cdef OpenCapture begin_capture(StreamCore stream, int mode, tuple owners, object
         raise
 
 
-cdef OpenCapture open_capture(Timeline timeline, int mode, tuple owners, object temporaries):
+cdef CaptureGuard open_capture(Timeline timeline, int mode, tuple owners, object temporaries):
     cdef DeviceCore device = timeline.device
     cdef OwnCapture capture = OwnCapture()
-    cdef OpenCapture recording = OpenCapture.__new__(OpenCapture)
+    cdef CaptureGuard recording = CaptureGuard.__new__(CaptureGuard)
     cdef int status
     device.check_usable()
     raise_if_faulted(timeline)
@@ -106,17 +106,17 @@ cdef int end_in_backend(rt_backend* table, void* device, void* stream, void** gr
 
 @cython.final
 @cython.no_gc
-cdef class OpenCapture:
+cdef class CaptureGuard:
     """The right to end a capture. If it is dropped, the capture is abandoned."""
 
     def __dealloc__(self):
-        cdef OpenCapture replacement
+        cdef CaptureGuard replacement
         if self.capture is None or self.capture.ended or process.exiting:
             return
         if not in_callback():
             abandon(self)
             return
-        replacement = OpenCapture.__new__(OpenCapture)
+        replacement = CaptureGuard.__new__(CaptureGuard)
         replacement.capture, replacement.graph = self.capture, self.graph
         dropped.append(replacement)
         stop_keeping(keep_until_called(DeferredAbandon.__new__(DeferredAbandon)))
@@ -153,14 +153,14 @@ cdef class OpenCapture:
         abandon(self)
 
 
-cdef Graph end_capture(OpenCapture recording):
+cdef Graph end_capture(CaptureGuard recording):
     if not process.observed:
         return finish_capture(recording)
     return perform(Operation(
         "end-capture", "Stream.end_capture", lambda: finish_capture(recording), subjects=(recording,)))
 
 
-cdef Graph finish_capture(OpenCapture recording):
+cdef Graph finish_capture(CaptureGuard recording):
     cdef void* native = NULL
     cdef Capture capture = recording.capture
     cdef Graph graph = recording.graph
@@ -198,7 +198,7 @@ cdef int abandon_dropped() except -1:
     return 0
 
 
-cdef int abandon(OpenCapture recording) except -1:
+cdef int abandon(CaptureGuard recording) except -1:
     cdef void* native = NULL
     cdef GraphHandle handle
     cdef Capture capture = recording.capture

@@ -18,7 +18,7 @@ from rtcore._errors import CaptureError, ClosedError
 
 
 @cython.no_gc
-cdef class QuickHandle(LockedResource):
+cdef class DriverHandle(LockedResource):
     """Destroying it waits for no work, and such handles come and go too often to wake a thread for each."""
 
     cdef int dispose(self) except -1:
@@ -28,7 +28,7 @@ cdef class QuickHandle(LockedResource):
 
 
 @cython.no_gc
-cdef class NativeEvent(QuickHandle):
+cdef class NativeEvent(DriverHandle):
 
     cdef int destroy(self) except -1:
         cdef int status = RT_OK

@@ -15,7 +15,7 @@ cdef int LOWEST_HANDLE = 4096
 
 
 @cython.no_gc
-cdef class GraphHandle(QuickHandle):
+cdef class GraphHandle(DriverHandle):
     """A driver's graph objects are not thread-safe, so each call on one takes its lock."""
 
     cdef int destroy(self) except -1:

@@ -14,7 +14,7 @@ from rtcore._errors import CaptureError
 cdef double SYNCHRONIZE_FLUSH_SECONDS = 1.0
 
 
-cdef object query_stream(StreamCore stream):
+cdef object stream_is_done(StreamCore stream):
     return perform(describe_stream_query(stream)) if process.observed else is_done(timeline_of(stream))
 
 

@@ -155,7 +155,7 @@ def _from_dlpack(source: Any, user: Stream | None, for_copy: bool) -> Any:
         if is_jax:  # its arrays are immutable, but it sends the capsule that cannot say so
             _interop.freeze(imported)
         if stream is not None:
-            _interop.arrive_on(stream, imported)
+            _interop.note_ready_on(stream, imported)
     return imported
 
 
@@ -183,7 +183,7 @@ def _from_cuda_array_interface(source: Any, interface: Any, user: Stream | None)
     if interface.get("stream") is not None:
         stream = _ordering_stream(device, user)
         _interop.follow_producer(stream, interface["stream"], None if user is None else buffer)
-        _interop.arrive_on(stream, buffer)
+        _interop.note_ready_on(stream, buffer)
     return buffer
 
 

@@ -70,7 +70,7 @@ class Stream(_rt.Stream, _base.StreamContext):
     ) -> Iterator[Graph]:
         """Records the work queued inside a `with` block. The graph is ready after it, and holds `keep`."""
         begin = partial(self._begin_capture, *_capture_options(mode, keep), False, temporaries)
-        with Guard(begin, _rt.OpenCapture.abandon) as recording:
+        with Guard(begin, _rt.CaptureGuard.abandon) as recording:
             yield recording.graph
             recording.finish()
 

@@ -88,7 +88,7 @@ class CaptureLog:
     accesses: Any
 
 @final
-class OpenCapture:
+class CaptureGuard:
     @property
     def graph(self) -> rt.Graph: ...
     def finish(self) -> rt.Graph: ...
@@ -197,7 +197,7 @@ class Stream(StreamCore):
     def _close(self) -> None: ...
     def _begin_capture(
         self, mode: int, keep: tuple[object, ...], remember: bool, temporaries: rt.Temporaries | None
-    ) -> OpenCapture: ...
+    ) -> CaptureGuard: ...
     def empty(
         self,
         shape: _Shape,

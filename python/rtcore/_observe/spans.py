@@ -36,7 +36,7 @@ class Track:
     name: str
     clock: Clock | None = None
     spans: list[Span] = field(default_factory=list)
-    unread: deque[tuple[Span, Stamp, Stamp]] = field(default_factory=deque)
+    unread: deque[tuple[Span, Timestamp, Timestamp]] = field(default_factory=deque)
     overlaps: bool = False  # its spans need not nest, as with awaits
 
     def span_at(self, count: int) -> Span | None:
@@ -55,7 +55,7 @@ class Track:
                 span.start, span.end = self.clock.read(start), self.clock.read(end)
 
 
-class Stamp(NamedTuple):
+class Timestamp(NamedTuple):
     event: rt.Event
     position: int
     host_time: int  # just before it was queued
@@ -75,19 +75,19 @@ class Clock:
         self._reference_time = 0
         self._spare: list[rt.Event] = []
 
-    def stamp(self, timeline: object) -> Stamp | None:
+    def record_timestamp(self, timeline: object) -> Timestamp | None:
         try:
             spare = self._spare.pop()
         except IndexError:
             spare = None
         now = time.monotonic_ns()
-        stamped = _instrument.stamp(timeline, spare)
-        return None if stamped is None else Stamp(*stamped, now)
+        stamped = _instrument.record_timestamp(timeline, spare)
+        return None if stamped is None else Timestamp(*stamped, now)
 
     def release_events(self) -> None:
         self._reference, self._spare = None, []
 
-    def read(self, stamp: Stamp) -> int | None:
+    def read(self, stamp: Timestamp) -> int | None:
         """The device time of a stamp that has been passed, which is then used up."""
         if self._reference is None:
             self._reference, self.offset = stamp.event, stamp.host_time

@@ -203,9 +203,9 @@ class _Tracer:
     def _time(self, work: Span, timeline: object, proceed: Proceed) -> Any:
         track, clock = work.track, work.track.clock
         assert clock is not None and work.cause is not None
-        start = clock.stamp(timeline)
+        start = clock.record_timestamp(timeline)
         result = proceed()
-        end = None if start is None else clock.stamp(timeline)
+        end = None if start is None else clock.record_timestamp(timeline)
         if end is None and _is_capturing(timeline):
             work.cause.details["captured"] = True
             return result
@@ -242,7 +242,7 @@ class _Tracer:
         # If every stream was busy all along, only a stamp on one that is idle now can set its clock.
         for timeline, track in tuple(self._streams.items()):
             if track.clock is not None and track.spans and not track.unread:
-                stamp = track.clock.stamp(timeline) if timeout else None
+                stamp = track.clock.record_timestamp(timeline) if timeout else None
                 if stamp is not None:
                     time.sleep(0 if _instrument.has_passed(stamp.event) else _POLL_SECONDS)
                     if _instrument.has_passed(stamp.event):

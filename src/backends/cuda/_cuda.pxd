@@ -37,7 +37,7 @@ cdef struct Gpu:
     Gpu* next
 
 
-cdef struct Scope:
+cdef struct ContextScope:
     bint pushed
     bint relaxed
     cu.CUstreamCaptureMode mode
@@ -63,7 +63,7 @@ cdef inline int checked(int status, const char* call) noexcept nogil:
     return status
 
 
-cdef inline int enter(void* gpu, Scope* scope) except? -1 nogil:
+cdef inline int enter(void* gpu, ContextScope* scope) except? -1 nogil:
     """Makes the context current. A thread with none keeps ours; any other is put back by `leave`."""
     cdef cu.CUcontext current = NULL, ours = (<Gpu*>gpu).context
     cdef int status = checked(cu.cuCtxGetCurrent(&current), "cuCtxGetCurrent")
@@ -77,12 +77,12 @@ cdef inline int enter(void* gpu, Scope* scope) except? -1 nogil:
     return status
 
 
-cdef inline int enter_relaxed(void* gpu, Scope* scope) except? -1 nogil:
+cdef inline int enter_relaxed(void* gpu, ContextScope* scope) except? -1 nogil:
     """As `enter`, for calls that would otherwise invalidate a capture on this or another thread."""
     return enter(gpu, scope) or relax(scope)
 
 
-cdef inline int relax(Scope* scope) except? -1 nogil:
+cdef inline int relax(ContextScope* scope) except? -1 nogil:
     scope.mode = cu.CU_STREAM_CAPTURE_MODE_RELAXED
     cdef int status = cu.cuThreadExchangeStreamCaptureMode(&scope.mode)
     if status != RT_OK:
@@ -91,7 +91,7 @@ cdef inline int relax(Scope* scope) except? -1 nogil:
     return RT_OK
 
 
-cdef inline int leave(Scope* scope, int status, const char* call) except? -1 nogil:
+cdef inline int leave(ContextScope* scope, int status, const char* call) except? -1 nogil:
     # The call's own status is what counts: it may have queued work or made a handle.
     cdef cu.CUcontext popped
     if scope.relaxed:

@@ -23,33 +23,33 @@ include "pool.pxi"
 # Memory
 
 cdef int allocate(void* gpu, uint64_t nbytes, uint64_t* pointer) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuMemAlloc(<cu.CUdeviceptr*>pointer, nbytes), "cuMemAlloc")
 
 
 cdef int free_device(void* gpu, uint64_t pointer) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuMemFree(pointer), "cuMemFree")
 
 
 cdef int allocate_pinned(void* gpu, uint64_t nbytes, uint64_t* pointer) except? -1 nogil:
     # With unified addressing, kernels reach this memory through the host pointer.
-    cdef Scope scope
+    cdef ContextScope scope
     cdef unsigned int flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuMemHostAlloc(<void**>pointer, nbytes, flags), "cuMemHostAlloc")
 
 
 cdef int free_pinned(void* gpu, uint64_t pointer) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuMemFreeHost(<void*>pointer), "cuMemFreeHost")
 
 
 # Streams and events
 
 cdef int stream_create(void* gpu, rt_stream_options* options, void** stream) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int least = 0, greatest = 0
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
@@ -64,7 +64,7 @@ cdef int stream_create(void* gpu, rt_stream_options* options, void** stream) exc
 
 
 cdef int stream_destroy(void* gpu, void* stream) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
         return status
@@ -78,18 +78,18 @@ cdef int stream_destroy(void* gpu, void* stream) except? -1 nogil:
 
 
 cdef int stream_query(void* gpu, void* stream, uint64_t timeout_ns) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuStreamQuery(<cu.CUstream>stream), "cuStreamQuery")
 
 
 cdef int stream_wait(void* gpu, void* stream, void* event) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope, cu.cuStreamWaitEvent(<cu.CUstream>stream, <cu.CUevent>event, 0), "cuStreamWaitEvent")
 
 
 cdef int event_create(void* gpu, uint32_t flags, void** event) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef unsigned int driver_flags = 0
     if not flags & RT_EVENT_TIMING:
         driver_flags |= cu.CU_EVENT_DISABLE_TIMING
@@ -100,7 +100,7 @@ cdef int event_create(void* gpu, uint32_t flags, void** event) except? -1 nogil:
 
 
 cdef int event_destroy(void* gpu, void* event) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuEventDestroy(<cu.CUevent>event), "cuEventDestroy")
 
 
@@ -117,7 +117,7 @@ cdef int record_in_context(cu.CUstream stream, cu.CUevent event) except? -1 nogi
 
 cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
     # Only a special stream is looked up in the current context. A driver that wants one anyway says so.
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int status = cu.CUDA_ERROR_INVALID_CONTEXT
     if <size_t>stream > <size_t>cu.CU_STREAM_PER_THREAD:
         status = cu.cuEventRecord(<cu.CUevent>event, <cu.CUstream>stream)
@@ -128,12 +128,12 @@ cdef int event_record(void* gpu, void* stream, void* event) except? -1 nogil:
 
 
 cdef int event_query(void* gpu, void* event, uint64_t timeout_ns) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuEventQuery(<cu.CUevent>event), "cuEventQuery")
 
 
 cdef int event_elapsed(void* gpu, void* start, void* end, double* milliseconds) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef float elapsed = 0
     # The events name their context, so ours is made current only if the driver refuses without it.
     scope.pushed = scope.relaxed = False
@@ -151,13 +151,13 @@ cdef int event_elapsed(void* gpu, void* start, void* end, double* milliseconds) 
 # What only a synchronise call does
 
 cdef int device_synchronize(void* gpu) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, checked(cu.cuCtxSynchronize(), "cuCtxSynchronize") or trim_unused(<Gpu*>gpu), NULL)
 
 
 cdef int event_synchronize(void* gpu, void* event) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuEventSynchronize(<cu.CUevent>event), "cuEventSynchronize")
 
@@ -175,7 +175,7 @@ cdef int synchronize_idle_stream(Gpu* gpu) except? -1 nogil:
 
 
 cdef int device_flush(void* gpu, int foreign_work) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     if not (foreign_work or load_flag(&(<Gpu*>gpu).may_print)):
         return RT_OK
     cdef int status = enter_relaxed(gpu, &scope) or leave(&scope, synchronize_idle_stream(<Gpu*>gpu), NULL)
@@ -186,7 +186,7 @@ cdef int device_flush(void* gpu, int foreign_work) except? -1 nogil:
 # Other libraries' objects
 
 cdef int stream_inspect(void* gpu, void* stream, int* priority, uint32_t* flags) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     # For a green context's stream, this version of the call gives the primary context.
     cdef cu.CUcontext context = NULL
     cdef cu.CUgreenCtx green = NULL
@@ -201,7 +201,7 @@ cdef int stream_inspect(void* gpu, void* stream, int* priority, uint32_t* flags)
 
 
 cdef int pointer_inspect(void* gpu, uint64_t pointer, rt_pointer_info* info) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef unsigned int memory_type = 0
     cdef cu.CUpointer_attribute[2] wanted = [
         cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
@@ -238,7 +238,7 @@ cdef int fill_columns(
 cdef int fill(
     void* gpu, void* stream, uint64_t target, const void* pattern, uint32_t size, uint64_t count,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef uint16_t half
     cdef uint32_t word
     cdef cu.CUstream queue = <cu.CUstream>stream
@@ -259,13 +259,13 @@ cdef int fill(
 
 
 cdef int call(void* gpu, void* stream, rt_host_function function, void* argument) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope, cu.cuLaunchHostFunc(<cu.CUstream>stream, <cu.CUhostFn>function, argument), "cuLaunchHostFunc")
 
 
 cdef int launch(void* gpu, void* stream, void* function, const rt_launch* shape) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope,
         cu.cuLaunchKernel(

@@ -46,7 +46,7 @@ cdef int locate(uint64_t address, Endpoint* endpoint) except? -1 nogil:
 
 cdef int enable_peer_access(Gpu* accessor, Gpu* owner) except? -1 nogil:
     """For memory that is not from a pool. Without it copies still work, but go through the host."""
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int possible = 0
     if accessor == NULL or owner == NULL or accessor == owner:
         return RT_OK
@@ -140,7 +140,7 @@ cdef int copy_through_temporary(
 cdef int order_after(
     Gpu* gpu, cu.CUstream stream, Gpu* earlier_gpu, cu.CUstream earlier,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef cu.CUevent event = NULL
     cdef int status = enter(earlier_gpu, &scope) or leave(
         &scope,
@@ -159,7 +159,7 @@ cdef int copy_on_owner(
     Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
 ) except? -1 nogil:
     """Forks a stream on the GPU that has the memory, and joins it again."""
-    cdef Scope scope
+    cdef ContextScope scope
     cdef cu.CUstream fork = NULL
     cdef Gpu* owner = target.owner if target.owner != NULL else source.owner
     cdef int status = enter(owner, &scope)
@@ -270,7 +270,7 @@ cdef int route(Gpu* gpu, cu.CUstream stream, uint64_t to, uint64_t start, uint64
 cdef int copy_remote(
     void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, route(<Gpu*>gpu, <cu.CUstream>stream, target, source, nbytes), NULL)
 
@@ -283,7 +283,7 @@ cdef int copy_peer(
 
 
 cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope, copy_direct(<cu.CUstream>stream, target, source, nbytes), NULL)
 

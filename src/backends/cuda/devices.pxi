@@ -101,7 +101,7 @@ cdef int device_open(int index, void** device, rt_device_info* info) except? -1 
 
 
 cdef int device_memory(void* gpu, uint64_t* free_bytes, uint64_t* total_bytes) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuMemGetInfo(<size_t*>free_bytes, <size_t*>total_bytes), "cuMemGetInfo")
 

@@ -12,7 +12,7 @@ from rtcore._native._backend cimport (
 
 
 cdef int capture_begin(void* gpu, void* stream, int mode) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope,
         cu.cuStreamBeginCapture(<cu.CUstream>stream, <cu.CUstreamCaptureMode>mode),
@@ -21,13 +21,13 @@ cdef int capture_begin(void* gpu, void* stream, int mode) except? -1 nogil:
 
 
 cdef int capture_end(void* gpu, void* stream, void** graph) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope, cu.cuStreamEndCapture(<cu.CUstream>stream, <cu.CUgraph*>graph), "cuStreamEndCapture")
 
 
 cdef int capture_info(void* gpu, void* stream, int* state, uint64_t* id, cu.CUgraph* graph) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef cu.CUstreamCaptureStatus found = cu.CU_STREAM_CAPTURE_STATUS_NONE
     cdef int status = enter(gpu, &scope) or leave(
         &scope,
@@ -43,7 +43,7 @@ cdef int capture_find(void* gpu, void* stream, int* active, uint64_t* id) except
 
 
 cdef int capture_attach(void* gpu, void* stream, rt_host_function release, void* argument) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int state
     cdef cu.CUgraph graph = NULL
     cdef cu.CUuserObject token
@@ -66,7 +66,7 @@ cdef int capture_attach(void* gpu, void* stream, rt_host_function release, void*
 
 
 cdef int graph_destroy(void* gpu, void* graph) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuGraphDestroy(<cu.CUgraph>graph), "cuGraphDestroy")
 
 
@@ -108,7 +108,7 @@ cdef int visit_edges(cu.CUgraph graph, const rt_graph_visitor* visitor) except? 
 
 
 cdef int graph_visit(void* gpu, void* graph, const rt_graph_visitor* visitor) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
         return status
@@ -131,7 +131,7 @@ cdef const char* instantiate_reason(cu.CUgraphInstantiateResult result) noexcept
 cdef int graph_instantiate(
     void* gpu, void* graph, void** executable, rt_graph_refusal* refusal,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef cu.CUDA_GRAPH_INSTANTIATE_PARAMS options
     memset(&options, 0, sizeof(options))
     cdef int status = enter_relaxed(gpu, &scope) or leave(
@@ -145,7 +145,7 @@ cdef int graph_instantiate(
 
 
 cdef int executable_destroy(void* gpu, void* executable) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuGraphExecDestroy(<cu.CUgraphExec>executable), "cuGraphExecDestroy")
 
@@ -172,7 +172,7 @@ cdef const char* update_reason(cu.CUgraphExecUpdateResult result) noexcept nogil
 cdef int executable_update(
     void* gpu, void* executable, void* graph, rt_graph_refusal* refusal,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef cu.CUgraphExecUpdateResultInfo outcome
     memset(&outcome, 0, sizeof(outcome))
     cdef int status = enter_relaxed(gpu, &scope) or leave(
@@ -186,19 +186,19 @@ cdef int executable_update(
 
 
 cdef int executable_upload(void* gpu, void* stream, void* executable) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuGraphUpload(<cu.CUgraphExec>executable, <cu.CUstream>stream), "cuGraphUpload")
 
 
 cdef int executable_launch(void* gpu, void* stream, void* executable) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter(gpu, &scope) or leave(
         &scope, cu.cuGraphLaunch(<cu.CUgraphExec>executable, <cu.CUstream>stream), "cuGraphLaunch")
 
 
 cdef int graph_clone(void* gpu, void* graph, void** clone) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     store_flag(&(<Gpu*>gpu).may_print, True)  # its kernels are another library's
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuGraphClone(<cu.CUgraph*>clone, <cu.CUgraph>graph), "cuGraphClone")

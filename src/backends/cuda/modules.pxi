@@ -27,7 +27,7 @@ cdef bint may_print(const void* image, uint64_t nbytes) noexcept nogil:
 cdef int module_load(
     void* gpu, const void* image, uint64_t nbytes, void** module, char* log,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef cu.CUjit_option[2] options = [cu.CU_JIT_ERROR_LOG_BUFFER, cu.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     cdef (void*)[2] values = [<void*>log, <void*><size_t>RT_TEXT_SIZE]
     if may_print(image, nbytes):
@@ -37,7 +37,7 @@ cdef int module_load(
 
 
 cdef int module_unload(void* gpu, void* module) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuModuleUnload(<cu.CUmodule>module), "cuModuleUnload")
 
@@ -45,7 +45,7 @@ cdef int module_unload(void* gpu, void* module) except? -1 nogil:
 cdef int module_symbols(
     void* gpu, void* module, void* visitor, int (*visit)(void*, const char*) except? -1 nogil,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef unsigned int index, count = 0
     cdef vector[cu.CUfunction] functions
     cdef vector[const char*] symbols
@@ -76,7 +76,7 @@ cdef int module_function(
     void* gpu, void* module, const char* symbol, void** function, rt_function_info* info,
 ) except? -1 nogil:
     # Loading is lazy, and a load inside the first launch could wait behind blocked work.
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
         return status
@@ -101,7 +101,7 @@ cdef int module_function(
 cdef int module_variable(
     void* gpu, void* module, const char* symbol, uint64_t* pointer, uint64_t* nbytes,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope,
         cu.cuModuleGetGlobal(<cu.CUdeviceptr*>pointer, <size_t*>nbytes, <cu.CUmodule>module, symbol),
@@ -111,7 +111,7 @@ cdef int module_variable(
 
 cdef int function_parameter(void* gpu, void* function, uint32_t index, uint64_t* nbytes) except? -1 nogil:
     # Before CUDA 13.2 the only way to learn the count is to ask past the end.
-    cdef Scope scope
+    cdef ContextScope scope
     cdef size_t offset
     cdef int status = enter_relaxed(gpu, &scope) or leave(
         &scope,
@@ -122,7 +122,7 @@ cdef int function_parameter(void* gpu, void* function, uint32_t index, uint64_t*
 
 
 cdef int function_allow_shared(void* gpu, void* function, uint32_t nbytes) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope,
         cu.cuFuncSetAttribute(
@@ -134,7 +134,7 @@ cdef int function_allow_shared(void* gpu, void* function, uint32_t nbytes) excep
 cdef int function_block_size(
     void* gpu, void* function, uint32_t shared_bytes, uint32_t limit, uint32_t* block, uint32_t* min_grid,
 ) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope,
         cu.cuOccupancyMaxPotentialBlockSize(

@@ -45,7 +45,7 @@ cdef int create_pool(Gpu* gpu) except? -1 nogil:
 
 
 cdef int allocate_ordered(void* gpu, void* stream, uint64_t nbytes, uint64_t* pointer) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
         return status
@@ -59,13 +59,13 @@ cdef int allocate_ordered(void* gpu, void* stream, uint64_t nbytes, uint64_t* po
 
 
 cdef int free_ordered(void* gpu, void* stream, uint64_t pointer) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(
         &scope, cu.cuMemFreeAsync(pointer, <cu.CUstream>stream), "cuMemFreeAsync")
 
 
 cdef int trim_ordered(void* gpu) except? -1 nogil:
-    cdef Scope scope
+    cdef ContextScope scope
     if pool_of(gpu) == NULL:
         return RT_OK
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuMemPoolTrimTo(pool_of(gpu), 0), "cuMemPoolTrimTo")
