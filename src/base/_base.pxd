@@ -362,6 +362,15 @@ cdef inline void unlock_resource(LockedResource resource) noexcept:
 cdef int wait_for_resource(LockedResource resource) except -1
 
 
+cdef inline void set_first_use(Resource resource, Timeline timeline, uint64_t count) noexcept:
+    """`note_use` for memory that is just being handed out, and so has no other use."""
+    resource.used_on, resource.count = timeline, count
+
+
+cdef inline void forget_last_use(Resource resource) noexcept:
+    resource.used_on = None
+
+
 cdef inline void reuse(Resource resource) noexcept:
     """Lets a retired object that is not `remembered` stand for a new allocation."""
     resource.retired, resource.address_owners = False, 0
@@ -501,6 +510,7 @@ cdef class Timeline(LockedResource):
     cdef Fence new_fence(self)
     cdef int fence(self) except -1
     cdef int fence_unless_capturing(self) except -1
+    cdef void extend_fence(self, uint64_t count) noexcept
     cdef bint is_fenced(self, uint64_t count) noexcept
     cdef Fence find_fence(self, uint64_t count)
     cdef Fence fence_behind(self, uint64_t count)

@@ -48,8 +48,8 @@ cdef class Capture:
         # That operation never runs, so the work before it stands for it.
         if timeline.completed + 1 == timeline.current:
             timeline.completed = timeline.current
-        elif timeline.fences and (<Fence>timeline.fences[-1]).count + 1 == timeline.current:
-            (<Fence>timeline.fences[-1]).count = timeline.current
+        else:
+            timeline.extend_fence(timeline.current)
         return timeline.share() if self.foreign else add_member(self, timeline)
 
     cdef int close(self) except -1:

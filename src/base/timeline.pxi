@@ -183,6 +183,11 @@ cdef class Timeline(LockedResource):
         finally:
             drop_owner(self)
 
+    cdef void extend_fence(self, uint64_t count) noexcept:
+        """For a count that queued nothing: a fence behind the count before it serves for it too."""
+        if has_fences(self) and (<Fence>self.fences[-1]).count + 1 == count:
+            (<Fence>self.fences[-1]).count = count
+
     cdef bint is_fenced(self, uint64_t count) noexcept:
         """Whether the first `count` operations are done, or have a fence behind them."""
         return self.completed >= count or (has_fences(self) and (<Fence>self.fences[-1]).count >= count)

@@ -11,7 +11,7 @@ from rtcore._native._base cimport (
 )
 from rtcore._native._memory cimport Block, Buffer, GraphArena, Memory, Suballocation, memory_under
 from rtcore._native._rt cimport (
-    Event, Executable, NativeEvent, CaptureGuard, Stream, create_event, record_event,
+    CaptureGuard, Event, Executable, NativeEvent, Stream, create_event, record_event,
 )
 
 from rtcore._errors import Error

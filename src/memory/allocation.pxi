@@ -5,8 +5,8 @@ cimport cython
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
     OWNED, Deadline, DeviceCore, Resource, Timeline, begin_operation, call_backend, capture_is_open,
-    empty_operation, free_in_order, free_when_unused, leave_operation, process, reuse, sleep_or_raise,
-    start_deadline, to_index,
+    empty_operation, forget_last_use, free_in_order, free_when_unused, leave_operation, process, reuse,
+    set_first_use, sleep_or_raise, start_deadline, to_index,
 )
 
 from rtcore._errors import CaptureError
@@ -86,7 +86,8 @@ cdef class OrderedAllocation(Memory):
         if not (self.other_uses.empty() and self.used_on is timeline and free_in_order(timeline, self.base)):
             return self.dispose_when_idle()
         if not self.remembered:
-            self.used_on = self.allocated_on = self.semantic = None
+            self.allocated_on = self.semantic = None
+            forget_last_use(self)
             self.locks = 0
             reuse(self)
             (<AllocatingDevice>self.device).spare_freed_on = <void*>timeline
@@ -233,7 +234,7 @@ cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignm
             captured = timeline.capture is not None
             if captured:
                 break
-            memory.used_on, memory.count = timeline, timeline.current
+            set_first_use(memory, timeline, timeline.current)
             # Taking back what this stream has just freed is a hit in the driver's pool, and never waits.
             if just_freed and not retry:
                 status = call_backend(device, device.table.allocate_ordered, timeline.native, padded, &base)

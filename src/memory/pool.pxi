@@ -15,8 +15,8 @@ from libc.stdint cimport UINT64_MAX
 from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
     Deadline, DeviceCore, FairLock, Fence, StreamCore, Timeline, begin_operation, current_thread_id,
-    end_operation, is_mine, order_after, process, reuse, sleep_or_raise, start_deadline,
-    timelines_with_deferred,
+    end_operation, forget_last_use, is_mine, order_after, process, reuse, set_first_use, sleep_or_raise,
+    start_deadline, timelines_with_deferred,
 )
 
 from rtcore._errors import CaptureError, ClosedError, Error, OutOfMemoryError
@@ -111,7 +111,7 @@ cdef inline bint put_in_cache(PoolMemory piece, Pool pool, bint idle) noexcept:
     pool.used -= size
     piece.arena = None
     if idle:
-        piece.used_on = None
+        forget_last_use(piece)
     else:
         memory_under(piece.block).note_use(piece.used_on, piece.count)  # in case the pool dies first
     return True
@@ -420,7 +420,7 @@ cdef PoolMemory cut_piece(Pool pool, Timeline timeline, uint64_t size, uint64_t 
         block = block.bins.carve(block, size, alignment)
     piece.occupy(pool, block, size)
     if block.count:
-        piece.used_on, piece.count = timeline, block.count
+        set_first_use(piece, timeline, block.count)
     return piece
 
 

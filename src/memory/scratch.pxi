@@ -2,7 +2,7 @@
 
 cimport cython
 
-from rtcore._native._base cimport StreamCore, Timeline
+from rtcore._native._base cimport StreamCore, Timeline, set_first_use
 
 cdef uint64_t SMALLEST_CHUNK = 64 << 10
 cdef Tags WORKSPACE = to_tags("workspace", None, None)
@@ -43,7 +43,8 @@ cdef class ScratchArena(Arena):
             block = self.idle.put(self.add_chunk(obtain_chunk(self, size, alignment)), 0)
         block = self.idle.carve(block, size, alignment)
         scratch.occupy(self, block, nbytes)
-        scratch.allocated_on, scratch.used_on, scratch.count = timeline, timeline, block.count
+        scratch.allocated_on = timeline
+        set_first_use(scratch, timeline, block.count)
         scratch.semantic = WORKSPACE.semantic
         return scratch
 

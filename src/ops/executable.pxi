@@ -6,7 +6,7 @@ from rtcore._native._backend cimport RT_OK, rt_graph_refusal
 from rtcore._native._base cimport (
     Deadline, DeviceCore, Fence, Hold, KeepAlive, Operation, Owner, StreamCore, Timeline, begin_operation,
     check_caller, checked_timeline, drop_owner, end_operation, hold, hooks, keep_alive, lock_resource,
-    order_after, perform, process, start_deadline, timeline_of, unlock_resource, use,
+    order_after, perform, process, start_deadline, unlock_resource, use,
 )
 
 from rtcore._errors import CaptureError, ClosedError

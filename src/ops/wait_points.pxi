@@ -158,9 +158,8 @@ cdef class EventWaitPoint:
 def of_stream(StreamCore stream not None) -> list:
     cdef Timeline timeline = stream.timeline()
     cdef uint64_t count = timeline.count_for_wait()
-    # With nothing queued since the latest fence, that one serves this wait too.
-    if timeline.fences and timeline.origin == OWNED and (<Fence>timeline.fences[-1]).count + 1 == count:
-        (<Fence>timeline.fences[-1]).count = count
+    if timeline.origin == OWNED:
+        timeline.extend_fence(count)
     return [WaitPoint(timeline, count, None)]
 
 

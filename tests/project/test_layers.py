@@ -250,11 +250,12 @@ def test_compiled_code_casts_to_and_calls_nothing_above_it():
 
 def test_only_the_base_layer_writes_owner_counts_submission_counts_and_lock_holders():
     fields = "owners|address_owners|retired|submitted|completed|query_count|holder|origin|phase|slow_reasons"
-    fields += r"|(?<=timeline\.)current"
+    fields += r"|used_on|(?<=timeline\.)current|(?<=fence\.)count|(?<=fences\[-1\]\.)count"
     assignment = re.compile(rf"^[^=(\n]*\.(?:{fields})(?:, [^=(\n]*)? [-+|&]?= .*", re.MULTILINE)
     for written in ("handle.owners += 1", "a.b, timeline.current = 0, 0", "x.lock.holder = 1"):
         assert assignment.search(written)
+    assert assignment.search("x.used_on, x.count = t, 1") and assignment.search("t.fences[-1].count = 1")
     for path in COMPILED:
         if unit_of(path) != "src/base":
-            code = re.sub(r"\(<\w+>([\w.]+)\)", r"\1", code_of(path.read_text("utf-8")))
+            code = re.sub(r"\(<\w+>([\w.\[\]-]+)\)", r"\1", code_of(path.read_text("utf-8")))
             assert not assignment.findall(code), path
