@@ -123,6 +123,8 @@ cdef int record_event(Timeline timeline, Event event) except -1
 
 @cython.final
 cdef class Callback:
+    cdef PyObject** token  # what the backend is given: it points to this object for as long as that lives
+    cdef void* device      # a DeviceCore, which lives for good
     cdef object function
     cdef tuple arguments
     cdef uint64_t calls_per_run

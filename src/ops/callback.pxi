@@ -1,6 +1,8 @@
 """Python that runs in stream order: `call` and `parallel`."""
 
 cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
@@ -38,6 +40,14 @@ cdef uint64_t MAX_PARALLELISM = 1 << 31
 cdef class Callback:
     """A function to run on a stream. In a graph it runs many times, and on any stream."""
 
+    def __dealloc__(self):
+        if self.token == NULL:
+            return
+        # After a device's fault all work counts as done, but the driver may still be about to make the call.
+        self.token[0] = NULL
+        if (<DeviceCore>self.device).fault is None:
+            PyMem_Free(self.token)
+
     cdef int expect_run(self, Timeline timeline) except -1:
         self.latest = (timeline, timeline.current)
         self.runs.append(self.latest)
@@ -74,19 +84,32 @@ cdef bint is_host_array(object value) noexcept:
     return type(value) in (ndarray, bytes, bytearray, memoryview)
 
 
-cdef void run_call(void* callback) noexcept nogil:
+cdef int invoke_if_alive(void* token, tuple arguments) except -1:
+    """It keeps the callback meanwhile, since a fault elsewhere on the device releases all queued work."""
+    cdef PyObject* target = (<PyObject**>token)[0]
+    if target == NULL:
+        return 0
+    cdef Callback callback = <Callback>target
+    if callback.runs is None:  # the cycle collector has cleared it
+        return 0
+    if arguments is None:
+        arguments = callback.arguments
+    return callback.invoke(arguments)
+
+
+cdef void run_call(void* token) noexcept nogil:
     cdef rt_exit_guard guard
     if not process.exiting:
         with gil:
-            (<Callback>callback).invoke((<Callback>callback).arguments)
+            invoke_if_alive(token, None)
     guard.returned = True
 
 
-cdef void run_index(void* callback, uint64_t index, uint32_t thread_id) noexcept nogil:
+cdef void run_index(void* token, uint64_t index, uint32_t thread_id) noexcept nogil:
     cdef rt_exit_guard guard
     if not process.exiting:
         with gil:
-            (<Callback>callback).invoke((index, thread_id))
+            invoke_if_alive(token, (index, thread_id))
     guard.returned = True
 
 
@@ -99,6 +122,10 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
         raise ClosedError("The interpreter is exiting, and no longer runs stream callbacks.")
     if not device.traits & RT_HOST_DEVICE:
         process.gil_hazards += 1  # for good, as a graph can run it again at any time
+    callback.device, callback.token = <void*>device, <PyObject**>PyMem_Malloc(sizeof(PyObject*))
+    if callback.token == NULL:
+        raise MemoryError()
+    callback.token[0] = <PyObject*>callback
     callback.function, callback.arguments, callback.runs = function, arguments, deque()
     callback.calls_per_run, callback.run = max(parallelism, <uint64_t>1), (timeline, 0)
     buffers = [argument for argument in arguments if isinstance(argument, Buffer)]
@@ -123,9 +150,9 @@ cdef int queue_callback(Timeline timeline, object function, tuple arguments, uin
             with nogil:
                 if parallelism:
                     status = device.table.parallel(
-                        device.native, timeline.native, run_index, <void*>callback, parallelism)
+                        device.native, timeline.native, run_index, callback.token, parallelism)
                 else:
-                    status = device.table.call(device.native, timeline.native, run_call, <void*>callback)
+                    status = device.table.call(device.native, timeline.native, run_call, callback.token)
         finally:
             end_operation(timeline, status, "queue a call")
     finally:

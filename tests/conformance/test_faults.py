@@ -1,6 +1,7 @@
 """Kernels that crash. A CUDA fault lasts until exit, so each of those tests has its own process."""
 
 import pickle
+import threading
 import time
 import weakref
 
@@ -90,6 +91,34 @@ def test_a_fault_wakes_every_waiter_and_releases_what_skipped_calls_held(dev):
         waiter.result()
     eventually(lambda: alive() is None)
     assert calls == []
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+@isolated(PYTHONMALLOC="debug")
+def test_a_fault_on_another_stream_frees_nothing_under_a_running_call(dev, in_graph):
+    s, other, crash = dev.stream(), dev.stream(), kernels(dev)["crash"]
+    entered, leave, seen, argument = threading.Event(), threading.Event(), [], [np.arange(3)]
+    alive = weakref.ref(argument[0])
+
+    def slow(array):
+        entered.set()
+        leave.wait(PATIENCE)
+        seen.append(array.tolist())
+
+    if in_graph:
+        with s.capture() as graph:
+            s.call(slow, argument.pop())
+        graph.instantiate().launch(s)
+        graph.close()
+    else:
+        s.call(slow, argument.pop())
+    assert entered.wait(PATIENCE)
+    other.launch(crash, 1, 1)
+    assert_faults(other.synchronize)
+    time.sleep(0.1)  # several passes of the thread that releases finished work
+    leave.set()
+    eventually(lambda: alive() is None)
+    assert seen == [[0, 1, 2]]
 
 
 @needs_simulator
