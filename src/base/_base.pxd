@@ -123,6 +123,7 @@ cdef class DeviceCore:
     cdef int wait_schedule
     cdef const int64_t* gil_hazards  # the process's count, or zero for a device with no driver
     cdef bint notifies               # its backend has `event_notify`
+    cdef bint waits_for_peers        # one of its streams has waited for another device of its backend
     cdef object fault
     cdef set timelines
     cdef object failed_timelines     # closed, with an error for the device's next wait

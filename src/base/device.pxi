@@ -147,6 +147,8 @@ cdef class DeviceCore:
 
     cdef int flush_output(self, bint foreign_work) except -1:
         """Ends a wait: shows what the finished kernels printed, which a query does not."""
+        if self.waits_for_peers:
+            flush_peers(self, foreign_work)
         cdef int status = call_backend(self, self.table.device_flush, foreign_work)
         return 0 if status == RT_NOT_SUPPORTED else self.check(status, "finish queued work")
 
@@ -174,3 +176,12 @@ cdef class DeviceCore:
         cdef int status = call_backend(self, self.table.device_pop)
         if status != RT_NOT_SUPPORTED and not rt_status_is_fatal(status):
             self.check(status, "stop being current")
+
+
+cdef int flush_peers(DeviceCore device, bint foreign_work) except -1:
+    """A failure is left for the other device's own next call."""
+    cdef DeviceCore other
+    for other in tuple(devices):
+        if other is not device and other.backend is device.backend and other.fault is None:
+            call_backend(other, other.table.device_flush, foreign_work)
+    return 0

@@ -220,6 +220,8 @@ cdef int wait_for_event(Timeline timeline, Event event) except -1:
     if on_host and event.capture is None and not timeline.capturing():
         start_deadline(&deadline, None)
         return event.wait(&deadline)
+    if handle.device is not device:
+        device.waits_for_peers = True
     begin_operation(timeline)
     try:
         lock_resource(event.open())

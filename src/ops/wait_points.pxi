@@ -150,7 +150,8 @@ cdef class EventWaitPoint:
             self.fallback = WaitPoint(self.timeline, self.count, None)
 
     def report(self) -> None:
-        self.event.device.flush_output(self.event.exposed)
+        self.event.device.flush_output(
+            self.event.exposed or (self.timeline is not None and self.timeline.origin != OWNED))
         if self.timeline is not None:
             report(self.timeline, self.count)
 

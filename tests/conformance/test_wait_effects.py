@@ -9,7 +9,7 @@ import pytest
 
 import rtcore as rt
 import simcuda
-from conformance.support import Gate, isolated, kernels, needs_simulator, press_ctrl_c_during
+from conformance.support import Gate, isolated, kernels, needs_simulator, press_ctrl_c_during, second_gpu
 
 GREET = 'extern "C" __global__ void greet(int* x) { printf("hello %d\\n", ++*x); }'
 MIB = 1 << 20
@@ -40,6 +40,24 @@ def test_a_kernels_output_has_appeared_when_a_wait_returns(dev, capfd, wait):
     s.launch(dev.compile(GREET)["greet"], 1, 1, x)
     WAITS[wait](s, x)
     assert printed(capfd) == "hello 1\n"
+
+
+def test_a_wait_through_another_gpus_stream_shows_the_output(cuda, capfd):
+    s, follower = cuda.stream(), second_gpu().stream()
+    s.launch(cuda.compile(GREET)["greet"], 1, 1, cuda.zeros(1, "int32"))
+    follower.wait(s)
+    follower.synchronize()
+    assert printed(capfd) == "hello 1\n"
+
+
+@needs_simulator
+@isolated
+def test_awaiting_an_event_behind_another_librarys_work_flushes_its_output(cuda):
+    s = cuda.stream()
+    assert s.handle
+    with simcuda.counting_calls() as calls:
+        asyncio.run(wait_for(s.record()))
+    assert calls["cuStreamSynchronize"] == 1
 
 
 def test_a_kernels_output_has_appeared_when_a_pipeline_answers(dev, capfd):
