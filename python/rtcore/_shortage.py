@@ -76,6 +76,17 @@ def of_descriptors(report: str) -> str:
     return ""
 
 
+def of_descriptors_now() -> str:
+    """`of_descriptors` for a failure whose words do not say, as a driver's do not."""
+    try:
+        with open(os.devnull, "rb", buffering=0):
+            return ""
+    except OSError as error:
+        if error.errno is None:  # a signal handler's
+            raise
+        return of_descriptors(str(error))
+
+
 def diagnose(doing: str, failure: BaseException | str, needed: int | None = None) -> Exception | None:
     """The error to raise in place of a failure that comes from a shortage. `doing` says what failed."""
     report = str(failure).strip().rstrip(".")

@@ -3,6 +3,8 @@
 import pytest
 from hardening.shortages import CPU, without_address_space, without_descriptors
 
+from conformance.support import needs_simulator
+
 LAUNCH = "s.launch(kernel, 1, 2, x); s.synchronize()"
 KERNEL = CPU + "kernel, x = dev.compile(SOURCE)['pair'], dev.empty(1, 'int32')\n"
 STREAM = "s = dev.stream(); s.fill(x, 0); s.synchronize()\n"
@@ -64,10 +66,16 @@ def test_the_cuda_backend_is_not_called_broken(cuda):
     assert "has run out of file descriptors" in without_descriptors("", "rt.device('cuda')", 0)
 
 
+@needs_simulator
+def test_a_drivers_vague_error_is_traced_to_descriptors(cuda):
+    setup = "dev = rt.device('cuda'); dev.empty(1).close(); dev.synchronize()"
+    assert "has run out of file descriptors" in without_descriptors(setup, "dev.empty(1 << 28)", 0)
+
+
 def test_an_await_needs_a_descriptor():
     setup = CPU + "s, loop = dev.stream(), asyncio.new_event_loop()\nasync def wait(): await s"
     step = "s.call(time.sleep, 0.5); loop.run_until_complete(wait())"
-    assert "Too many open files" in without_descriptors(setup, step, 0)
+    assert "has run out of file descriptors" in without_descriptors(setup, step, 0)
 
 
 def test_nvrtc_aborting_halfway_does_not_end_the_process():

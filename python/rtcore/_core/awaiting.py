@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Hashable
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from rtcore import _shortage
 from rtcore._native import _base
 from rtcore._native._base import Operation, SharedWait, Wakeup, WakeupQueue
 
@@ -48,6 +49,8 @@ def _register_loop(loop: AbstractEventLoop) -> _LoopState:
             earlier = state.loop()
             if (earlier is None or earlier.is_closed()) and _loops.pop(key, None) is not None:
                 _spare_queues.append(state.wakeups)
+        if not _spare_queues:
+            _shortage.require("This event loop cannot be woken", descriptors=1)
         wakeups = _spare_queues.pop() if _spare_queues else WakeupQueue()
         # In a context of its own, or the loop would keep the first waiter's current stream alive.
         Context().run(loop.add_reader, wakeups.fd, wakeups.deliver)

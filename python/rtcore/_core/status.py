@@ -74,6 +74,8 @@ def _diagnose_shortage(code: int, text: str, doing: str) -> str:
     """A failure that wanted memory gives the size in its words, where that is known."""
     if code not in (OUT_OF_MEMORY, _OPERATING_SYSTEM) and "out of memory for " not in text:
         return ""
+    if code == _OPERATING_SYSTEM and (advice := _shortage.of_descriptors_now()):
+        return advice
     size = re.search(r"(\d+) bytes", f"{doing} {text}")
     return _shortage.of_descriptors(text) or _shortage.of_address_space(int(size[1]) if size else None)
 
