@@ -94,7 +94,11 @@ cdef int invoke_if_alive(void* token, tuple arguments) except -1:
         return 0
     if arguments is None:
         arguments = callback.arguments
-    return callback.invoke(arguments)
+    callback.invoke(arguments)
+    enter_callback()  # if these are the last references, what they free must not call the driver from here
+    callback = arguments = None
+    leave_callback()
+    return 0
 
 
 cdef void run_call(void* token) noexcept nogil:
