@@ -104,15 +104,9 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'rtcore' has no attribute {name!r}")
-        from importlib import import_module
-
         from rtcore import _shortage
 
-        try:
-            globals()[name] = value = getattr(import_module(_LAZY[name]), name)
-        except (ImportError, MemoryError, OSError) as error:
-            _shortage.reraise(f"rtcore.{name} cannot be imported", error)
-            raise
+        globals()[name] = value = getattr(_shortage.import_late(_LAZY[name], f"rtcore.{name}"), name)
         return value
 
     def __dir__() -> list[str]:

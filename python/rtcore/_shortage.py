@@ -1,12 +1,14 @@
 """Tells when the process has run out of address space or file descriptors, and says so.
 
-Loaders, compilers and thread libraries report either as some other failure. Nothing is imported late here,
-as importing needs both.
+Loaders, compilers and thread libraries report either as some other failure. This module imports all that it
+needs at once, as importing needs both.
 """
 
 import errno
 import os
 import resource
+from importlib import import_module
+from types import ModuleType
 
 from rtcore._errors import Error, OutOfMemoryError
 
@@ -104,6 +106,15 @@ def reraise(doing: str, error: BaseException, needed: int | None = None) -> None
     """The first line of an `except` clause that would blame something else for a shortage."""
     if found := diagnose(doing, error, needed):
         raise found from error
+
+
+def import_late(module: str, what: str) -> ModuleType:
+    """Imports a module that `import rtcore` left out."""
+    try:
+        return import_module(module)
+    except (ImportError, MemoryError, OSError) as error:
+        reraise(f"{what} cannot be imported", error)
+        raise
 
 
 def require(doing: str, *, nbytes: int = 0, descriptors: int = 0) -> None:

@@ -72,6 +72,11 @@ def test_a_drivers_vague_error_is_traced_to_descriptors(cuda):
     assert "has run out of file descriptors" in without_descriptors(setup, "dev.empty(1 << 28)", 0)
 
 
+@pytest.mark.parametrize("step", ["dev.compile('')", "dev.load(b'')"])
+def test_importing_the_compiler_needs_a_descriptor(step):
+    assert "has run out of file descriptors" in without_descriptors("dev = rt.device('cpu')", step, 0)
+
+
 def test_an_await_needs_a_descriptor():
     setup = CPU + "s, loop = dev.stream(), asyncio.new_event_loop()\nasync def wait(): await s"
     step = "s.call(time.sleep, 0.5); loop.run_until_complete(wait())"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from rtcore import _shortage
 from rtcore._core import backends, dispatchers, status
 from rtcore._core.allocators import PoolAllocator
 from rtcore._core.buffer import Buffer, as_operand, copy
@@ -175,10 +176,9 @@ class Device(_rt.Device, _base.DeviceContext):
     def compiler(self) -> Compiler:
         """The compiler that `compile` uses, set to this device's architecture at first."""
         if self._compiler is None:
-            from rtcore._compiler.compiler import Compiler
-
+            compiler = _shortage.import_late("rtcore._compiler.compiler", "The compiler")
             try:
-                self._compiler = Compiler(self._arch)
+                self._compiler = compiler.Compiler(self._arch)
             except ValueError as error:
                 reraise_interrupt(error)
                 raise UnsupportedError(f"rtcore has no compiler for {self} ({self._arch!r}).") from None
@@ -202,6 +202,7 @@ class Device(_rt.Device, _base.DeviceContext):
 
     def load(self, program: Program | str | os.PathLike[str] | bytes) -> Module:
         """Loads a program, or a saved program, cubin, fatbin or PTX from a file or from bytes."""
+        _shortage.import_late("rtcore._compiler.loading", "The loader")
         from rtcore._compiler import loading
 
         loaded = loading.read_program(program, self._arch)
