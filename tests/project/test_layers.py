@@ -3,6 +3,7 @@
 import ast
 import builtins
 import gc
+import inspect
 import os
 import re
 from asyncio import Future
@@ -13,6 +14,7 @@ from threading import Lock, Thread
 import numpy as np
 import pytest
 
+import rtcore as rt
 from project.support import CHECKOUT
 
 PACKAGE, SOURCES = CHECKOUT / "python/rtcore", CHECKOUT / "src"
@@ -47,7 +49,7 @@ def unit_of(path):
 
 
 EXTENSIONS = {"_" + path.stem.lstrip("_"): unit_of(path) for path in COMPILED if path.suffix != ".pxi"}
-EXTENSIONS["_cpu"] = "src/backends"
+EXTENSIONS |= {"_cpu": "src/backends", "entering": "_native"}
 UNITS = {unit_of(path) for path in INTERPRETED}
 
 
@@ -200,7 +202,7 @@ def upward_uses(text, own, below, above):
     by_name = re.findall(r"\.(\w+)\(|\.(_[a-z]\w*)|(?:get|has)attr\([^,]+, \"(\w+)\"", code)
     members_above = above[1] - own[1] - below[1] - PROTOCOLS
     yield from (name for names in by_name for name in names if name in members_above and "__" not in name)
-    yield from re.findall(r"__name__ (?:==|in ).*", code)
+    yield from re.findall(r"__name__ (?:==|!=|in |not in ).*", code)
 
 
 def union(paths):
@@ -246,6 +248,37 @@ def test_compiled_code_casts_to_and_calls_nothing_above_it():
             f"{path.name}: {name}" for path in own for name in upward_uses(path.read_text("utf-8"), *names)
         ]
     assert not found
+
+
+# A public method's name is often also NumPy's, C++'s or a lower class's. So each such call is listed by its
+# receiver, which must be of the layer itself or below it.
+NAMESAKES = {
+    "src/base": "copy.copy deferred.empty other_uses.empty spare_events.empty waiters.empty self.wait "
+    "timeline.wait self.activate self.deactivate "
+    "self.close",  # `Closing` is a mixin, which any class with `close` may use
+    "src/memory": "compactor.fill internal.wait other_uses.empty self.copy self.synchronize table.copy "
+    "timeline.wait",
+    "src/interop": "buffer.query timeline.wait whole.view",
+    "src/ops": "Capture.close capture.close graph.close event.wait start.wait end.wait other.wait "
+    "timeline.wait handle.query names.update np.empty np.zeros spares.empty table.call table.copy table.fill "
+    "table.launch table.parallel whole.synchronize",
+}
+
+
+def public_calls(text):
+    classes = rt.Device, rt.Stream, rt.Buffer, rt.Event, rt.Graph, rt.Executable
+    public = {
+        name for cls in classes for name, _ in inspect.getmembers(cls, inspect.isroutine) if name[0] != "_"
+    }
+    calls = re.findall(r"(\w*)[()\]]*\.(\w+)\(", code_of(text))
+    return {f"{receiver}.{name}" for receiver, name in calls if name in public}
+
+
+@pytest.mark.parametrize("unit", NAMESAKES)
+def test_no_public_method_is_called_from_below(unit):
+    assert public_calls("(<object>stream).copy(a, b); made().fill(0)") == {"stream.copy", "made.fill"}
+    texts = [path.read_text("utf-8") for path in COMPILED if unit_of(path) == unit]
+    assert set().union(*map(public_calls, texts)) == set(NAMESAKES[unit].split())
 
 
 def test_only_the_base_layer_writes_owner_counts_submission_counts_and_lock_holders():
