@@ -72,9 +72,11 @@ def test_a_drivers_vague_error_is_traced_to_descriptors(cuda):
     assert "has run out of file descriptors" in without_descriptors(setup, "dev.empty(1 << 28)", 0)
 
 
-@pytest.mark.parametrize("step", ["dev.compile('')", "dev.load(b'')"])
-def test_importing_the_compiler_needs_a_descriptor(step):
-    assert "has run out of file descriptors" in without_descriptors("dev = rt.device('cpu')", step, 0)
+@pytest.mark.parametrize("step", ["dev.compile('')", "dev.load(PATH)"])
+def test_importing_the_compiler_needs_a_descriptor(cpu, step, tmp_path):
+    cpu.compiler.compile("").save(tmp_path / "empty")
+    setup = f"dev, PATH = rt.device('cpu'), {str(tmp_path / 'empty')!r}"
+    assert "has run out of file descriptors" in without_descriptors(setup, step, 0)
 
 
 def test_an_await_needs_a_descriptor():

@@ -270,7 +270,7 @@ def public_calls(text):
     public = {
         name for cls in classes for name, _ in inspect.getmembers(cls, inspect.isroutine) if name[0] != "_"
     }
-    calls = re.findall(r"(\w*)[()\]]*\.(\w+)\(", code_of(text))
+    calls = re.findall(r"(\w*)[()\]]*\.(?=(\w+)\()", code_of(text))
     return {f"{receiver}.{name}" for receiver, name in calls if name in public}
 
 
