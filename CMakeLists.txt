@@ -74,10 +74,11 @@ file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/fallback/cudaProfiler.h" CONTENT ""
 add_cython_extension(_cuda src/backends/cuda/_cuda.pyx)
 target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
-# Cython's error paths make the hot helpers look too large to inline.
+# Cython's error paths make the hot helpers look too large to inline. They measured slower when vectorised.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT RTCORE_SANITIZE)
   foreach(name _base _memory _rt _serving _cuda)
-    target_compile_options(${name} PRIVATE --param=max-inline-insns-single=900 --param=inline-unit-growth=150)
+    target_compile_options(${name} PRIVATE
+      --param=max-inline-insns-single=900 --param=inline-unit-growth=150 -fno-tree-vectorize)
   endforeach()
 endif()
 
