@@ -1,5 +1,5 @@
 # backend.h for Cython. A slot returns -1 when a backend written in Cython has raised.
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 
 cdef extern from "rtcore/backend.h" nogil:
     const char* RT_BACKEND_CAPSULE
@@ -15,6 +15,12 @@ cdef extern from "rtcore/backend.h" nogil:
         RT_CAPTURE_GLOBAL, RT_CAPTURE_THREAD_LOCAL, RT_CAPTURE_RELAXED
         RT_NODE_KERNEL
         RT_TEXT_SIZE
+        RT_HAS_CLUSTERS, RT_HAS_COOPERATIVE, RT_HAS_PDL, RT_HAS_TENSOR_MAPS
+        RT_LAUNCH_COOPERATIVE, RT_LAUNCH_PDL
+        RT_REGION_READ_ONLY, RT_REGION_RACES_UNCHECKED
+        RT_MAX_DIMENSIONS
+        RT_TARGET_PAGEABLE, RT_SOURCE_PAGEABLE, RT_TARGET_REMOTE, RT_SOURCE_REMOTE
+        RT_TENSOR_MAP_BYTES
 
     bint rt_status_is_fatal(int status)
 
@@ -57,6 +63,34 @@ cdef extern from "rtcore/backend.h" nogil:
     ctypedef struct rt_function_info:
         uint32_t max_threads_per_block, static_shared_bytes, max_dynamic_shared_bytes
         uint32_t registers, local_bytes, constant_bytes
+
+    ctypedef struct rt_region:
+        uint64_t pointer, nbytes
+        uint32_t item_size, argument
+        int32_t params_offset
+        uint32_t flags
+
+    ctypedef struct rt_launch_options:
+        uint32_t size, flags
+        uint32_t cluster[3]
+        uint32_t region_count
+        const rt_region* regions
+        void** node
+
+    ctypedef struct rt_strided:
+        uint64_t target, source, run_bytes
+        uint32_t dimensions, flags
+        const uint64_t* extents
+        const uint64_t* target_strides
+        const uint64_t* source_strides
+
+    ctypedef struct rt_tensor_map:
+        uint64_t pointer
+        uint32_t data_type, rank, interleave, swizzle, l2_promotion, fill
+        uint64_t extents[5]
+        uint64_t strides[4]
+        uint32_t box[5]
+        uint32_t element_strides[5]
 
     ctypedef struct rt_graph_refusal:
         void* node
@@ -143,3 +177,20 @@ cdef extern from "rtcore/backend.h" nogil:
         int (*event_synchronize)(void*, void*) except? -1 nogil
         int (*device_flush)(void*, int) except? -1 nogil
         int (*copy_remote)(void*, void*, uint64_t, uint64_t, uint64_t) except? -1 nogil
+
+        int (*copy_strided)(void*, void*, const rt_strided*) except? -1 nogil
+        int (*fill_strided)(void*, void*, const rt_strided*, const void*, uint32_t) except? -1 nogil
+        int (*copy_batch)(
+            void*, void*, const uint64_t*, const uint64_t*, const uint64_t*, uint64_t, uint32_t,
+        ) except? -1 nogil
+        int (*host_register)(void*, uint64_t, uint64_t, int) except? -1 nogil
+        int (*host_unregister)(void*, uint64_t) except? -1 nogil
+
+        int (*device_features)(void*, uint32_t*) except? -1 nogil
+        int (*function_cluster)(void*, void*, uint32_t*) except? -1 nogil
+        int (*function_capacity)(
+            void*, void*, const rt_launch*, const rt_launch_options*, uint64_t*) except? -1 nogil
+        int (*launch_with)(void*, void*, void*, const rt_launch*, const rt_launch_options*) except? -1 nogil
+        int (*tensor_map_encode)(void*, const rt_tensor_map*, void*) except? -1 nogil
+        int (*executable_set_launch)(
+            void*, void*, void*, void*, const rt_launch*, const rt_launch_options*) except? -1 nogil

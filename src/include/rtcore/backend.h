@@ -131,6 +131,58 @@ typedef struct rt_function_info {
     uint32_t constant_bytes;
 } rt_function_info;
 
+enum { RT_HAS_CLUSTERS = 1, RT_HAS_COOPERATIVE = 2, RT_HAS_PDL = 4, RT_HAS_TENSOR_MAPS = 8 };
+enum { RT_LAUNCH_COOPERATIVE = 1, RT_LAUNCH_PDL = 2 };
+
+/* Memory that a kernel was given, for a backend that can check its accesses. */
+typedef struct rt_region {
+    uint64_t pointer;
+    uint64_t nbytes;       /* of a strided view: from its first byte to its last */
+    uint32_t item_size;
+    uint32_t argument;     /* counted from 1 */
+    int32_t params_offset; /* where `params` holds its address; -1 for a target of a pointer table */
+    uint32_t flags;
+} rt_region;
+enum { RT_REGION_READ_ONLY = 1, RT_REGION_RACES_UNCHECKED = 2 };
+
+/* What a plain launch lacks. It only grows at the end, and is valid only during the call. */
+typedef struct rt_launch_options {
+    uint32_t size;
+    uint32_t flags;
+    uint32_t cluster[3]; /* in blocks; all zero for none */
+    uint32_t region_count;
+    const rt_region* regions; /* NULL unless the device is a host device, and is observed or capturing */
+    void** node;              /* may be NULL; in a capture, it is given the new node */
+} rt_launch_options;
+
+enum { RT_MAX_DIMENSIONS = 64 };
+
+/* One run of bytes for each index of an array. The strides are in bytes. No two runs of the target overlap,
+   every extent is at least 2, and the target's strides fall from each dimension to the next. */
+typedef struct rt_strided {
+    uint64_t target, source; /* a fill has no source */
+    uint64_t run_bytes;
+    uint32_t dimensions; /* 1 or more */
+    uint32_t flags;
+    const uint64_t* extents;
+    const uint64_t* target_strides;
+    const uint64_t* source_strides; /* may be zero */
+} rt_strided;
+/* The device's kernels may be unable to reach a side that is pageable, or that is another device's memory. */
+enum { RT_TARGET_PAGEABLE = 1, RT_SOURCE_PAGEABLE = 2, RT_TARGET_REMOTE = 4, RT_SOURCE_REMOTE = 8 };
+
+enum { RT_TENSOR_MAP_BYTES = 128 };
+
+/* The arguments of cuTensorMapEncodeTiled, numbered as there. The innermost dimension comes first. */
+typedef struct rt_tensor_map {
+    uint64_t pointer;
+    uint32_t data_type, rank, interleave, swizzle, l2_promotion, fill;
+    uint64_t extents[5];
+    uint64_t strides[4];
+    uint32_t box[5];
+    uint32_t element_strides[5];
+} rt_tensor_map;
+
 /* Why a graph was refused, and at which node (NULL if none in particular). */
 typedef struct rt_graph_refusal {
     void* node;
@@ -260,6 +312,35 @@ typedef struct rt_backend {
     /* Optional. It takes the place of `copy` where a side is memory of a device other than the stream's,
        and `copy_peer` does not apply. */
     rt_status (*copy_remote)(void* device, void* stream, uint64_t target, uint64_t source, uint64_t nbytes);
+
+    /* Optional. Without them, or if they give RT_NOT_SUPPORTED, rtcore calls `copy` or `fill` for each run. */
+    rt_status (*copy_strided)(void* device, void* stream, const rt_strided* layout);
+    rt_status (*fill_strided)(void* device, void* stream, const rt_strided* layout, const void* pattern,
+                              uint32_t pattern_size);
+    /* Optional in the same way. The copies are unordered among themselves, and all read their sources in the
+       stream's order. `flags` are those of rt_strided, for any of the copies. */
+    rt_status (*copy_batch)(void* device, void* stream, const uint64_t* targets, const uint64_t* sources,
+                            const uint64_t* sizes, uint64_t count, uint32_t flags);
+
+    /* Optional. Page-locks host memory, so that this backend's devices reach it at the same address. */
+    rt_status (*host_register)(void* device, uint64_t pointer, uint64_t nbytes, int read_only);
+    rt_status (*host_unregister)(void* device, uint64_t pointer);
+
+    /* Optional. `features` is a mask of RT_HAS_ values, and rtcore asks only for what it names.
+       `function_cluster` gives the cluster that a kernel was compiled for, or zeros. `function_capacity` says
+       how many blocks can be resident at once, and is 0 if not even one cluster fits. */
+    rt_status (*device_features)(void* device, uint32_t* features);
+    rt_status (*function_cluster)(void* device, void* function, uint32_t* cluster);
+    rt_status (*function_capacity)(void* device, void* function, const rt_launch* launch,
+                                   const rt_launch_options* options, uint64_t* blocks);
+    rt_status (*launch_with)(void* device, void* stream, void* function, const rt_launch* launch,
+                             const rt_launch_options* options);
+    rt_status (*tensor_map_encode)(void* device, const rt_tensor_map* description, void* map);
+
+    /* Optional. Changes the grid and the arguments of a kernel node for later launches. `node` belongs to the
+       graph that the executable was instantiated from, which rtcore keeps alive. */
+    rt_status (*executable_set_launch)(void* device, void* executable, void* node, void* function,
+                                       const rt_launch* launch, const rt_launch_options* options);
 } rt_backend;
 
 #ifdef __cplusplus
