@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 import rtcore as rt
 from rtcore._compiler import container
-from rtcore._compiler.signature import CType, KernelInfo, VariableInfo
+from rtcore._compiler.signature import CType, Field, KernelInfo, TritonInfo, VariableInfo
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
-FROZEN = Path(__file__).parent / "data" / "version-1.rtc"
+FROZEN = Path(__file__).parent / "data" / "version-2.rtc"
 FLOAT = CType("const float", "scalar", 4, 4, "float32", const=True)
-SAMPLE = rt.Program(
+SAMPLE_1 = rt.Program(
     binary=b".version 8.0\n.target sm_75\n.address_size 64\n.global .align 16 .b8 table[96];\n"
     b".entry _Z1kIfEvPKT_(.param .u64 x) { ret; }\n.entry raw() { ret; }\n\0",
     arch="compute_75",
@@ -33,13 +33,41 @@ SAMPLE = rt.Program(
     log="a warning\n",
     target={"key": "value"},
 )
+ALIGNED = CType("const float*", "pointer", 8, 8, pointee=FLOAT, multiple_of=16)
+PAIR = CType("Pair", "struct", 24, 8, fields=(Field("data", 0, ALIGNED), Field("scale", 8, FLOAT, (2, 2))))
+SAMPLE = rt.Program(
+    binary=b"\x7fELF",
+    arch="sm_90a",
+    name="second",
+    kernels=[
+        KernelInfo(
+            "k",
+            "k",
+            (PAIR, CType("8 bytes", "untyped", 8, 1, written=True)),
+            block=(128, 1, 1),
+            cluster=(2, 1, 1),
+            shared=1024,
+            cooperative=True,
+            pdl=True,
+            grid_barrier="some",
+            triton=TritonInfo(2, ((256, 128), (0, 1))),
+        )
+    ],
+    variables=SAMPLE_1._variable_infos,
+    target={"key": "value"},
+    ptx=".version 8.0\n",
+)
 
 
 def fields(program):
     return [getattr(program, name) for name in rt.Program.__slots__ if name != "__weakref__"]
 
 
-def test_version_1_stays_readable_and_unchanged(tmp_path):
+def test_version_1_stays_readable():
+    assert fields(rt.Program.load(FROZEN.with_name("version-1.rtc"))) == fields(SAMPLE_1)
+
+
+def test_version_2_stays_readable_and_unchanged(tmp_path):
     assert fields(rt.Program.load(FROZEN)) == fields(SAMPLE)
     SAMPLE.save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == FROZEN.read_bytes()
@@ -97,7 +125,7 @@ def test_every_truncation_is_named():
     ("change", "message"),
     [
         (lambda data: b"", "is empty"),
-        (lambda data: data[:8] + b"\x02" + data[9:], "format version 2, and this rtcore reads version 1"),
+        (lambda data: data[:8] + b"\x03" + data[9:], "version 3, and this rtcore reads versions 1 to 2"),
         (lambda data: data.replace(b"\r\n", b"\n"), "line ends were changed"),
         (lambda data: data + b"\n", "checksum"),
         (lambda data: b"\x7fELF" + data, "not a saved rtcore program"),
@@ -138,6 +166,13 @@ variables = st.builds(
 @pytest.mark.parametrize(("dtype", "size"), [("float64", 4), ("int32", 4096), ("object", 8), (None, 4)])
 def test_a_number_must_fill_its_type(dtype, size):
     kernel = KernelInfo("k", "k", (CType("T", "scalar", size, 4, dtype),))
+    with pytest.raises(rt.UnsupportedError, match="damaged"):
+        pickle.loads(pickle.dumps(rt.Program(binary=b"", arch="sm_90", name="p", kernels=[kernel])))
+
+
+@pytest.mark.parametrize("field", [Field("x", 5, FLOAT), Field("x", 0, FLOAT, (3,))])
+def test_a_field_must_lie_inside_its_struct(field):
+    kernel = KernelInfo("k", "k", (CType("T", "struct", 8, 4, fields=(field,)),))
     with pytest.raises(rt.UnsupportedError, match="damaged"):
         pickle.loads(pickle.dumps(rt.Program(binary=b"", arch="sm_90", name="p", kernels=[kernel])))
 

@@ -36,13 +36,13 @@ class Analysis:
 class _Unit:
     """The source with its headers and options, as each run of NVRTC gets it."""
 
-    def __init__(self, request: Request, includes: Includes) -> None:
+    def __init__(self, request: Request, includes: Includes, extra_options: Sequence[str]) -> None:
         self.implicit_header = False
         self._text = includes.text
         self._filename = request.filename
         self._target = GpuArch.parse(request.arch) or _ARCH_FOR_CPU
         _check_supported(self._target)
-        options, macros = split_macros(includes.options)
+        options, macros = split_macros([*includes.options, *extra_options])
         self._headers = {
             **shims.SHIMS,
             **includes.headers,
@@ -77,9 +77,12 @@ class _Unit:
         return nvrtc.run(self._text + appendix, self._filename, self._headers, options, expressions)
 
 
-def analyze(request: Request, includes: Includes | None = None) -> Analysis:
+def analyze(
+    request: Request, includes: Includes | None = None, extra_options: Sequence[str] = ()
+) -> Analysis:
+    """`extra_options` are NVRTC's, in their long form, and follow the request's own."""
     includes = includes or scan(request)
-    unit = _Unit(request, includes)
+    unit = _Unit(request, includes, extra_options)
     output = unit.compile([f"&{instance}" for instance in request.instances])
     log = _NAME_EXPRESSION_PLACE.sub("kernels=", output.log)
     if not output.succeeded:

@@ -29,7 +29,8 @@ from rtcore._native._base import reraise_interrupt, suppress
 DEFAULT_LIMIT = 512 << 20
 MAX_ENTRIES = 8192  # each store lists them all
 
-_SUBFOLDER = f"programs-v{container.VERSION}"
+# Entries in every format share the folder, so that old ones are evicted too.
+_SUBFOLDER = "programs-v1"
 _ENTRY = re.compile(r"[0-9a-f]{64}\.rtc")
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 _ABANDONED_AFTER_SECONDS = 3600

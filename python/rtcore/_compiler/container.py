@@ -22,7 +22,7 @@ from rtcore._native._base import reraise_interrupt, suppress
 
 # As in PNG, the first byte and the line ends show a copy made in text mode.
 MAGIC = b"\x89RTC\r\n\x1a\n"
-VERSION = 1
+VERSION = 2  # version 1 has the same layout, and fewer keys in its description
 MAX_BYTES = 1 << 30
 
 _HEADER = struct.Struct("<8sIIQ")
@@ -48,10 +48,10 @@ def unpack(data: bytes, origin: str) -> tuple[dict[str, Any], bytes]:
     if len(data) < _HEADER.size:
         raise UnsupportedError(f"{origin} is a truncated program: it has only {len(data)} bytes")
     _, version, text_bytes, binary_bytes = _HEADER.unpack_from(data)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise UnsupportedError(
-            f"{origin} is a program in format version {version}, and this rtcore reads version {VERSION}. "
-            "Upgrade rtcore, or compile the program again."
+            f"{origin} is a program in format version {version}, and this rtcore reads versions 1 to "
+            f"{VERSION}. Upgrade rtcore, or compile the program again."
         )
     binary_start = _HEADER.size + text_bytes
     end = binary_start + binary_bytes

@@ -1,25 +1,23 @@
 """A compiled program: a binary, and what is known about its kernels and variables."""
 
 import os
-import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NoReturn, TypeVar, get_args
+from typing import Any, NoReturn, TypeVar
 
 from rtcore._compiler import arch as architectures
-from rtcore._compiler import container, names
-from rtcore._compiler.signature import CType, KernelInfo, Kind, VariableInfo
+from rtcore._compiler import container, descriptions, names
+from rtcore._compiler.descriptions import typed
+from rtcore._compiler.signature import KernelInfo, VariableInfo
 from rtcore._compiler.text import read_bytes
 from rtcore._errors import UnsupportedError
 from rtcore._native._base import reraise_interrupt
 
 _Info = TypeVar("_Info", KernelInfo, VariableInfo)
-_Value = TypeVar("_Value")
 
 UNLISTED = "unlisted"  # a key of `_target`: the names in the binary could not be read
 _LISTED_NAMES = 40
-_DTYPE = re.compile(r"bool|float8_\w+|u?int(8|16|32|64)|float(16|32|64)|bfloat(16)|complex(64|128)")
 
 
 class Program:
@@ -32,6 +30,7 @@ class Program:
     __slots__ = (
         "__weakref__",
         "_kernel_infos",
+        "_ptx",
         "_target",
         "_variable_infos",
         "arch",
@@ -46,6 +45,7 @@ class Program:
     log: str
     _kernel_infos: tuple[KernelInfo, ...]
     _variable_infos: tuple[VariableInfo, ...]
+    _ptx: str | None  # carried beside the binary
     _target: Mapping[str, str]  # what the binary needs of the machine, beyond `arch`
 
     def __init__(
@@ -58,12 +58,13 @@ class Program:
         variables: Iterable[VariableInfo] = (),
         log: str = "",
         target: Mapping[str, str] | None = None,
+        ptx: str | None = None,
     ) -> None:
         kernels, variables = tuple(kernels), tuple(variables)
         described = all(isinstance(each, KernelInfo) for each in kernels) and all(
             isinstance(each, VariableInfo) for each in variables
         )
-        if not (described and isinstance(name, str) and isinstance(log, str)):
+        if not (described and isinstance(name, str) and isinstance(log, str) and isinstance(ptx, str | None)):
             raise TypeError("programs come from Compiler.compile and Program.load")
         fields = {
             "binary": binary if type(binary) is bytes else bytes(memoryview(binary)),
@@ -72,6 +73,7 @@ class Program:
             "log": log,
             "_kernel_infos": kernels,
             "_variable_infos": variables,
+            "_ptx": ptx,
             "_target": MappingProxyType(dict(target or {})),
         }
         for field, value in fields.items():
@@ -161,6 +163,7 @@ class Program:
             variables=self._variable_infos,
             log=self.log,
             target=self._target,
+            ptx=self._ptx,
         )
 
     def _find(self, name: str, infos: Sequence[_Info], what: str, hint: str) -> _Info:
@@ -185,9 +188,10 @@ class Program:
             "name": self.name,
             "arch": self.arch,
             "log": self.log,
+            "ptx": self._ptx,
             "target": dict(self._target),
-            "kernels": [_describe_kernel(kernel) for kernel in self._kernel_infos],
-            "variables": [_describe_variable(variable) for variable in self._variable_infos],
+            "kernels": [descriptions.describe_kernel(kernel) for kernel in self._kernel_infos],
+            "variables": [descriptions.describe_variable(variable) for variable in self._variable_infos],
         }
 
     @classmethod
@@ -200,13 +204,12 @@ class Program:
             return cls(
                 binary=binary,
                 arch=description["arch"],
-                name=_typed(description["name"], str),
-                log=_typed(description["log"], str),
-                target={
-                    key: _typed(value, str) for key, value in _typed(description["target"], dict).items()
-                },
-                kernels=map(_read_kernel, _typed(description["kernels"], list)),
-                variables=map(_read_variable, _typed(description["variables"], list)),
+                name=typed(description["name"], str),
+                log=typed(description["log"], str),
+                ptx=description.get("ptx"),
+                target={key: typed(value, str) for key, value in typed(description["target"], dict).items()},
+                kernels=map(descriptions.read_kernel, typed(description["kernels"], list)),
+                variables=map(descriptions.read_variable, typed(description["variables"], list)),
             )
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             reraise_interrupt(error)
@@ -229,94 +232,3 @@ def _spellings(info: KernelInfo | VariableInfo) -> tuple[str, ...]:
 def _listing(items: Sequence[str], most: int) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
-
-
-def _describe_type(ctype: CType | None) -> dict[str, Any] | None:
-    if ctype is None:
-        return None
-    return {
-        "name": ctype.name,
-        "kind": ctype.kind,
-        "size": ctype.size,
-        "alignment": ctype.alignment,
-        "dtype": ctype.dtype,
-        "lanes": ctype.lanes,
-        "const": ctype.const,
-        "pointee": _describe_type(ctype.pointee),
-    }
-
-
-def _describe_kernel(kernel: KernelInfo) -> dict[str, Any]:
-    parameters = None if kernel.parameters is None else list(map(_describe_type, kernel.parameters))
-    return {"name": kernel.name, "symbol": kernel.symbol, "aliases": kernel.aliases, "parameters": parameters}
-
-
-def _describe_variable(variable: VariableInfo) -> dict[str, Any]:
-    element = _describe_type(variable.element)
-    return {"name": variable.name, "symbol": variable.symbol, "element": element, "shape": variable.shape}
-
-
-def _typed(value: object, kind: type[_Value]) -> _Value:
-    if type(value) is not kind:
-        raise TypeError(value)
-    return value
-
-
-def _count(value: object) -> int:
-    number = _typed(value, int)
-    if not 0 <= number < 1 << 63:
-        raise ValueError(number)
-    return number
-
-
-def _read_type(fields: dict[str, Any]) -> CType:
-    kind, dtype, pointee = fields["kind"], fields["dtype"], fields["pointee"]
-    alignment = _count(fields["alignment"])
-    if (
-        kind not in get_args(Kind)
-        or (kind == "pointer") != (pointee is not None)
-        or alignment.bit_count() != 1
-    ):
-        raise ValueError(kind)
-    ctype = CType(
-        name=_typed(fields["name"], str),
-        kind=kind,
-        size=_count(fields["size"]),
-        alignment=alignment,
-        dtype=None if dtype is None else _typed(dtype, str),
-        lanes=_count(fields["lanes"]),
-        const=_typed(fields["const"], bool),
-        pointee=None if pointee is None else _read_type(pointee),
-    )
-    # A launch writes a number of the dtype's size into room of the type's size.
-    if kind in ("scalar", "vector") and ctype.size != ctype.lanes * _dtype_bytes(_typed(dtype, str)):
-        raise ValueError(dtype)
-    if (kind == "pointer" and ctype.size != 8) or (kind == "scalar" and ctype.lanes != 1):
-        raise ValueError(kind)
-    return ctype
-
-
-def _dtype_bytes(dtype: str) -> int:
-    if not (match := _DTYPE.fullmatch(dtype)):
-        raise ValueError(dtype)
-    return int(match[match.lastindex]) // 8 if match.lastindex else 1
-
-
-def _read_kernel(fields: dict[str, Any]) -> KernelInfo:
-    parameters = fields["parameters"]
-    return KernelInfo(
-        name=_typed(fields["name"], str),
-        symbol=_typed(fields["symbol"], str),
-        parameters=None if parameters is None else tuple(map(_read_type, _typed(parameters, list))),
-        aliases=tuple(_typed(alias, str) for alias in _typed(fields["aliases"], list)),
-    )
-
-
-def _read_variable(fields: dict[str, Any]) -> VariableInfo:
-    element = fields["element"]
-    return VariableInfo(
-        name=_typed(fields["name"], str),
-        symbol=_typed(fields["symbol"], str),
-        element=None if element is None else _read_type(element),
-        shape=tuple(map(_count, _typed(fields["shape"], list))),
-    )

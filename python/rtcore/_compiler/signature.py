@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["scalar", "vector", "struct", "pointer", "void", "untyped"]
+GridBarrier = Literal["none", "some", "always"]  # how many paths through a kernel reach one
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,32 @@ class CType:
     lanes: int = 1
     const: bool = False
     pointee: "CType | None" = None
+    # A struct's members, those of its bases included. None: it is checked by its size alone.
+    fields: "tuple[Field, ...] | None" = None
+    multiple_of: int = 1  # the kernel was compiled for an integer, or an address, that is a multiple of this
+    written: bool | None = None  # "untyped": whether the kernel may write through it. None: unknown.
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class Field:
+    """A member of a struct."""
+
+    name: str
+    offset: int
+    type: CType
+    shape: tuple[int, ...] = ()  # array extents
+
+
+@dataclass(frozen=True)
+class TritonInfo:
+    """What a launch of a Triton kernel adds to the user's request."""
+
+    num_ctas: int  # blocks for each program
+    # For each hidden pointer after the parameters: its bytes for each program, and their alignment.
+    scratch: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -33,6 +57,13 @@ class KernelInfo:
     symbol: str  # as the binary exports it
     parameters: tuple[CType, ...] | None  # None: ask the device for their count and sizes
     aliases: tuple[str, ...] = ()  # other spellings; overloads share their bare name
+    block: tuple[int, int, int] | None = None  # required
+    cluster: tuple[int, int, int] | None = None  # required
+    shared: int = 0  # the dynamic shared bytes that each launch needs
+    cooperative: bool = False  # always launched so
+    pdl: bool = False  # always launched so
+    grid_barrier: GridBarrier = "none"
+    triton: TritonInfo | None = None
 
 
 @dataclass(frozen=True)
