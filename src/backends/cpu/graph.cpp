@@ -10,15 +10,16 @@ rt_graph_refusal compare(const Nodes& current, const Nodes& update) {
     for (size_t index = 0; index < update.size(); ++index) {
         void* node = const_cast<Node*>(&update[index]);
         if (current[index].after != update[index].after) return {node, "the topology changed"};
-        if (current[index].work.index() != update[index].work.index()) return {node, "a node's kind changed"};
+        if (node_kind(current[index].work) != node_kind(update[index].work)) return {node, "a node's kind changed"};
     }
     return {nullptr, nullptr};
 }
 
-void Capture::add(Work work, Frontier& frontier) {
+Node* Capture::add(Work work, Frontier& frontier) {
     std::lock_guard lock(mutex_);
-    nodes_.push_back({std::move(work), frontier});
+    nodes_.push_back({std::move(work), frontier, nodes_.size()});
     frontier = {nodes_.size() - 1};
+    return &nodes_.back();
 }
 
 void Capture::merge(const Frontier& other, Frontier& frontier) {

@@ -1,6 +1,7 @@
 // Captured work and its dependencies.
 #pragma once
 
+#include <deque>
 #include <mutex>
 #include <vector>
 
@@ -16,10 +17,11 @@ using Frontier = std::vector<size_t>;
 struct Node {
     Work work;
     Frontier after;
+    size_t index;
 };
 
-// In capture order, which respects every dependency.
-using Nodes = std::vector<Node>;
+// In capture order, which respects every dependency. A node's address is its handle, so nodes never move.
+using Nodes = std::deque<Node>;
 using Graph = std::shared_ptr<const Nodes>;
 
 // Why `update` cannot replace `current`; a null reason if it can.
@@ -28,7 +30,7 @@ rt_graph_refusal compare(const Nodes& current, const Nodes& update);
 // Shared by the streams of one capture, which different threads may drive.
 class Capture {
 public:
-    void add(Work work, Frontier& frontier);
+    Node* add(Work work, Frontier& frontier);
     void merge(const Frontier& other, Frontier& frontier);
     void add_stream(Stream* stream);
     // Null unless every node leads to the origin stream's frontier.

@@ -56,6 +56,11 @@ void Event::set(Record record) {
     record_ = std::move(record);
 }
 
+void Schedule::apply(const Changes& changes) {
+    replaced.resize(graph->size());
+    for (const auto& [index, work] : changes) replaced[index] = work;
+}
+
 Stream* Stream::create(const rt_stream_options& options) {
     auto stream = std::make_shared<Stream>();
     stream->self_ = stream;
@@ -70,9 +75,10 @@ void Stream::destroy() {
     step_pushed_.notify();
 }
 
-void Stream::queue(Work work) {
-    if (capture_) capture_->add(std::move(work), frontier_);
-    else push(std::move(work));
+Node* Stream::queue(Work work) {
+    if (capture_) return capture_->add(std::move(work), frontier_);
+    push(std::move(work));
+    return nullptr;
 }
 
 void Stream::record(Event& event) {
@@ -106,7 +112,8 @@ void Stream::wait(Event& event) {
 
 void Stream::replay(Executable& executable) {
     auto done = std::make_shared<Marker>(finished_, pushed_ + 1);
-    push(ReplayStep{executable.graph, executable.last_launch, done});
+    push(ReplayStep{executable.schedule, executable.changes, executable.last_launch, done});
+    executable.changes = nullptr;
     executable.last_launch = std::move(done);
 }
 
@@ -212,7 +219,8 @@ Marker* Stream::execute(const Step& step) {
     } else {
         const auto& replay = std::get<ReplayStep>(step);
         if (replay.previous) replay.previous->wait();
-        for (const Node& node : *replay.graph) run(node.work);
+        if (replay.changes) replay.schedule->apply(*replay.changes);
+        for (const Node& node : *replay.schedule->graph) run(replay.schedule->work(node));
         return replay.done.get();
     }
     return nullptr;

@@ -1,6 +1,7 @@
 // In-order queues, each with a thread of its own while it has work, and the events between them.
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -56,8 +57,25 @@ private:
     Record record_;
 };
 
+using WorkPtr = std::shared_ptr<const Work>;
+using Changes = std::map<size_t, WorkPtr>;  // by node index
+
+// What an executable's launches run. Only they touch it, and they run one after another.
+struct Schedule {
+    explicit Schedule(Graph graph) : graph(std::move(graph)) {}
+    const Graph graph;
+    std::vector<WorkPtr> replaced;  // by node index; empty until the first change
+
+    void apply(const Changes& changes);
+    const Work& work(const Node& node) const {
+        return !replaced.empty() && replaced[node.index] ? *replaced[node.index] : node.work;
+    }
+};
+
 struct Executable {
-    Graph graph;
+    std::shared_ptr<Schedule> schedule;
+    // The next launch takes these along, so that the launches before it do not see them.
+    std::shared_ptr<Changes> changes;
     MarkerPtr last_launch;
 };
 
@@ -66,7 +84,7 @@ public:
     static Stream* create(const rt_stream_options& options);
     void destroy();
 
-    void queue(Work work);
+    Node* queue(Work work);  // null outside a capture
     void record(Event& event);
     void wait(Event& event);
     void replay(Executable& executable);
@@ -81,7 +99,11 @@ public:
 private:
     struct RecordStep { MarkerPtr marker; };
     struct WaitStep { MarkerPtr marker; };
-    struct ReplayStep { Graph graph; MarkerPtr previous, done; };
+    struct ReplayStep {
+        std::shared_ptr<Schedule> schedule;
+        std::shared_ptr<const Changes> changes;
+        MarkerPtr previous, done;
+    };
     using Step = std::variant<Work, RecordStep, WaitStep, ReplayStep>;
 
     MarkerPtr mark(bool timed);

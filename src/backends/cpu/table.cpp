@@ -185,6 +185,31 @@ rt_status fill(void*, void* stream, uint64_t target, const void* pattern, uint32
     return RT_OK;
 }
 
+rt_status copy_strided(void*, void* stream, const rt_strided* layout) {
+    as_stream(stream).queue(StridedCopy{reinterpret_cast<char*>(layout->target), reinterpret_cast<char*>(layout->source),
+                                        layout->run_bytes, dimensions_of(*layout, true)});
+    return RT_OK;
+}
+
+rt_status fill_strided(void*, void* stream, const rt_strided* layout, const void* pattern, uint32_t size) {
+    as_stream(stream).queue(StridedFill{reinterpret_cast<char*>(layout->target), layout->run_bytes,
+                                        dimensions_of(*layout, false), {static_cast<const char*>(pattern), size}});
+    return RT_OK;
+}
+
+rt_status copy_batch(void*, void* stream, const uint64_t* targets, const uint64_t* sources, const uint64_t* sizes,
+                     uint64_t count, uint32_t) {
+    std::vector<Copy> copies(count);
+    for (uint64_t index = 0; index < count; ++index)
+        copies[index] = {reinterpret_cast<void*>(targets[index]), reinterpret_cast<void*>(sources[index]), sizes[index]};
+    as_stream(stream).queue(CopyBatch{std::move(copies)});
+    return RT_OK;
+}
+
+// This device reaches all host memory, so there is nothing to lock.
+rt_status host_register(void*, uint64_t, uint64_t, int) { return RT_OK; }
+rt_status host_unregister(void*, uint64_t) { return RT_OK; }
+
 rt_status call(void*, void* stream, rt_host_function function, void* argument) {
     as_stream(stream).queue(Call{function, nullptr, argument, 1});
     return RT_OK;
@@ -227,13 +252,30 @@ rt_status function_block_size(void* device, void*, uint32_t, uint32_t limit, uin
     return RT_OK;
 }
 
-rt_status launch(void*, void* stream, void* function, const rt_launch* launch) {
-    const rt_cpu_launch shape{{launch->grid[0], launch->grid[1], launch->grid[2]},
-                              {launch->block[0], launch->block[1], launch->block[2]},
-                              launch->shared_bytes,
+// A dependent launch may start early but need not, so here it runs in order.
+rt_status device_features(void*, uint32_t* features) {
+    *features = RT_HAS_PDL;
+    return RT_OK;
+}
+
+Launch make_launch(void* function, const rt_launch& launch, const rt_launch_options* options) {
+    const rt_cpu_launch shape{{launch.grid[0], launch.grid[1], launch.grid[2]},
+                              {launch.block[0], launch.block[1], launch.block[2]},
+                              launch.shared_bytes,
                               nullptr};
-    as_stream(stream).queue(Launch{static_cast<Function*>(function), shape,
-                                   {static_cast<const char*>(launch->params), launch->params_size}});
+    Launch work{static_cast<Function*>(function), shape, {static_cast<const char*>(launch.params), launch.params_size}, {}};
+    if (options && options->regions) work.regions.assign(options->regions, options->regions + options->region_count);
+    return work;
+}
+
+rt_status launch(void*, void* stream, void* function, const rt_launch* launch) {
+    as_stream(stream).queue(make_launch(function, *launch, nullptr));
+    return RT_OK;
+}
+
+rt_status launch_with(void*, void* stream, void* function, const rt_launch* launch, const rt_launch_options* options) {
+    Node* node = as_stream(stream).queue(make_launch(function, *launch, options));
+    if (node && options->node) *options->node = node;
     return RT_OK;
 }
 
@@ -253,7 +295,7 @@ rt_status graph_visit(void*, void* graph, const rt_graph_visitor* visitor) {
     auto& nodes = const_cast<Nodes&>(*as_graph(graph));
     for (Node& node : nodes) {
         const auto* kernel = std::get_if<Launch>(&node.work);
-        if (rt_status status = visitor->node(visitor->self, &node, node.work.index(), kernel ? kernel->function : nullptr))
+        if (rt_status status = visitor->node(visitor->self, &node, node_kind(node.work), kernel ? kernel->function : nullptr))
             return status;
     }
     for (Node& node : nodes)
@@ -268,14 +310,24 @@ rt_status graph_clone(void*, void* graph, void** clone) {
 }
 
 rt_status graph_instantiate(void*, void* graph, void** executable, rt_graph_refusal*) {
-    *executable = new Executable{as_graph(graph), nullptr};
+    *executable = new Executable{std::make_shared<Schedule>(as_graph(graph)), nullptr, nullptr};
     return RT_OK;
 }
 
 rt_status executable_update(void*, void* executable, void* graph, rt_graph_refusal* refusal) {
-    *refusal = compare(*as_executable(executable).graph, *as_graph(graph));
+    *refusal = compare(*as_executable(executable).schedule->graph, *as_graph(graph));
     if (refusal->reason) return fail(RT_GRAPH_UPDATE_FAILURE, "the graph does not match the executable");
-    as_executable(executable).graph = as_graph(graph);
+    as_executable(executable).schedule = std::make_shared<Schedule>(as_graph(graph));
+    as_executable(executable).changes = nullptr;
+    return RT_OK;
+}
+
+rt_status executable_set_launch(void*, void* executable, void* node, void* function, const rt_launch* launch,
+                                const rt_launch_options* options) {
+    std::shared_ptr<Changes>& changes = as_executable(executable).changes;
+    if (!changes) changes = std::make_shared<Changes>();
+    changes->insert_or_assign(static_cast<Node*>(node)->index,
+                              std::make_shared<const Work>(make_launch(function, *launch, options)));
     return RT_OK;
 }
 
@@ -326,11 +378,19 @@ constexpr rt_backend make_table() {
     table.graph_visit = graph_visit;
     table.graph_instantiate = slot<graph_instantiate>;
     table.executable_destroy = destroy<Executable>;
-    table.executable_update = executable_update;
+    table.executable_update = slot<executable_update>;
     table.executable_upload = executable_upload;
     table.executable_launch = slot<executable_launch>;
     table.event_notify = slot<event_notify>;
     table.graph_clone = slot<graph_clone>;
+    table.copy_strided = slot<copy_strided>;
+    table.fill_strided = slot<fill_strided>;
+    table.copy_batch = slot<copy_batch>;
+    table.host_register = host_register;
+    table.host_unregister = host_unregister;
+    table.device_features = device_features;
+    table.launch_with = slot<launch_with>;
+    table.executable_set_launch = slot<executable_set_launch>;
     return table;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstring>
 
 #include "threading.h"
 
@@ -82,23 +81,9 @@ struct WorkVisitor {
         return grid.fault;
     }
 
-    FaultPtr operator()(const Copy& copy) const {
-        run(executor, [&] { std::memcpy(copy.target, copy.source, copy.nbytes); });
-        return nullptr;
-    }
-
-    FaultPtr operator()(const Fill& fill) const {
-        run(executor, [&] {
-            const uint64_t nbytes = fill.pattern.size() * fill.count;
-            if (fill.pattern.size() == 1) return void(std::memset(fill.target, fill.pattern[0], nbytes));
-            // Double the filled part while it fits the cache, then repeat it.
-            uint64_t filled = fill.pattern.copy(fill.target, fill.pattern.size()), step = filled;
-            while (filled < nbytes) {
-                std::memcpy(fill.target + filled, fill.target, std::min(step, nbytes - filled));
-                filled += step;
-                if (step < 16384) step = filled;
-            }
-        });
+    template <class Transfer>
+    FaultPtr operator()(const Transfer& transfer) const {
+        run(executor, [&] { transfer.run(); });
         return nullptr;
     }
 
@@ -110,6 +95,12 @@ struct WorkVisitor {
 };
 
 }  // namespace
+
+int node_kind(const Work& work) {
+    if (std::holds_alternative<Launch>(work)) return RT_NODE_KERNEL;
+    if (std::holds_alternative<Call>(work)) return RT_NODE_CALL;
+    return std::holds_alternative<Fill>(work) || std::holds_alternative<StridedFill>(work) ? RT_NODE_FILL : RT_NODE_COPY;
+}
 
 FaultPtr perform(const Work& work, const rt_executor& executor) { return std::visit(WorkVisitor{executor}, work); }
 

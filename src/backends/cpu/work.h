@@ -1,12 +1,14 @@
-// The four kinds of work that streams queue and graphs replay.
+// The kinds of work that streams queue and graphs replay.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "module.h"
 #include "rtcore/backend.h"
+#include "transfers.h"
 
 namespace rtcore::cpu {
 
@@ -20,18 +22,7 @@ struct Launch {
     Function* function;
     rt_cpu_launch shape;
     std::string params;
-};
-
-struct Copy {
-    void* target;
-    const void* source;
-    uint64_t nbytes;
-};
-
-struct Fill {
-    char* target;
-    std::string pattern;
-    uint64_t count;
+    std::vector<rt_region> regions;  // empty unless the launch was observed or captured
 };
 
 // Either `function` once, or `task` for each index below `count`.
@@ -42,8 +33,10 @@ struct Call {
     uint64_t count;
 };
 
-// In the order of RT_NODE_*.
-using Work = std::variant<Launch, Copy, Fill, Call>;
+using Work = std::variant<Launch, Copy, StridedCopy, CopyBatch, Fill, StridedFill, Call>;
+
+// One of RT_NODE_*.
+int node_kind(const Work& work);
 
 // Returns when the work is done: null, or its fault.
 FaultPtr perform(const Work& work, const rt_executor& executor);
