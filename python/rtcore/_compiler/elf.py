@@ -68,6 +68,11 @@ def read_cubin(data: bytes, origin: str) -> Cubin:
     return _File(data, origin, "cubin").cubin()
 
 
+def read_section(cubin: bytes, name: str, origin: str) -> bytes:
+    """Empty where there is no such section."""
+    return _File(cubin, origin, "cubin").section(name)
+
+
 class _File:
     """Constructing one checks that each table, section and segment lies inside the data."""
 
@@ -123,6 +128,11 @@ class _File:
             elif info & 0xF in _OBJECTS and section < len(holds_variables) and holds_variables[section]:
                 variables.append(symbol)
         return Cubin(self._arch(), tuple(kernels), tuple(variables))
+
+    def section(self, name: str) -> bytes:
+        names = self._content(self._names_index)
+        found = (index for index, each in enumerate(self._sections) if self._string(names, each.name) == name)
+        return next(map(self._content, found), b"")
 
     def _arch(self) -> GpuArch:
         if self._data[8] < _NEW_ABI_VERSION:
