@@ -153,6 +153,9 @@ int device_attribute(CUdevice_attribute attribute) {
         IS(WARP_SIZE): return 32;
         IS(CLOCK_RATE): return 1'000'000;
         IS(L2_CACHE_SIZE): return 50 << 20;
+        IS(MAX_PITCH): return INT32_MAX;
+        IS(CLUSTER_LAUNCH): IS(COOPERATIVE_LAUNCH): IS(TENSOR_MAP_ACCESS_SUPPORTED): return 1;
+        IS(HOST_REGISTER_SUPPORTED): IS(READ_ONLY_HOST_REGISTER_SUPPORTED): return 1;
         IS(CAN_MAP_HOST_MEMORY): IS(UNIFIED_ADDRESSING): IS(MEMORY_POOLS_SUPPORTED): return 1;
         default: return 0;
     }
@@ -289,6 +292,9 @@ OFFER(cuKernelGetFunction, CUfunction* function, CUkernel kernel) { *function = 
 OFFER(cuFuncGetAttribute, int* value, CUfunction_attribute which) { *value = function_attribute(which); }
 OFFER(cuKernelGetAttribute, int* value, CUfunction_attribute which) { *value = function_attribute(which); }
 OFFER(cuOccupancyMaxPotentialBlockSize, int* grid, int* block) { *grid = 264, *block = 1024; }
+OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor, int* blocks) { *blocks = 2; }
+OFFER(cuOccupancyMaxActiveClusters, int* clusters) { *clusters = 16; }
+OFFER(cuTensorMapEncodeTiled, CUtensorMap* map) { memset(map, 0, sizeof *map); }
 // Callers count parameters by asking until they are refused, so success would never let them stop.
 OFFER_SINCE(0, CUresult, cuFuncGetParamInfo) { return CUDA_ERROR_INVALID_VALUE; }
 OFFER_SINCE(0, CUresult, cuKernelGetParamInfo) { return CUDA_ERROR_INVALID_VALUE; }
@@ -409,6 +415,7 @@ struct Stream {
     unsigned flags = 0;
     int priority = 0;
     Backlog backlog{};
+    CUgraphNode last_kernel = nullptr;  // in its capture
 
     bool capturing() const { return capture && capture->graph; }
 };
@@ -475,7 +482,11 @@ OFFER(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsign
       Stream* stream) {
     launch(stream);
 }
-OFFER(cuLaunchKernelEx, const CUlaunchConfig* config) { launch(reinterpret_cast<Stream*>(config->hStream)); }
+OFFER(cuLaunchKernelEx, const CUlaunchConfig* config) {
+    Stream& stream = resolve(reinterpret_cast<Stream*>(config->hStream));
+    if (stream.capturing()) stream.last_kernel = new_handle<CUgraphNode>();
+    launch(&stream);
+}
 OFFER_SINCE(0, CUresult, cuStreamQuery, Stream* stream) { return query(resolve(stream)); }
 OFFER(cuStreamSynchronize, Stream* stream) { resolve(stream).backlog.wait(context_blocks()); }
 
@@ -496,6 +507,7 @@ OFFER(cuStreamWaitEvent, Stream* stream, Stream* event) {
 
 OFFER(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode* mode) { std::swap(*mode, self->capture_mode); }
 OFFER(cuStreamBeginCapture, Stream* stream) {
+    resolve(stream).last_kernel = nullptr;
     resolve(stream).capture = std::make_shared<Capture>(Capture{new Graph, cuuint64_t(new_handle<void*>())});
 }
 OFFER(cuStreamEndCapture, Stream* stream, Graph** graph) {
@@ -505,13 +517,14 @@ OFFER(cuStreamIsCapturing, Stream* stream, CUstreamCaptureStatus* status) { *sta
 OFFER_SINCE(11030, void, cuStreamGetCaptureInfo, Stream* stream, CUstreamCaptureStatus* status, cuuint64_t* id,
             Graph** graph, void** dependencies, size_t* count) {
     describe_capture(stream, status, id, graph);
-    set_optional(dependencies, nullptr);
-    set_optional(count, 0);
+    set_optional(dependencies, &resolve(stream).last_kernel);
+    set_optional(count, resolve(stream).last_kernel != nullptr);
 }
 OFFER_SINCE(12030, void, cuStreamGetCaptureInfo, Stream* stream, CUstreamCaptureStatus* status, cuuint64_t* id,
             Graph** graph, void** dependencies, void** edges, size_t* count) {
     cuStreamGetCaptureInfo_11030(stream, status, id, graph, dependencies, count);
-    set_optional(edges, nullptr);
+    static CUgraphEdgeData plain;
+    set_optional(edges, &plain);
 }
 
 OFFER(cuGraphCreate, Graph** graph) { *graph = new Graph; }

@@ -180,6 +180,33 @@ def launch(function, stream, *values, grid=(1, 1, 1), block=(1, 1, 1), shared=0)
     return cu.cuLaunchKernel(function, *grid, *block, shared, stream, arguments.address, 0)
 
 
+def configure(stream, grid, *, block=1, shared=0, cluster=None, cooperative=False, pdl=False):
+    config, attributes = cu.CUlaunchConfig(), []
+
+    def value_of(name):
+        attributes.append(cu.CUlaunchAttribute())
+        attributes[-1].id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attributes[-1].value
+
+    if cluster:
+        extents = value_of("CLUSTER_DIMENSION").clusterDim
+        extents.x, extents.y, extents.z = (*cluster, 1, 1)[:3]
+    if cooperative:
+        value_of("COOPERATIVE").cooperative = 1
+    if pdl:
+        value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
+    config.sharedMemBytes, config.hStream = shared, stream
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def launch_ex(function, stream, grid, *values, **options):
+    arguments = Arguments(*values)
+    return cu.cuLaunchKernelEx(configure(stream, grid, **options), function, arguments.address, 0)
+
+
 def copy(target, source, count, stream):
     """cuMemcpyAsync of `count` 32-bit values between device pointers or arrays."""
     target, source = (

@@ -104,6 +104,43 @@ def test_registering_host_memory(gpu):
     assert read(data) == [6]
 
 
+def test_read_only_pages_are_registered_only_as_such(gpu):
+    if gpu.attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES"):
+        pytest.skip("needs a GPU that locks the pages that it registers")
+    pages = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ), np.int32)
+    address, stream, data = pages.ctypes.data, gpu.stream(), gpu.zeros()
+    assert status(cu.cuMemHostRegister(address, pages.nbytes, 0)) != "SUCCESS"
+    result = cu.cuMemHostRegister(address, pages.nbytes, cu.CU_MEMHOSTREGISTER_READ_ONLY)
+    if not gpu.attribute("READ_ONLY_HOST_REGISTER_SUPPORTED"):
+        assert status(result) == "NOT_SUPPORTED"
+        return
+    ok(result)
+    ok(cu.cuMemsetD32Async(data, 5, 1, stream))
+    ok(copy(data, pages, 1, stream))
+    ok(cu.cuStreamSynchronize(stream))
+    ok(cu.cuMemHostUnregister(address))
+    assert read(data) == [0]
+
+
+@pytest.mark.unconfirmed
+def test_a_copy_stays_on_one_side_of_a_registered_ranges_ends(gpu):
+    values, stream, data = np.zeros(64, np.int32), gpu.stream(), gpu.zeros(64)
+    ok(cu.cuMemHostRegister(values[16:].ctypes.data, 64, 0))
+    outcomes = [status(copy(data, values[start:], 16, stream)) for start in (0, 8, 16, 24, 32)]
+    ok(cu.cuStreamSynchronize(stream))
+    ok(cu.cuMemHostUnregister(values[16:].ctypes.data))
+    assert outcomes == ["SUCCESS", "INVALID_VALUE", "SUCCESS", "INVALID_VALUE", "SUCCESS"]
+
+
+@pytest.mark.unconfirmed
+def test_a_copy_into_memory_that_was_registered_read_only_is_refused(gpu):
+    values, data = np.zeros(16, np.int32), gpu.zeros()
+    ok(cu.cuMemHostRegister(values.ctypes.data, values.nbytes, cu.CU_MEMHOSTREGISTER_READ_ONLY))
+    outcome = status(copy(values, data, 1, gpu.stream()))
+    ok(cu.cuMemHostUnregister(values.ctypes.data))
+    assert outcome == "INVALID_VALUE"
+
+
 def test_two_dimensional_copies_follow_the_pitch(gpu):
     data, pitch = ok(cu.cuMemAllocPitch(16, 3, 4))
     source, target = np.arange(12, dtype=np.int32).reshape(3, 4), np.zeros((2, 2), np.int32)

@@ -56,6 +56,16 @@ def remote(two_gpus, gpu):
         ok(cu.cuCtxPopCurrent())
 
 
+def test_a_three_dimensional_peer_copy_needs_no_access(remote):
+    shape = cu.CUDA_MEMCPY3D_PEER()
+    shape.srcMemoryType = shape.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    shape.srcDevice, shape.srcContext, shape.srcPitch = remote.seven, remote.gpu.context, 1
+    shape.dstDevice, shape.dstContext, shape.dstPitch = int(remote.data) + 1, remote.other.context, 2
+    shape.WidthInBytes, shape.Height, shape.Depth = 1, 2, 1
+    ok(cu.cuMemcpy3DPeerAsync(shape, remote.stream))
+    assert remote.value() == 7 << 8
+
+
 def test_plain_copy_needs_access_to_the_pool(remote):
     remote.need_peer_access()
     assert status(remote.write()) == "INVALID_VALUE"

@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
+from cuda.pathfinder import find_nvidia_binary_utility
 from fatbins import make_fatbin
 
 import simcuda
@@ -101,6 +103,22 @@ def test_a_cubin_without_ptx_loads_but_runs_only_once_registered(empty_store):
         module.launch("large", 1, 1, 0, np.zeros(1, "V5000")[0], np.uint64(0))
     register_ptx(cubin(), ptx())
     run_mixed(Module(cubin()))
+
+
+def test_a_cubin_with_line_information_brings_its_own_ptx(empty_store):
+    with_lines = compile_source(SOURCE, "-lineinfo")[0]
+    for recorded in Path(os.environ["SIMCUDA_PTX_STORE"]).glob("*.ptx"):
+        recorded.unlink()
+    run_mixed(Module(with_lines))
+
+
+@pytest.mark.parametrize("command", [["ptxas"], ["nvcc", "--cubin"]])
+def test_the_ptx_of_an_assembler_that_python_runs_is_recorded(empty_store, tmp_path, command):
+    program = find_nvidia_binary_utility(command[0])
+    (tmp_path / "in.ptx").write_bytes(ptx().rstrip(b"\0"))
+    arguments = [*command[1:], "-arch=sm_90", "in.ptx", "-o", "out.cubin"]
+    subprocess.run([program, *arguments], cwd=tmp_path, env={"PATH": os.defpath}, check=True)
+    run_mixed(Module((tmp_path / "out.cubin").read_bytes()))
 
 
 @pytest.mark.parametrize(

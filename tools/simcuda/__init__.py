@@ -4,10 +4,14 @@ import contextlib
 import ctypes
 import functools
 import os
+import struct
 from collections import Counter
+from typing import NamedTuple
 
 __all__ = [
     "Injection",
+    "Launch",
+    "TensorMapFields",
     "active",
     "call_counts",
     "calls_holding_gil",
@@ -19,7 +23,9 @@ __all__ = [
     "inject_fault",
     "live_bytes",
     "live_handles",
+    "recording_launches",
     "take_violations",
+    "tensor_map_fields",
 ]
 
 
@@ -35,7 +41,7 @@ def _library():
         raise RuntimeError("the simulated driver is not in use; run this under scripts/simulate")
     library = ctypes.CDLL("libcuda.so.1")
     counters = ("call_counts", "live_handles", "live_bytes", "memory_traffic", "watch_gil")
-    for name in (*counters, "take_violations", "injection_hit"):
+    for name in (*counters, "watch_launches", "take_violations", "injection_hit"):
         getattr(library, f"simcuda_{name}").restype = ctypes.c_char_p
     u64 = ctypes.c_uint64
     library.simcuda_inject.restype = u64
@@ -98,6 +104,78 @@ def counting_memory_traffic():
         yield traffic
     finally:
         traffic.update(_counter(_library().simcuda_memory_traffic()) - before)
+
+
+class Launch(NamedTuple):
+    """A kernel launch as the driver was given it. `cluster` is None if the launch named none."""
+
+    kernel: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    cluster: tuple[int, ...] | None
+    shared: int
+    cooperative: bool
+    pdl: bool
+    arguments: tuple[bytes, ...]
+
+
+def _launch(line: str) -> Launch:
+    kernel, *words = line.split()
+    *extents, shared, cooperative, pdl = map(int, words[:12])
+    grid, block, cluster = (tuple(extents[start : start + 3]) for start in (0, 3, 6))
+    arguments = tuple(map(bytes.fromhex, words[12:]))
+    return Launch(
+        kernel,
+        grid,
+        block,
+        cluster if any(cluster) else None,
+        shared,
+        bool(cooperative),
+        bool(pdl),
+        arguments,
+    )
+
+
+@contextlib.contextmanager
+def recording_launches():
+    """Gives a list that, once the block ends, holds a Launch for each kernel that was queued during it.
+
+    A captured kernel is queued each time that its graph is launched.
+    """
+    launches, before = [], _library().simcuda_watch_launches(1)
+    try:
+        yield launches
+    finally:
+        launches += map(_launch, _library().simcuda_watch_launches(-1)[len(before) :].decode().splitlines())
+
+
+class TensorMapFields(NamedTuple):
+    """The arguments of cuTensorMapEncodeTiled, numbered as there. The innermost dimension comes first."""
+
+    address: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    data_type: int
+    interleave: int
+    swizzle: int
+    l2_promotion: int
+    fill: int
+
+
+def tensor_map_fields(descriptor: bytes) -> TensorMapFields:
+    """What a CUtensorMap, such as an argument of a recorded launch, was encoded from."""
+    if len(descriptor) != 128 or not descriptor.startswith(b"simcuda\0"):
+        raise ValueError("these bytes are not a tensor map of the simulator's")
+    address, *arrays, data_type, rank, interleave, swizzle, l2_promotion, fill = struct.unpack_from(
+        "8xQ4Q5I5H5B6B", descriptor
+    )
+    extents, box, steps = (tuple(arrays[start : start + rank]) for start in (4, 9, 14))
+    strides = tuple(arrays[: rank - 1])
+    return TensorMapFields(
+        address, extents, strides, box, steps, data_type, interleave, swizzle, l2_promotion, fill
+    )
 
 
 def live_handles():

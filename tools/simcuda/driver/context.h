@@ -5,9 +5,11 @@
 
 namespace simcuda {
 
-// The figures of an sm_90 part.
+// Clusters, tensor maps and programmatic dependent launch. Every device has cooperative launches.
+inline bool has_hopper_features() { return settings().architecture >= 90; }
+
+// The figures of an sm_90 part, whatever architecture the devices claim.
 namespace limits {
-constexpr int architecture = 90;
 constexpr int multiprocessors = 132;
 constexpr int threads_per_block = 1024;
 constexpr int threads_per_multiprocessor = 2048;

@@ -1,8 +1,8 @@
-// The C side of the Python module simcuda: counters, violations and injected failures.
+// The C side of the Python module simcuda: counters, records, violations and injected failures.
 #include <dlfcn.h>
 #include <unistd.h>
 
-#include "memory.h"
+#include "module.h"
 
 namespace simcuda {
 namespace {
@@ -32,6 +32,12 @@ struct GilWatch {
 };
 GilWatch& gil_watch() { return immortal<GilWatch>(); }
 
+struct LaunchRecord {
+    int watchers = 0;
+    std::string lines;  // since there last were none
+};
+LaunchRecord& launch_record() { return immortal<LaunchRecord>(); }
+
 // Valid until the calling thread's next answer.
 const char* answer(std::string text) {
     thread_local std::string kept;
@@ -55,6 +61,22 @@ std::map<std::string, uint64_t>& memory_traffic() {
 void note_if_holding_gil(const EntryPoint& entry) {
     GilWatch& watch = gil_watch();
     if (watch.watchers && watch.holds_gil()) ++watch.calls[format("%s:%d", entry.name, gettid())];
+}
+
+void note_launch(const KernelWork& work) {
+    if (!launch_record().watchers) return;
+    const CUDA_KERNEL_NODE_PARAMS& s = work.shape;
+    const LaunchAttributes& a = work.attributes;
+    const kernels::Kernel& kernel = work.function->kernel();
+    std::string& lines = launch_record().lines;
+    lines += format("%s %u %u %u %u %u %u %u %u %u %u %d %d", kernel.name.c_str(), s.gridDimX, s.gridDimY, s.gridDimZ,
+                    s.blockDimX, s.blockDimY, s.blockDimZ, a.cluster[0], a.cluster[1], a.cluster[2], s.sharedMemBytes,
+                    a.cooperative, a.programmatic);
+    for (const kernels::Parameter& parameter : kernel.parameters) {
+        lines += ' ';
+        for (size_t i = 0; i < parameter.size; ++i) lines += format("%02x", int(work.parameters[parameter.offset + i]));
+    }
+    lines += '\n';
 }
 
 CUresult injected_failure(const EntryPoint& entry) {
@@ -92,6 +114,14 @@ const char* simcuda_watch_gil(int change) {
     watch.holds_gil = reinterpret_cast<int (*)()>(check);
     watch.watchers += change;
     return answer(watch.calls);
+}
+
+// In the same way, gives a line for each launch that was queued while there were watchers.
+const char* simcuda_watch_launches(int change) {
+    std::lock_guard lock(driver_mutex());
+    LaunchRecord& record = launch_record();
+    record.watchers += change;
+    return answer(record.watchers ? record.lines : std::exchange(record.lines, {}));
 }
 
 const char* simcuda_memory_traffic() {

@@ -43,6 +43,7 @@ Ref<CopyWork> plan(const End& to, const End& from, size_t width, size_t height =
     auto work = std::make_shared<CopyWork>();
     work->to = region_of(to, width, height, depth);
     work->from = region_of(from, width, height, depth);
+    require(work->to.writable());
     work->width = width;
     work->rows = height * depth;
     if (overlap(work->to, work->from, width, work->rows))
@@ -107,20 +108,28 @@ void copy(const End& to, const End& from, size_t size, Mode mode, CUstream handl
     issue(*stream, check_pool_access(plan(to, from, size), *stream->context), mode);
 }
 
-void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
-               Mode mode, CUstream handle = nullptr) {
+Ref<Stream> stream_for_peer_copy(CUstream handle) {
     current_context();
     auto stream = working_stream(handle);
     if (stream->capture) invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return stream;
+}
+
+void issue_as_peer(Stream& stream, Ref<CopyWork> work, CUcontext to_context, CUcontext from_context, Mode mode) {
     const int to_device = usable_context(to_context)->device,
               from_device = usable_context(from_context)->device;
-    auto work = plan(device(to), device(from), size);
     if (!work) return;
     require(work->to.on_device() && work->to.allocation->device == to_device);
     require(work->from.on_device() && work->from.allocation->device == from_device);
     const Ref<Pool>& pool = work->to.allocation->pool;
     if (settings().loses_peer_writes && pool && pool->readers) return;
-    issue(*stream, work, mode);
+    issue(stream, work, mode);
+}
+
+void copy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size,
+               Mode mode, CUstream handle = nullptr) {
+    auto stream = stream_for_peer_copy(handle);
+    issue_as_peer(*stream, plan(device(to), device(from), size), to_context, from_context, mode);
 }
 
 // One end of a 2D or 3D copy, in the order of the fields of CUDA_MEMCPY3D.
@@ -163,11 +172,13 @@ void copy_2d(const CUDA_MEMCPY2D* shape, Mode mode, CUstream handle = nullptr) {
              s.WidthInBytes, s.Height, 1, mode, handle);
 }
 
-Box target_of(const CUDA_MEMCPY3D& s) {
+template <class Shape>
+Box target_of(const Shape& s) {
     return {s.dstXInBytes, s.dstY, s.dstZ, s.dstMemoryType, s.dstHost, s.dstDevice, s.dstPitch, s.dstHeight};
 }
 
-Box source_of(const CUDA_MEMCPY3D& s) {
+template <class Shape>
+Box source_of(const Shape& s) {
     return {s.srcXInBytes, s.srcY, s.srcZ, s.srcMemoryType, s.srcHost, s.srcDevice, s.srcPitch, s.srcHeight};
 }
 
@@ -294,6 +305,16 @@ OFFER(cuMemcpy3DAsync, 3020, health, (const CUDA_MEMCPY3D* shape, CUstream strea
     copy_3d(out(shape), Mode::async, stream);
 }
 
+OFFER(cuMemcpy3DPeerAsync, 4000, health, (const CUDA_MEMCPY3D_PEER* shape, CUstream handle)) {
+    auto stream = stream_for_peer_copy(handle);
+    const CUDA_MEMCPY3D_PEER& s = out(shape);
+    const size_t width = s.WidthInBytes, height = s.Height, depth = s.Depth;
+    auto work = plan(corner(target_of(s), width, height, depth), corner(source_of(s), width, height, depth),
+                     width, height, depth);
+    require(s.srcLOD == 0 && s.dstLOD == 0);
+    issue_as_peer(*stream, work, s.dstContext, s.srcContext, Mode::async);
+}
+
 OFFER(cuGraphAddMemcpyNode, 10000, health,
       (CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies, size_t count,
        const CUDA_MEMCPY3D* shape, CUcontext context)) {
@@ -336,6 +357,7 @@ OFFER(cuMemcpyBatchAsync, 13000, health,
     }
     check_independent(batch);
     if (batch.empty()) return;
+    for (auto& work : batch) count_route(*work);
     for (auto work = batch.rbegin(); work != batch.rend(); ++work) enqueue(*stream, *work);
     stream->queue->take_slot();
     if (must_finish) wait(stream->queue->tail().point);

@@ -52,6 +52,7 @@ struct Settings {
     uint64_t hardware_queues;  // 0: each stream has its own
     int peers;
     bool loses_peer_writes;
+    int architecture;  // 10 * major + minor
 };
 const Settings& settings();
 

@@ -27,8 +27,10 @@ int attribute_of(CUdevice_attribute attribute, CUdevice ordinal) {
         IS(MULTIPROCESSOR_COUNT): return limits::multiprocessors;
         IS(MAX_THREADS_PER_MULTIPROCESSOR): return limits::threads_per_multiprocessor;
         IS(MAX_BLOCKS_PER_MULTIPROCESSOR): return limits::blocks_per_multiprocessor;
-        IS(COMPUTE_CAPABILITY_MAJOR): return limits::architecture / 10;
-        IS(COMPUTE_CAPABILITY_MINOR): return limits::architecture % 10;
+        IS(COMPUTE_CAPABILITY_MAJOR): return settings().architecture / 10;
+        IS(COMPUTE_CAPABILITY_MINOR): return settings().architecture % 10;
+        IS(CLUSTER_LAUNCH):
+        IS(TENSOR_MAP_ACCESS_SUPPORTED): return has_hopper_features();
         IS(MAX_PITCH): return limits::pitch;
         IS(TOTAL_CONSTANT_MEMORY): return 64 << 10;
         IS(WARP_SIZE): return 32;
@@ -48,7 +50,9 @@ int attribute_of(CUdevice_attribute attribute, CUdevice ordinal) {
         IS(GLOBAL_L1_CACHE_SUPPORTED):
         IS(LOCAL_L1_CACHE_SUPPORTED):
         IS(COMPUTE_PREEMPTION_SUPPORTED):
+        IS(COOPERATIVE_LAUNCH):
         IS(HOST_REGISTER_SUPPORTED):
+        IS(READ_ONLY_HOST_REGISTER_SUPPORTED):
         IS(CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM):
         IS(MANAGED_MEMORY):
         IS(CONCURRENT_MANAGED_ACCESS):

@@ -134,15 +134,22 @@ CUgraphExecUpdateResultInfo compare(const std::vector<Step>& before, const std::
         if (old_edges.size() != new_edges.size())
             return {CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node(i), nullptr};
         for (size_t edge = 0; edge < new_edges.size(); ++edge)
-            if (old_edges[edge] != new_edges[edge])
+            if (old_edges[edge] != new_edges[edge] ||
+                is_programmatic_edge(*before[old_edges[edge]].work, *before[i].work) !=
+                    is_programmatic_edge(*after[new_edges[edge]].work, *after[i].work))
                 return {CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED, node(i), node(new_edges[edge])};
     }
     for (size_t i = 0; i < after.size(); ++i) {
         const Work &old_work = *before[i].work, &new_work = *after[i].work;
         if (old_work.type() != new_work.type())
             return {CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED, node(i), nullptr};
-        if (old_work.can_become(new_work)) continue;
         const bool kernel = old_work.type() == CU_GRAPH_NODE_TYPE_KERNEL;
+        const auto cooperative = [](const Work& work) {
+            return static_cast<const KernelWork&>(work).attributes.cooperative;
+        };
+        if (kernel && cooperative(old_work) != cooperative(new_work))
+            return {CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED, node(i), nullptr};
+        if (old_work.can_become(new_work)) continue;
         return {kernel ? CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE
                        : CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED,
                 node(i), nullptr};
@@ -211,7 +218,7 @@ OFFER(cuGraphExecKernelNodeSetParams, 12000, health,
     auto step =
         std::find_if(steps.begin(), steps.end(), [&](const Step& step) { return step.node == wanted; });
     require(step != steps.end() && step->work->type() == CU_GRAPH_NODE_TYPE_KERNEL);
-    auto work = plan_kernel_node(shape);
+    auto work = plan_kernel_node(shape, step->work.get());
     require(step->work->can_become(*work));
     step->work = work;
 }

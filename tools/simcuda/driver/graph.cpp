@@ -8,15 +8,27 @@ namespace simcuda {
 namespace {
 
 // The driver's way with lists: count them if there is no array, else fill it and pad it with nulls.
-void report_nodes(const std::vector<Node*>& nodes, CUgraphNode* array, CUgraphEdgeData* edges,
-                  size_t* count) {
+void report_nodes(const std::vector<Node*>& nodes, CUgraphNode* array, size_t* count) {
     const size_t room = out(count);
-    require(array || !edges);
     *count = array ? std::min(room, nodes.size()) : nodes.size();
-    for (size_t i = 0; array && i < room; ++i) {
-        array[i] = i < nodes.size() ? nodes[i]->as<CUgraphNode>() : nullptr;
+    for (size_t i = 0; array && i < room; ++i) array[i] = i < nodes.size() ? nodes[i]->as<CUgraphNode>() : nullptr;
+}
+
+// Either end's array may be null. Edges that have data cannot be listed without it.
+void report_edges(const std::vector<Node*>& sources, const std::vector<Node*>& targets, CUgraphNode* from,
+                  CUgraphNode* to, CUgraphEdgeData* edges, size_t* count) {
+    size_t room = out(count);
+    require(from || to || !edges);
+    for (size_t i = 0; (from || to) && i < room; ++i) {
+        const bool programmatic = i < sources.size() && is_programmatic_edge(*sources[i]->work, *targets[i]->work);
+        require(edges || !programmatic, CUDA_ERROR_LOSSY_QUERY);
         if (edges) edges[i] = {};
+        if (!programmatic) continue;
+        edges[i].from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+        edges[i].type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
     }
+    if (from && to) report_nodes(sources, from, &room);
+    report_nodes(to ? targets : sources, to ? to : from, count);
 }
 
 template <class Predicate>
@@ -146,12 +158,12 @@ OFFER(cuGraphDestroyNode, 10000, health, (CUgraphNode handle)) {
 }
 
 OFFER(cuGraphGetNodes, 10000, health, (CUgraph graph, CUgraphNode* nodes, size_t* count)) {
-    report_nodes(nodes_where(*find_graph(graph), [](const Node&) { return true; }), nodes, nullptr, count);
+    report_nodes(nodes_where(*find_graph(graph), [](const Node&) { return true; }), nodes, count);
 }
 
 OFFER(cuGraphGetRootNodes, 10000, health, (CUgraph graph, CUgraphNode* nodes, size_t* count)) {
     const auto is_root = [](const Node& node) { return node.dependencies.empty(); };
-    report_nodes(nodes_where(*find_graph(graph), is_root), nodes, nullptr, count);
+    report_nodes(nodes_where(*find_graph(graph), is_root), nodes, count);
 }
 
 OFFER(cuGraphGetEdges, 12030, health,
@@ -162,14 +174,13 @@ OFFER(cuGraphGetEdges, 12030, health,
         sources.insert(sources.end(), node->dependencies.begin(), node->dependencies.end());
         targets.resize(sources.size(), node.get());
     }
-    size_t room = out(count);
-    report_nodes(sources, from, edges, &room);
-    report_nodes(targets, to, edges, count);
+    report_edges(sources, targets, from, to, edges, count);
 }
 
 OFFER(cuGraphNodeGetDependencies, 12030, health,
       (CUgraphNode node, CUgraphNode* nodes, CUgraphEdgeData* edges, size_t* count)) {
-    report_nodes(find_node(node)->dependencies, nodes, edges, count);
+    Node* target = find_node(node).get();
+    report_edges(target->dependencies, std::vector(target->dependencies.size(), target), nodes, nullptr, edges, count);
 }
 
 OFFER(cuGraphNodeGetDependentNodes, 12030, health,
@@ -178,7 +189,8 @@ OFFER(cuGraphNodeGetDependentNodes, 12030, health,
     const auto depends = [&](const Node& other) {
         return std::count(other.dependencies.begin(), other.dependencies.end(), node.get()) > 0;
     };
-    report_nodes(nodes_where(*node->graph, depends), nodes, edges, count);
+    const std::vector<Node*> targets = nodes_where(*node->graph, depends);
+    report_edges(std::vector(targets.size(), node.get()), targets, nullptr, nodes, edges, count);
 }
 
 OFFER(cuGraphNodeGetType, 10000, health, (CUgraphNode node, CUgraphNodeType* type)) {
@@ -190,8 +202,18 @@ OFFER(cuGraphKernelNodeGetParams, 12000, health, (CUgraphNode node, CUDA_KERNEL_
 }
 
 OFFER(cuGraphKernelNodeSetParams, 12000, health, (CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* shape)) {
-    work_of<KernelWork>(node, CU_GRAPH_NODE_TYPE_KERNEL);
-    find_node(node)->work = plan_kernel_node(shape);
+    find_node(node)->work = plan_kernel_node(shape, &work_of<KernelWork>(node, CU_GRAPH_NODE_TYPE_KERNEL));
+}
+
+OFFER(cuGraphKernelNodeGetAttribute, 11000, health,
+      (CUgraphNode node, CUkernelNodeAttrID attribute, CUkernelNodeAttrValue* value)) {
+    const LaunchAttributes& kept = work_of<KernelWork>(node, CU_GRAPH_NODE_TYPE_KERNEL).attributes;
+    if (attribute == CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
+        out(value).cooperative = kept.cooperative;
+    else if (attribute == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+        out(value).clusterDim = {kept.cluster[0], kept.cluster[1], kept.cluster[2]};
+    else
+        not_simulated(format("kernel node attribute %d", attribute));
 }
 
 OFFER(cuGraphHostNodeGetParams, 10000, health, (CUgraphNode node, CUDA_HOST_NODE_PARAMS* call)) {

@@ -38,6 +38,11 @@ struct Graph : Object {
 inline Ref<Graph> find_graph(CUgraph handle) { return find<Graph>(handle, CUDA_ERROR_INVALID_VALUE); }
 inline Ref<Node> find_node(CUgraphNode handle) { return find<Node>(handle, CUDA_ERROR_INVALID_VALUE); }
 
+// The edge from a kernel to one that was captured with programmatic stream serialization is the only one with data.
+inline bool is_programmatic_edge(const Work& from, const Work& to) {
+    return to.is_programmatic() && from.type() == CU_GRAPH_NODE_TYPE_KERNEL;
+}
+
 CUgraphNode add_node(Graph& graph, Ref<const Work> work, const CUgraphNode* dependencies, size_t count);
 void destroy_graph(Graph& graph);
 void require_plain_edges(const CUgraphEdgeData* edges, size_t count);

@@ -82,14 +82,14 @@ void copy_packed_arguments(std::vector<std::byte>& parameters, void** extra) {
     memcpy(parameters.data(), buffer, parameters.size());
 }
 
-void launch(CUstream handle, const CUDA_KERNEL_NODE_PARAMS& shape) {
+void launch(CUstream handle, const CUDA_KERNEL_NODE_PARAMS& shape, const LaunchAttributes& attributes = {}) {
     const bool context_free = is_kind(Kind::kernel, shape.func);
     if (!context_free) current_context();
     auto stream = working_stream(handle);
     auto function = find_function(shape.func, stream->context);
     require(function->module->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
     require(context_free || stream->context == current_context(), CUDA_ERROR_INVALID_HANDLE);
-    auto work = plan_launch(function, shape);
+    auto work = plan_launch(function, shape, attributes);
     if (stream->capture) {
         function->loaded = true;
     } else {
@@ -101,9 +101,11 @@ void launch(CUstream handle, const CUDA_KERNEL_NODE_PARAMS& shape) {
 
 }  // namespace
 
-Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAMS& shape) {
+Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAMS& shape,
+                            const LaunchAttributes& attributes) {
     const kernels::Kernel& kernel = function->kernel();
     check_shape(*function, shape);
+    const Extents cluster = check_residency(*function, shape, attributes);
     require(!(shape.kernelParams && shape.extra));
     require(shape.kernelParams || shape.extra || kernel.parameters.empty());
     if (!kernel.cannot_run.empty())
@@ -121,6 +123,8 @@ Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAM
         require(shape.kernelParams[i] != nullptr);
         memcpy(slot, shape.kernelParams[i], kernel.parameters[i].size);
     }
+    work->attributes = attributes;
+    work->cluster = cluster;
     work->shape = shape;
     work->shape.func = function->as<CUfunction>();
     work->shape.ctx = function->module->context->as<CUcontext>();
@@ -130,11 +134,16 @@ Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAM
     return work;
 }
 
-Ref<KernelWork> plan_kernel_node(const CUDA_KERNEL_NODE_PARAMS* given) {
+Ref<KernelWork> plan_kernel_node(const CUDA_KERNEL_NODE_PARAMS* given, const Work* replaced) {
     const CUDA_KERNEL_NODE_PARAMS& shape = out(given);
     const CUfunction handle = shape.func ? shape.func : reinterpret_cast<CUfunction>(shape.kern);
     return plan_launch(find_function(handle, !shape.func && shape.ctx ? usable_context(shape.ctx) : nullptr),
-                       shape);
+                       shape, replaced ? static_cast<const KernelWork*>(replaced)->attributes : LaunchAttributes{});
+}
+
+void KernelWork::submit(Stream& stream) const {
+    note_launch(*this);
+    Work::submit(stream);
 }
 
 void KernelWork::run(const Operation& operation) const {
@@ -154,6 +163,8 @@ void KernelWork::run(const Operation& operation) const {
         module.variable_addresses.data(),
         &memory,
         &kernels_cancelled(),
+        {cluster[0], cluster[1], cluster[2]},
+        attributes.cooperative,
     };
     kernels::Outcome outcome;
     {
@@ -187,12 +198,18 @@ OFFER(cuLaunchKernel, 4000, health,
 OFFER(cuLaunchKernelEx, 11060, health,
       (const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra)) {
     const CUlaunchConfig& c = out(config);
-    require(c.attrs || c.numAttrs == 0);
-    for (unsigned i = 0; i < c.numAttrs; ++i)
-        if (c.attrs[i].id != CU_LAUNCH_ATTRIBUTE_IGNORE && c.attrs[i].id != CU_LAUNCH_ATTRIBUTE_PRIORITY)
-            not_simulated(format("launch attribute %d", c.attrs[i].id));
-    launch(c.hStream, {function, c.gridDimX, c.gridDimY, c.gridDimZ, c.blockDimX, c.blockDimY, c.blockDimZ,
-                       c.sharedMemBytes, arguments, extra, nullptr, nullptr});
+    launch(c.hStream,
+           {function, c.gridDimX, c.gridDimY, c.gridDimZ, c.blockDimX, c.blockDimY, c.blockDimZ, c.sharedMemBytes,
+            arguments, extra, nullptr, nullptr},
+           attributes_of(c));
+}
+
+OFFER(cuLaunchCooperativeKernel, 9000, health,
+      (CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+       unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void** arguments)) {
+    launch(stream,
+           {function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, arguments, nullptr, nullptr, nullptr},
+           {{}, true, false});
 }
 
 }  // namespace simcuda

@@ -47,6 +47,7 @@ Ref<Module> Library::module_in(const Ref<Context>& context) {
         const Function& model = kernel->on_device(context->device);
         module->functions[kernel->index]->max_dynamic_shared = model.max_dynamic_shared;
         module->functions[kernel->index]->carveout = model.carveout;
+        module->functions[kernel->index]->non_portable_cluster = model.non_portable_cluster;
     }
     return module;
 }

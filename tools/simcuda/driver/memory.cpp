@@ -1,6 +1,9 @@
 // Device, pinned, registered and managed memory.
 #include "memory.h"
 
+#include <cstdio>
+#include <fstream>
+
 #include "capture.h"
 
 namespace simcuda {
@@ -69,6 +72,20 @@ Ref<Allocation> host_allocation_at(const void* pointer) {
     auto allocation = live_allocation_at(CUdeviceptr(pointer));
     require(allocation && allocation->on_host());
     return allocation;
+}
+
+// Whether the process may read, and if asked write, every page of the range.
+bool host_may_access(CUdeviceptr start, size_t size, bool write) {
+    std::ifstream maps("/proc/self/maps");
+    const CUdeviceptr end = start + size;
+    for (std::string line; start < end && std::getline(maps, line);) {
+        CUdeviceptr low, high;
+        char rights[5];
+        if (sscanf(line.c_str(), "%llx-%llx %4s", &low, &high, rights) != 3 || high <= start) continue;
+        if (low > start || rights[0] != 'r' || (write && rights[1] != 'w')) return false;
+        start = high;
+    }
+    return start >= end;
 }
 
 }  // namespace
@@ -175,13 +192,14 @@ OFFER(cuMemFreeHost, 2000, health, (void* pointer)) {
 OFFER(cuMemHostRegister, 6050, health, (void* pointer, size_t size, unsigned flags)) {
     current_context();
     const auto address = CUdeviceptr(pointer);
-    require(pointer && size > 0 && flags < 2 * CU_MEMHOSTREGISTER_READ_ONLY);
-    require(!(flags & (CU_MEMHOSTREGISTER_IOMEMORY | CU_MEMHOSTREGISTER_READ_ONLY)),
-            CUDA_ERROR_NOT_SUPPORTED);
+    require(pointer && size > 0 && size <= SIZE_MAX - address && flags < 2 * CU_MEMHOSTREGISTER_READ_ONLY);
+    require(!(flags & CU_MEMHOSTREGISTER_IOMEMORY), CUDA_ERROR_NOT_SUPPORTED);
     auto existing = live_allocation_at(address);
     require(!existing || existing->origin == Origin::registered);
     require(!overlaps_allocation(address, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-    allocate(Origin::registered, size, flags, address);
+    const bool read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
+    require(host_may_access(address, size, !read_only));
+    allocate(Origin::registered, size, flags, address)->read_only = read_only;
 }
 
 OFFER(cuMemHostUnregister, 4000, health, (void* pointer)) {
@@ -191,6 +209,8 @@ OFFER(cuMemHostUnregister, 4000, health, (void* pointer)) {
     require(allocation && allocation->origin == Origin::registered &&
                 allocation->address == CUdeviceptr(pointer) && !allocation->freed_by,
             CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+    if (!host_may_access(allocation->address, allocation->size, false))
+        violation(format("%s was unmapped before it was unregistered", allocation->describe().c_str()));
     free_and_wait(allocation);
 }
 

@@ -25,7 +25,7 @@ void set(CUdeviceptr address, size_t pitch, Element value, size_t width, size_t 
     require(height == 1 || (pitch % element_size == 0 && pitch >= width * element_size));
     auto work = std::make_shared<MemsetWork>();
     work->to = Region(address, pitch, width * element_size, height);
-    require(!work->to.pageable());
+    require(!work->to.pageable() && work->to.writable());
     work->width = width;
     work->height = height;
     work->value = value;

@@ -38,45 +38,6 @@ Ref<Module> find_module(CUmodule handle) {
     return find<Module>(handle);
 }
 
-int resident_blocks(const Function& function, int threads, size_t dynamic_shared) {
-    const kernels::Kernel& kernel = function.kernel();
-    if (threads > int(kernel.max_threads) || dynamic_shared > size_t(function.max_dynamic_shared)) return 0;
-    const int warps = (threads + 31) / 32;
-    const int warps_by_registers =
-        4 * (limits::registers / 4 / round_up(std::max(kernel.registers, 1u) * 32, 256));
-    const int shared = round_up(kernel.static_shared_bytes + dynamic_shared + limits::shared_reserved, 128);
-    return std::min({limits::blocks_per_multiprocessor, limits::threads_per_multiprocessor / 32 / warps,
-                     warps_by_registers / warps, limits::shared_per_multiprocessor / shared});
-}
-
-void suggest_block(int* grid, int* block, CUfunction handle, CUoccupancyB2DSize shared_for, size_t shared,
-                   int limit) {
-    current_context();
-    auto function = find_function(handle);
-    require(grid && block && limit >= 0);
-    const int most = std::min(limit ? limit : limits::threads_per_block, int(function->kernel().max_threads));
-    *grid = *block = 0;
-    int best = 0;
-    for (int rounded = round_up(most, 32); rounded > 0; rounded -= 32) {
-        const int threads = std::min(rounded, most);
-        if (shared_for) {
-            Unlocked unlocked;
-            shared = shared_for(threads);
-        }
-        const int blocks = resident_blocks(*function, threads, shared);
-        if (blocks * threads <= best) continue;
-        best = blocks * threads;
-        *block = threads;
-        *grid = blocks * limits::multiprocessors;
-    }
-}
-
-void count_resident_blocks(int* blocks, CUfunction handle, int threads, size_t shared) {
-    current_context();
-    require(threads > 0);
-    out(blocks) = resident_blocks(*find_function(handle), threads, shared);
-}
-
 }  // namespace
 
 Ref<const kernels::Image> load_image(const void* data, unsigned count, CUjit_option* options, void** values) {
@@ -85,7 +46,7 @@ Ref<const kernels::Image> load_image(const void* data, unsigned count, CUjit_opt
     Ref<const kernels::Image> image;
     {
         Unlocked unlocked;
-        image = kernels::Image::load(data, {limits::architecture, settings().driver_version}, outcome);
+        image = kernels::Image::load(data, {settings().architecture, settings().driver_version}, outcome);
     }
     write_log("", CU_JIT_INFO_LOG_BUFFER, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, count, options, values);
     write_log(image ? "" : outcome.message, CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
@@ -199,9 +160,14 @@ int attribute_of(const Function& function, CUfunction_attribute attribute) {
         case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return kernel.binary_version;
         case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: return function.max_dynamic_shared;
         case CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: return function.carveout;
+        case CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET: return kernel.cluster.is_explicit;
+        case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH: return kernel.cluster.extents[0];
+        case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT: return kernel.cluster.extents[1];
+        case CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH: return kernel.cluster.extents[2];
+        case CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: return function.non_portable_cluster;
         default:
             require(attribute >= 0 && attribute < CU_FUNC_ATTRIBUTE_MAX);
-            return 0;  // the cache mode, and all about clusters
+            return 0;  // such as the cache mode
     }
 }
 
@@ -212,6 +178,9 @@ void set_attribute(Function& function, CUfunction_attribute attribute, int value
     } else if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
         require(value >= -1 && value <= 100);
         function.carveout = value;
+    } else if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) {
+        require(value == 0 || value == 1);
+        function.non_portable_cluster = value;
     } else {
         require(attribute > CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET && attribute < CU_FUNC_ATTRIBUTE_MAX);
         not_simulated(format("function attribute %d", attribute));
@@ -303,29 +272,6 @@ OFFER(cuFuncGetAttribute, 2020, health, (int* value, CUfunction_attribute attrib
 OFFER(cuFuncSetAttribute, 9000, health, (CUfunction function, CUfunction_attribute attribute, int value)) {
     current_context();
     set_attribute(*find<Function>(function), attribute, value);
-}
-
-OFFER(cuOccupancyMaxPotentialBlockSize, 6050, health,
-      (int* grid, int* block, CUfunction function, CUoccupancyB2DSize shared_for, size_t shared, int limit)) {
-    suggest_block(grid, block, function, shared_for, shared, limit);
-}
-
-OFFER(cuOccupancyMaxPotentialBlockSizeWithFlags, 7000, health,
-      (int* grid, int* block, CUfunction function, CUoccupancyB2DSize shared_for, size_t shared, int limit,
-       unsigned flags)) {
-    require(flags <= CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE);
-    suggest_block(grid, block, function, shared_for, shared, limit);
-}
-
-OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor, 6050, health,
-      (int* blocks, CUfunction function, int threads, size_t shared)) {
-    count_resident_blocks(blocks, function, threads, shared);
-}
-
-OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 7000, health,
-      (int* blocks, CUfunction function, int threads, size_t shared, unsigned flags)) {
-    require(flags <= CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE);
-    count_resident_blocks(blocks, function, threads, shared);
 }
 
 }  // namespace simcuda

@@ -1,6 +1,8 @@
 // Modules, libraries and launches of their kernels.
 #pragma once
 
+#include <array>
+
 #include "../kernels/image.h"
 #include "memory.h"
 
@@ -27,6 +29,7 @@ struct Function : Object {
     bool loaded = false;
     int max_dynamic_shared = 0;
     int carveout = -1;
+    bool non_portable_cluster = false;
 
     const kernels::Kernel& kernel() const { return module->image->kernels()[index]; }
 };
@@ -52,20 +55,43 @@ void locate_parameter(const kernels::Kernel& kernel, size_t index, size_t* offse
 int attribute_of(const Function& function, CUfunction_attribute attribute);
 void set_attribute(Function& function, CUfunction_attribute attribute, int value);
 
+using Extents = std::array<unsigned, 3>;
+
+struct LaunchAttributes {
+    Extents cluster{};  // as given; all zero for none
+    bool cooperative = false;
+    bool programmatic = false;  // it may overlap the kernel before it, though here it never does
+};
+
+// In occupancy.cpp. The check fails unless the cluster is valid, and a cooperative grid fits the device.
+// It gives the cluster that the kernel runs with.
+LaunchAttributes attributes_of(const CUlaunchConfig& config);
+Extents check_residency(const Function& function, const CUDA_KERNEL_NODE_PARAMS& shape,
+                        const LaunchAttributes& attributes);
+
 struct KernelWork : Work {
     Ref<Function> function;
     CUDA_KERNEL_NODE_PARAMS shape{};  // as given, with kernelParams pointing at our copies
+    LaunchAttributes attributes;
+    Extents cluster{};
     std::vector<std::byte> parameters;
     std::vector<void*> parameter_addresses;
 
     CUgraphNodeType type() const override { return CU_GRAPH_NODE_TYPE_KERNEL; }
     std::string describe() const override { return "kernel " + function->kernel().name; }
+    bool is_programmatic() const override { return attributes.programmatic; }
+    void submit(Stream& stream) const override;
     void run(const Operation& operation) const override;
     bool can_become(const Work& other) const override;
 };
 
 // Checks the launch and copies its arguments.
-Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAMS& shape);
-Ref<KernelWork> plan_kernel_node(const CUDA_KERNEL_NODE_PARAMS* shape);
+Ref<KernelWork> plan_launch(Ref<Function> function, const CUDA_KERNEL_NODE_PARAMS& shape,
+                            const LaunchAttributes& attributes);
+// A node that is given new parameters keeps the attributes of the work that it had.
+Ref<KernelWork> plan_kernel_node(const CUDA_KERNEL_NODE_PARAMS* shape, const Work* replaced = nullptr);
+
+// In control.cpp, for simcuda.recording_launches.
+void note_launch(const KernelWork& work);
 
 }  // namespace simcuda

@@ -73,6 +73,7 @@ struct Work : std::enable_shared_from_this<Work> {
     virtual void abandon(const Operation&) const {}
 
     virtual bool is_callback() const { return false; }
+    virtual bool is_programmatic() const { return false; }
 
     // Whether cuGraphExecUpdate may put `other`, of the same type, in its place.
     virtual bool can_become(const Work&) const { return true; }

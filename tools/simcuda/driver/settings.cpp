@@ -50,6 +50,7 @@ const Settings& settings() {
         number("CUDA_DEVICE_MAX_CONNECTIONS", 0, 32),
         int(number("SIMCUDA_PEERS", 16, 16)),
         number("SIMCUDA_LOST_PEER_WRITES", 0, 1) != 0,
+        int(number("SIMCUDA_ARCH", 90, 255)),
     };
     return values;
 }

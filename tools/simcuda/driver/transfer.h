@@ -21,6 +21,7 @@ struct Region {
     bool managed() const { return allocation && allocation->origin == Origin::managed; }
     bool pageable() const { return !allocation; }
     bool on_device() const { return allocation && !allocation->on_host(); }
+    bool writable() const { return pageable() || !(allocation->on_host() && allocation->read_only); }
     bool same_kind_as(const Region& other) const;
 
     // Where running work finds it; null if it is gone.

@@ -12,6 +12,7 @@ struct Cubin {
     std::vector<Kernel> kernels;
     std::vector<Variable> variables;
     std::vector<std::string> initial_bytes;  // of each variable; empty means zeros
+    std::string ptx;                         // empty unless it was assembled with line information
 };
 
 bool is_elf(const void* data);

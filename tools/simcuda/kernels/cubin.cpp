@@ -28,6 +28,9 @@ enum Attribute : uint8_t {
     parameter = 0x17,
     parameter_bytes = 0x19,
     register_count = 0x2f,
+    cluster_extents = 0x3d,
+    explicit_cluster = 0x3e,
+    most_cluster_blocks = 0x3f,
     large_parameter = 0x45,
 };
 
@@ -107,6 +110,12 @@ Kernel read_kernel(const Elf& elf, const std::string& name, uint32_t symbol, int
         } else if (attribute == max_threads || attribute == required_threads) {
             kernel.max_threads = std::min(kernel.max_threads, word(0) * word(1) * word(2));
             if (attribute == required_threads) std::memcpy(kernel.required_block, value.data(), 12);
+        } else if (attribute == cluster_extents) {
+            for (size_t axis = 0; axis < 3; ++axis) kernel.cluster.extents[axis] = word(axis);
+        } else if (attribute == explicit_cluster) {
+            kernel.cluster.is_explicit = true;
+        } else if (attribute == most_cluster_blocks) {
+            kernel.cluster.most_blocks = word(0);
         }
     });
     for (const Parameter& one : kernel.parameters) {
@@ -158,6 +167,8 @@ Cubin read_cubin(const void* data, const Target& target) {
     const Elf64_Shdr table = elf.section(".symtab");
     if (table.sh_type != SHT_SYMTAB) damaged();
     Cubin cubin;
+    cubin.ptx = elf.contents(elf.section(".nv_debug_ptx_txt"));
+    std::replace(cubin.ptx.begin(), cubin.ptx.end(), '\0', '\n');
     for (uint32_t i = 0; i < table.sh_size / sizeof(Elf64_Sym); ++i) {
         const auto symbol = read<Elf64_Sym>(elf.contents(table), i * sizeof(Elf64_Sym));
         if (symbol.st_shndx == SHN_UNDEF || symbol.st_shndx >= SHN_LORESERVE) continue;

@@ -26,7 +26,7 @@ const Rules& all_rules() {
 // Opcodes that PTX has and the interpreter lacks. Any other without a rule is a mistake in the PTX.
 bool is_real_opcode(std::string_view opcode) {
     constexpr std::string_view known =
-        " alloca applypriority clusterlaunchcontrol createpolicy discard elect getctarank griddepcontrol istypep"
+        " alloca applypriority clusterlaunchcontrol discard elect getctarank istypep"
         " ldmatrix mapa mbarrier mma movmatrix multimem pmevent setmaxnreg stackrestore stacksave stmatrix suld"
         " suq sured sust tcgen05 tensormap tex tld4 txq vabsdiff vadd vadd2 vadd4 vavrg2"
         " vavrg4 vmad vmax vmax2 vmax4 vmin vmin2 vmin4 vset vset2 vset4 vshl vshr vsub vsub2 vsub4 wgmma wmma ";

@@ -68,11 +68,12 @@ public:
         try {
             std::string ptx = stored_ptx(data);
             if (ptx.empty()) ptx = bundled_ptx;
+            if (ptx.empty()) ptx = cubin.ptx;
             if (ptx.empty()) {
                 fail(Status::not_supported,
                      "the simulator runs PTX and has none for this cubin (" + ptx_path(data) +
-                         " is missing): compile it "
-                         "with NVRTC under scripts/simulate, or call simcuda.nvrtc_shim.register_ptx");
+                         " is missing): compile it with -lineinfo, or "
+                         "from Python under scripts/simulate, or call simcuda.nvrtc_shim.register_ptx");
             }
             adopt(decode(parse_module(ptx)));
             for (Kernel& kernel : kernels_) attach(kernel);
@@ -112,22 +113,25 @@ public:
         std::fegetenv(&environment);
         std::fesetenv(FE_DFL_ENV);
         Outcome outcome;
-        std::unique_ptr<Grid> grid;
+        std::vector<std::unique_ptr<Grid>> grids;
         try {
-            grid = std::make_unique<Grid>(program_, linked_[index], launch);
+            const uint64_t count = launch.cooperative ? uint64_t{launch.grid[0]} * launch.grid[1] * launch.grid[2] : 1;
             const auto& places = program_.functions[linked_[index].function].parameters;
-            for (size_t i = 0; i < places.size(); ++i) {
-                std::copy_n(static_cast<const std::byte*>(launch.parameters) + kernel.parameters[i].offset,
-                            places[i].size, grid->parameters.data() + places[i].offset);
+            while (grids.size() < count) {
+                Grid& grid = *grids.emplace_back(std::make_unique<Grid>(program_, linked_[index], launch));
+                for (size_t i = 0; i < places.size(); ++i) {
+                    std::copy_n(static_cast<const std::byte*>(launch.parameters) + kernel.parameters[i].offset,
+                                places[i].size, grid.parameters.data() + places[i].offset);
+                }
             }
-            grid->run();
+            launch.cooperative ? Grid::run_together(grids) : grids[0]->run();
         } catch (const Failure& failure) {
             outcome = {failure.status, kernel.name + ": " + failure.message};
         } catch (const std::bad_alloc&) {
             outcome = {Status::launch_failed, kernel.name + ": the simulator ran out of host memory"};
         }
-        if (grid) {
-            outcome.printed = std::move(grid->printed);
+        for (const auto& grid : grids) {
+            outcome.printed += grid->printed;
             emit(grid->failed_assertions, stderr);
         }
         std::fesetenv(&environment);
@@ -193,6 +197,7 @@ private:
         kernel.registers = registers_assumed_for_ptx;
         kernel.max_threads = syntax.max_threads;
         std::copy_n(syntax.required_block, 3, kernel.required_block);
+        kernel.cluster = syntax.cluster;
         kernel.cannot_run = linked.cannot_run;
         return kernel;
     }

@@ -40,6 +40,13 @@ struct Parameter {
     uint32_t size = 0;
 };
 
+// What a kernel was compiled to demand of its launches.
+struct ClusterDemands {
+    uint32_t extents[3] = {};  // all zero unless it demands one shape
+    uint32_t most_blocks = 0;  // zero for no limit
+    bool is_explicit = false;  // it cannot run without a cluster
+};
+
 struct Kernel {
     std::string name;
     std::vector<Parameter> parameters;
@@ -50,6 +57,7 @@ struct Kernel {
     uint32_t registers = 0;
     uint32_t max_threads = 1024;        // after __launch_bounds__ and register use
     uint32_t required_block[3] = {};    // all zero unless the kernel demands one block shape
+    ClusterDemands cluster;
     int ptx_version = 0;                // as CU_FUNC_ATTRIBUTE_PTX_VERSION, such as 90
     int binary_version = 0;             // as CU_FUNC_ATTRIBUTE_BINARY_VERSION
     std::string cannot_run;             // empty, or why every launch gives not_supported
@@ -94,6 +102,8 @@ struct Launch {
     const uint64_t* variables = nullptr;  // the device address of each of Image::variables()
     Memory* memory = nullptr;
     const std::atomic<bool>* cancel = nullptr;  // optional; when set, run() returns launch_failed
+    uint32_t cluster[3] = {1, 1, 1};
+    bool cooperative = false;
 };
 
 struct Target {
@@ -117,9 +127,10 @@ public:
     // another variable, so this takes the device address of each of them.
     virtual void initialize(size_t index, const uint64_t* variables, void* host) const = 0;
 
-    // Runs kernels()[index] to its end on the calling thread, one block after another. The caller
-    // has checked the launch against the device's and the kernel's limits. What the kernel prints
-    // is in the outcome. Failed assertions go to stderr before this returns. Never throws.
+    // Runs kernels()[index] to its end on the calling thread, one block after another unless the
+    // launch is cooperative. The caller has checked the launch against the device's and the kernel's
+    // limits. What the kernel prints is in the outcome. Failed assertions go to stderr before this
+    // returns. Never throws.
     virtual Outcome run(size_t index, const Launch& launch) const = 0;
 };
 

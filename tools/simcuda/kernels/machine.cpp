@@ -8,6 +8,7 @@ namespace simcuda::kernels {
 namespace {
 
 constexpr int iterations_per_turn = 2048;
+constexpr size_t workspace_bytes = 64;
 constexpr size_t most_cached_ranges = 64;
 // Shared and local memory start as this, so that no kernel can count on finding zeros.
 constexpr std::byte poison{0xCD};
@@ -49,12 +50,40 @@ Grid::Grid(const Program& program, const LinkedKernel& kernel, const Launch& lau
 void Grid::run() {
     for (block_index[2] = 0; block_index[2] < launch.grid[2]; ++block_index[2]) {
         for (block_index[1] = 0; block_index[1] < launch.grid[1]; ++block_index[1]) {
-            for (block_index[0] = 0; block_index[0] < launch.grid[0]; ++block_index[0]) run_block();
+            for (block_index[0] = 0; block_index[0] < launch.grid[0]; ++block_index[0]) {
+                start_block();
+                while (live_warps > 0) {
+                    if (!take_turns()) std::this_thread::sleep_until(next_waking());
+                }
+            }
         }
     }
 }
 
-void Grid::run_block() {
+void Grid::run_together(const std::vector<std::unique_ptr<Grid>>& blocks) {
+    alignas(16) std::byte workspace[workspace_bytes] = {};
+    for (uint32_t index = 0; index < blocks.size(); ++index) {
+        Grid& block = *blocks[index];
+        const uint32_t* extents = block.launch.grid;
+        block.workspace = workspace;
+        block.block_index[0] = index % extents[0];
+        block.block_index[1] = index / extents[0] % extents[1];
+        block.block_index[2] = index / extents[0] / extents[1];
+        block.start_block();
+    }
+    for (bool any_live = true; any_live;) {
+        auto waking = Clock::time_point::max();
+        any_live = false;
+        for (const auto& block : blocks) {
+            if (block->live_warps == 0) continue;
+            any_live = true;
+            waking = std::min(waking, block->take_turns() ? Clock::time_point() : block->next_waking());
+        }
+        if (any_live) std::this_thread::sleep_until(waking);
+    }
+}
+
+void Grid::start_block() {
     std::fill(shared.begin(), shared.end(), poison);
     for (Barrier& barrier : barriers) {
         if (barrier.arrived_warps) barrier = {};
@@ -69,11 +98,12 @@ void Grid::run_block() {
         warps[index]->start(index);
         take_turn(warps[index]);
     }
-    while (live_warps > 0) {
-        bool any_ran = false;
-        for (auto& warp : warps) any_ran |= take_turn(warp);
-        if (!any_ran) wait_for_sleepers();
-    }
+}
+
+bool Grid::take_turns() {
+    bool any_ran = false;
+    for (auto& warp : warps) any_ran |= take_turn(warp);
+    return any_ran;
 }
 
 bool Grid::take_turn(std::unique_ptr<Warp>& warp) {
@@ -93,7 +123,7 @@ bool Grid::take_turn(std::unique_ptr<Warp>& warp) {
     return true;
 }
 
-void Grid::wait_for_sleepers() const {
+Clock::time_point Grid::next_waking() const {
     auto earliest = Clock::time_point::max();
     const Warp* stuck = nullptr;
     for (const auto& warp : warps) {
@@ -104,7 +134,7 @@ void Grid::wait_for_sleepers() const {
         stuck->fault(first_lane(stuck->live), Status::launch_failed,
                      "deadlock: every thread waits at a barrier or warp operation that others never reach");
     }
-    std::this_thread::sleep_until(earliest);
+    return earliest;
 }
 
 void Grid::drop_ranges() {
@@ -223,6 +253,9 @@ Window Warp::window(Space space, uint64_t address, size_t bytes, bool write, int
     if ((generic || space == Space::param) && base == parameter_window) {
         if (write) refuse("kernel parameters are read-only");
         return checked({base, grid.parameters.size(), grid.parameters.data()}, "outside the kernel's parameters");
+    }
+    if (base == workspace_window && grid.workspace) {
+        return checked({base, workspace_bytes, grid.workspace}, "outside the grid's workspace");
     }
     // The parameters of device functions live in local memory.
     if (space == Space::local || space == Space::param || (generic && base == local_window)) {

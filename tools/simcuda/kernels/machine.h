@@ -1,7 +1,8 @@
 // The state of a running launch.
 //
-// Blocks run one after another, and the warps of a block take turns. Every lane has its own program
-// counter; those that agree run together. A loop gives way after a while, so one thread may wait for another.
+// Blocks run one after another, and the warps of a block take turns. In a cooperative launch the blocks
+// take turns too. Every lane has its own program counter; those that agree run together. A loop gives way
+// after a while, so one thread may wait for another.
 #pragma once
 
 #include <chrono>
@@ -55,6 +56,7 @@ struct Grid {
     Grid(const Program& program, const LinkedKernel& kernel, const Launch& launch);
 
     void run();
+    static void run_together(const std::vector<std::unique_ptr<Grid>>& blocks);  // each runs one block
     void drop_stale_ranges() {
         if (epoch.load(std::memory_order_acquire) != seen_epoch) drop_ranges();
     }
@@ -71,13 +73,15 @@ struct Grid {
     uint32_t block_index[3] = {};
     uint32_t live_warps = 0;
     Barrier barriers[16];
+    std::byte* workspace = nullptr;  // null unless the launch is cooperative
     std::string printed;
     std::string failed_assertions;
 
 private:
-    void run_block();
+    void start_block();
+    bool take_turns();
     bool take_turn(std::unique_ptr<Warp>& warp);
-    void wait_for_sleepers() const;
+    Clock::time_point next_waking() const;
     void drop_ranges();
 
     const std::atomic<uint64_t>& epoch;

@@ -312,6 +312,15 @@ void prefetch_rule(Decoder& d) {
     d.operand(0);
 }
 
+// A cache policy changes no result.
+void create_policy(Decoder& d) {
+    d.require_one_of({"fractional"});
+    d.ignore_prefixed("L2::");
+    d.take_type();
+    if (d.operand_count() > 1) d.operand(1);
+    d.emit(copy_bits(), d.destination(), {d.literal(0)});
+}
+
 void copy_to_shared(Warp& warp, const Instruction& instruction) {
     const size_t bytes = instruction.detail;
     for_each_access(warp, instruction, bytes, true, [&](int lane, std::byte* host) {
@@ -356,6 +365,7 @@ void add_memory_rules(Rules& rules) {
     rules["isspacep"] = is_in_space;
     rules["membar"] = rules["fence"] = fence_rule;
     rules["prefetch"] = rules["prefetchu"] = prefetch_rule;
+    rules["createpolicy"] = create_policy;
     rules["cp"] = asynchronous_copy;
 }
 

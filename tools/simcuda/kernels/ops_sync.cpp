@@ -207,6 +207,8 @@ void add_sync_rules(Rules& rules) {
     rules["match"] = match_rule;
     rules["redux"] = reduce_rule;
     rules["bar"] = rules["barrier"] = barrier_rule;
+    // A dependent launch starts only when the kernel before it has ended, so there is nothing to wait for.
+    rules["griddepcontrol"] = [](Decoder& d) { d.require_one_of({"wait", "launch_dependents"}); };
     rules["activemask"] = [](Decoder& d) {
         d.take_type();
         d.emit(active_mask, d.destination());

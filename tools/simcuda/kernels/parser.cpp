@@ -332,6 +332,9 @@ private:
             sizes[i] = integer();
             in_.accept(",");
         }
+        if (directive == ".reqnctapercluster") std::copy_n(sizes, 3, function.cluster.extents);
+        if (directive == ".maxclusterrank") function.cluster.most_blocks = sizes[0];
+        if (directive == ".explicitcluster") function.cluster.is_explicit = true;
         if (directive == ".reqntid") std::copy_n(sizes, 3, function.required_block);
         if (directive == ".reqntid" || directive == ".maxntid") {
             function.max_threads = std::min(function.max_threads, sizes[0] * sizes[1] * sizes[2]);

@@ -39,6 +39,7 @@ constexpr uint64_t shared_window = 0xFFF1'0000'0000'0000;
 constexpr uint64_t local_window = 0xFFF2'0000'0000'0000;
 constexpr uint64_t parameter_window = 0xFFF3'0000'0000'0000;
 constexpr uint64_t function_window = 0xFFF4'0000'0000'0000;
+constexpr uint64_t workspace_window = 0xFFF5'0000'0000'0000;  // of a cooperative launch
 constexpr uint32_t first_shared_address = 1024;  // as on sm_90, which reserves what lies below
 
 struct Warp;

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "image.h"
+
 namespace simcuda::kernels {
 
 enum class Space : uint8_t { generic, reg, global, constant, shared, local, param };
@@ -79,6 +81,7 @@ struct FunctionSyntax {
     std::vector<Statement> body;
     uint32_t max_threads = 1024;
     uint32_t required_block[3] = {};
+    ClusterDemands cluster;
 };
 
 struct ModuleSyntax {

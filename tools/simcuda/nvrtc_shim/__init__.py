@@ -1,4 +1,4 @@
-"""Tells the simulated driver which PTX a cubin was assembled from. NVRTC's cubins need no help."""
+"""Tells the simulated driver which PTX a cubin was assembled from, where it cannot find out itself."""
 
 import ctypes
 import os

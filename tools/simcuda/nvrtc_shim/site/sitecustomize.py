@@ -1,7 +1,7 @@
-"""Has NVRTC record the PTX behind each cubin, so that the simulated driver can run that cubin.
+"""Records the PTX behind each cubin that Python has compiled, so that the simulated driver can run it.
 
-`scripts/simulate` puts this folder on PYTHONPATH. Nothing is loaded until the program itself asks
-cuda.pathfinder for NVRTC, which is how every version of cuda.bindings 13 finds it.
+`scripts/simulate` puts this folder on PYTHONPATH. Nothing is loaded until the program itself runs an
+assembler, or asks cuda.pathfinder for NVRTC, which is how every version of cuda.bindings 13 finds it.
 """
 
 import os
@@ -30,11 +30,53 @@ def _wrap_loader(pathfinder):
     pathfinder.load_nvidia_dynamic_lib = load_nvidia_dynamic_lib
 
 
-class _PathfinderHook:
-    """Lets the usual finders locate cuda.pathfinder, and wraps its loader once it is imported."""
+def _record_when_assembled(process, folder):
+    """If the process is nvcc or ptxas, making a cubin of a PTX file, a wait for it records the pair."""
+    if not isinstance(process.args, list | tuple):
+        return
+    program, *arguments = map(os.fsdecode, process.args)
+    sources = [argument for argument in arguments if argument.endswith(".ptx")]
+    if os.path.basename(program) not in ("nvcc", "ptxas") or len(sources) != 1 or "-o" not in arguments[:-1]:
+        return
+    paths = [os.path.join(folder, name) for name in (arguments[arguments.index("-o") + 1], sources[0])]
+
+    def wait(timeout=None):
+        from pathlib import Path
+
+        from simcuda.nvrtc_shim import register_ptx
+
+        status = type(process).wait(process, timeout)
+        vars(process).pop("wait", None)
+        if status == 0 and all(map(os.path.isfile, paths)):
+            cubin, ptx = (Path(path).read_bytes() for path in paths)
+            if cubin.startswith(b"\x7fELF"):
+                register_ptx(cubin, ptx)
+        return status
+
+    process.wait = wait
+
+
+def _wrap_popen(subprocess):
+    import functools
+
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def __init__(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        _record_when_assembled(self, os.fsdecode(kwargs.get("cwd") or ""))
+
+    subprocess.Popen.__init__ = __init__
+
+
+_WRAPPERS = {"cuda.pathfinder": _wrap_loader, "subprocess": _wrap_popen}
+
+
+class _ImportHook:
+    """Lets the usual finders locate those modules, and wraps each once it is imported."""
 
     def find_spec(self, name, path=None, target=None):
-        if name != "cuda.pathfinder":
+        if name not in _WRAPPERS:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
@@ -44,7 +86,7 @@ class _PathfinderHook:
             def exec_module(module):
                 execute(module)
                 if module.__name__ == name:
-                    _wrap_loader(module)
+                    _WRAPPERS[name](module)
 
             spec.loader.exec_module = exec_module
         return spec
@@ -65,8 +107,7 @@ def _run_hidden_sitecustomize():
 
 
 if os.environ.get("SIMCUDA_NVRTC_SHIM"):
-    if "cuda.pathfinder" in sys.modules:
-        _wrap_loader(sys.modules["cuda.pathfinder"])
-    else:
-        sys.meta_path.insert(0, _PathfinderHook())
+    for _name in _WRAPPERS.keys() & sys.modules.keys():
+        _WRAPPERS[_name](sys.modules[_name])
+    sys.meta_path.insert(0, _ImportHook())
 _run_hidden_sitecustomize()
