@@ -1,5 +1,5 @@
 cimport cuda.bindings.cydriver as cu
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from rtcore._native._backend cimport RT_DEINITIALIZED, RT_OK, rt_backend, rt_host_function, rt_status_is_fatal
 
@@ -12,6 +12,7 @@ cdef extern from * nogil:
     #define rt_load(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define rt_store(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
     #define rt_set_bits(place, bits) __atomic_fetch_or(place, bits, __ATOMIC_ACQ_REL)
+    #define rt_add(place, amount) __atomic_fetch_add(place, amount, __ATOMIC_ACQ_REL)
     #define rt_compare_and_swap(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
     """
     bint load_flag "rt_load"(bint* place)
@@ -20,13 +21,20 @@ cdef extern from * nogil:
     void store_flag "rt_store"(bint* place, bint value)
     void store_number "rt_store"(uint64_t* place, uint64_t value)
     void set_bits "rt_set_bits"(uint64_t* place, uint64_t bits)
+    void add_number "rt_add"(uint64_t* place, long amount)
     bint compare_and_swap "rt_compare_and_swap"(uint64_t* place, uint64_t expected, uint64_t value)
     bint compare_and_swap_handle "rt_compare_and_swap"(void** place, void* expected, void* value)
+
+
+cdef struct StridedKernels:
+    cu.CUfunction copy, fill  # NULL if the driver would not load them
 
 
 cdef struct Gpu:
     cu.CUdevice device
     cu.CUcontext context
+    uint32_t multiprocessors, max_pitch
+    StridedKernels* strided_kernels  # NULL until their first use
     cu.CUmemoryPool pool  # NULL until its first use
     bint pool_is_shared  # another GPU may have been given access to it
     uint64_t next_trim_ns, trim_period_ns
@@ -50,6 +58,10 @@ cdef Gpu* open_gpus() noexcept nogil
 
 cdef inline cu.CUmemoryPool pool_of(void* gpu) noexcept nogil:
     return <cu.CUmemoryPool>load_handle(&(<Gpu*>gpu).pool)
+
+
+cdef inline StridedKernels* strided_kernels_of(void* gpu) noexcept nogil:
+    return <StridedKernels*>load_handle(&(<Gpu*>gpu).strided_kernels)
 
 
 cdef inline int only_if_fatal(int status) noexcept nogil:
@@ -109,8 +121,13 @@ cdef void add_copy_slots(rt_backend* table) noexcept
 # graphs.pxi
 
 cdef void add_graph_slots(rt_backend* table) noexcept
-cdef int capture_find(void* gpu, void* stream, int* active, uint64_t* id) except? -1 nogil
+cdef int is_capturing(void* gpu, cu.CUstream stream, bint* capturing) except? -1 nogil
 cdef int capture_attach(void* gpu, void* stream, rt_host_function release, void* argument) except? -1 nogil
+
+
+# launches.pxi
+
+cdef void add_launch_slots(rt_backend* table) noexcept
 
 
 # modules.pxi
@@ -122,3 +139,8 @@ cdef void add_module_slots(rt_backend* table) noexcept
 
 cdef void add_pool_slots(rt_backend* table) noexcept
 cdef int trim_unused(Gpu* gpu) except? -1 nogil
+
+
+# strided.pxi
+
+cdef void add_strided_slots(rt_backend* table) noexcept

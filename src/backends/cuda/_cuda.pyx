@@ -9,7 +9,7 @@ cimport cuda.bindings.cydriver as cu
 
 from rtcore._native._backend cimport (
     RT_BACKEND_ABI, RT_BACKEND_CAPSULE, RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_FAULT_ENDS_DEVICE,
-    RT_NOT_FOUND, RT_NOT_READY, RT_OK, rt_backend, rt_host_function, rt_launch, rt_pointer_info,
+    RT_NOT_FOUND, RT_NOT_READY, RT_NOT_SUPPORTED, RT_OK, rt_backend, rt_host_function, rt_pointer_info,
     rt_stream_options,
 )
 
@@ -17,6 +17,8 @@ include "devices.pxi"
 include "copies.pxi"
 include "graphs.pxi"
 include "modules.pxi"
+include "launches.pxi"
+include "strided.pxi"
 include "pool.pxi"
 
 
@@ -44,6 +46,38 @@ cdef int allocate_pinned(void* gpu, uint64_t nbytes, uint64_t* pointer) except? 
 cdef int free_pinned(void* gpu, uint64_t pointer) except? -1 nogil:
     cdef ContextScope scope
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuMemFreeHost(<void*>pointer), "cuMemFreeHost")
+
+
+cdef int register_at_same_address(Gpu* gpu, void* pointer, uint64_t nbytes, bint read_only) except? -1 nogil:
+    cdef unsigned int flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+    cdef uint32_t has_flag = 0
+    cdef cu.CUdeviceptr mapped = 0
+    cdef int status = RT_OK
+    if read_only:
+        # A GPU that lacks the flag can still lock pages that the process may write.
+        status = attribute(gpu.device, cu.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, &has_flag)
+        flags |= cu.CU_MEMHOSTREGISTER_READ_ONLY if has_flag else 0
+    status = status or checked(cu.cuMemHostRegister(pointer, nbytes, flags), "cuMemHostRegister")
+    if status != RT_OK:
+        return status
+    status = cu.cuMemHostGetDevicePointer(&mapped, pointer, 0)
+    if status == RT_OK and mapped != <cu.CUdeviceptr>pointer:
+        status = RT_NOT_SUPPORTED
+    if status != RT_OK:
+        cu.cuMemHostUnregister(pointer)
+    return checked(status, "cuMemHostGetDevicePointer")
+
+
+cdef int host_register(void* gpu, uint64_t pointer, uint64_t nbytes, int read_only) except? -1 nogil:
+    cdef ContextScope scope
+    return enter_relaxed(gpu, &scope) or leave(
+        &scope, register_at_same_address(<Gpu*>gpu, <void*>pointer, nbytes, read_only), NULL)
+
+
+cdef int host_unregister(void* gpu, uint64_t pointer) except? -1 nogil:
+    cdef ContextScope scope
+    return enter_relaxed(gpu, &scope) or leave(
+        &scope, cu.cuMemHostUnregister(<void*>pointer), "cuMemHostUnregister")
 
 
 # Streams and events
@@ -264,23 +298,13 @@ cdef int call(void* gpu, void* stream, rt_host_function function, void* argument
         &scope, cu.cuLaunchHostFunc(<cu.CUstream>stream, <cu.CUhostFn>function, argument), "cuLaunchHostFunc")
 
 
-cdef int launch(void* gpu, void* stream, void* function, const rt_launch* shape) except? -1 nogil:
-    cdef ContextScope scope
-    return enter(gpu, &scope) or leave(
-        &scope,
-        cu.cuLaunchKernel(
-            <cu.CUfunction>function, shape.grid[0], shape.grid[1], shape.grid[2], shape.block[0],
-            shape.block[1], shape.block[2], shape.shared_bytes, <cu.CUstream>stream, shape.arguments, NULL,
-        ),
-        "cuLaunchKernel",
-    )
-
-
 cdef void add_own_slots(rt_backend* table) noexcept:
     table.allocate = allocate
     table.free = free_device
     table.allocate_pinned = allocate_pinned
     table.free_pinned = free_pinned
+    table.host_register = host_register
+    table.host_unregister = host_unregister
     table.stream_create = stream_create
     table.stream_destroy = stream_destroy
     table.stream_query = stream_query
@@ -292,7 +316,6 @@ cdef void add_own_slots(rt_backend* table) noexcept:
     table.event_elapsed = event_elapsed
     table.fill = fill
     table.call = call
-    table.launch = launch
     table.device_synchronize = device_synchronize
     table.event_synchronize = event_synchronize
     table.device_flush = device_flush
@@ -307,6 +330,8 @@ add_device_slots(&table)
 add_pool_slots(&table)
 add_copy_slots(&table)
 add_module_slots(&table)
+add_launch_slots(&table)
+add_strided_slots(&table)
 add_graph_slots(&table)
 
 

@@ -5,34 +5,55 @@ cannot, cuMemcpyPeerAsync serves, but that takes no host memory and cannot be ca
 loses its writes into a pool that has given access to any GPU.
 """
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 cimport cuda.bindings.cydriver as cu
 
-from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY, rt_backend
+from rtcore._native._backend cimport (
+    RT_INVALID_VALUE, RT_NOT_SUPPORTED, RT_OK, RT_OUT_OF_MEMORY, RT_SOURCE_REMOTE, RT_TARGET_REMOTE,
+    rt_backend,
+)
 
 # A copy node's width may not exceed the device's largest pitch.
 cdef uint64_t NODE_BYTES = 1 << 30
 
 
+cdef struct Box:
+    uint64_t width, height, depth  # the width is in bytes
+
+
 cdef struct Endpoint:
     uint64_t address
-    Gpu* owner  # NULL for host memory
+    uint64_t pitch, plane_height  # unused for a box of one row
+    bint pageable  # known to be so
+    Gpu* owner  # NULL for host memory, and until `locate`
     cu.CUmemoryPool pool  # NULL unless it is from one
 
 
-cdef int locate(uint64_t address, Endpoint* endpoint) except? -1 nogil:
+cdef inline bint is_one_row(Box box) noexcept nogil:
+    return box.height == 1 and box.depth == 1
+
+
+cdef inline uint64_t bytes_in(Box box) noexcept nogil:
+    return box.width * box.height * box.depth
+
+
+cdef inline Endpoint packed(uint64_t address, Box box, Gpu* owner) noexcept nogil:
+    return Endpoint(address, box.width, box.height, False, owner, NULL)
+
+
+cdef int locate(Endpoint* endpoint) except? -1 nogil:
     cdef unsigned int memory_type = 0
     cdef int ordinal = -1
-    endpoint[0] = Endpoint(address, NULL, NULL)
     cdef cu.CUpointer_attribute[3] wanted = [
         cu.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         cu.CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
     ]
     cdef (void*)[3] values = [<void*>&memory_type, <void*>&ordinal, <void*>&endpoint.pool]
-    cdef int status = checked(cu.cuPointerGetAttributes(3, wanted, values, address), "cuPointerGetAttributes")
+    cdef int status = checked(
+        cu.cuPointerGetAttributes(3, wanted, values, endpoint.address), "cuPointerGetAttributes")
     if memory_type == cu.CU_MEMORYTYPE_DEVICE:
         endpoint.owner = open_gpus()
         while endpoint.owner != NULL and <int>endpoint.owner.device != ordinal:
@@ -40,6 +61,38 @@ cdef int locate(uint64_t address, Endpoint* endpoint) except? -1 nogil:
     if endpoint.owner == NULL:
         endpoint.pool = NULL
     return status
+
+
+ctypedef fused Shape:
+    cu.CUDA_MEMCPY3D
+    cu.CUDA_MEMCPY3D_PEER
+
+
+cdef void describe_box(
+    Shape* shape, Endpoint* target, Endpoint* source, Box box, cu.CUmemorytype other_type,
+) noexcept nogil:
+    """`other_type` is the memory type of a side that is not pageable."""
+    memset(shape, 0, sizeof(shape[0]))
+    shape.WidthInBytes, shape.Height, shape.Depth = box.width, box.height, box.depth
+    shape.dstMemoryType = cu.CU_MEMORYTYPE_HOST if target.pageable else other_type
+    shape.dstDevice, shape.dstHost = target.address, <void*>target.address
+    shape.dstPitch, shape.dstHeight = target.pitch, target.plane_height
+    shape.srcMemoryType = cu.CU_MEMORYTYPE_HOST if source.pageable else other_type
+    shape.srcDevice, shape.srcHost = source.address, <void*>source.address
+    shape.srcPitch, shape.srcHeight = source.pitch, source.plane_height
+
+
+cdef int copy_direct(cu.CUstream stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
+    return checked(cu.cuMemcpyAsync(target, source, nbytes, stream), "cuMemcpyAsync")
+
+
+cdef int copy_box(cu.CUstream stream, Endpoint* target, Endpoint* source, Box box) except? -1 nogil:
+    # Within a GPU, cuMemcpy2DAsync may refuse a pitch that cuMemAllocPitch did not choose. This call may not.
+    cdef cu.CUDA_MEMCPY3D shape
+    if is_one_row(box):
+        return copy_direct(stream, target.address, source.address, box.width)
+    describe_box(&shape, target, source, box, cu.CU_MEMORYTYPE_UNIFIED)
+    return checked(cu.cuMemcpy3DAsync(&shape, stream), "cuMemcpy3DAsync")
 
 
 # Access
@@ -106,33 +159,29 @@ cdef inline bint spans_two_gpus(Endpoint* target, Endpoint* source) noexcept nog
     return target.owner != NULL and source.owner != NULL and target.owner != source.owner
 
 
-cdef int copy_as_peer(
-    cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes
-) except? -1 nogil:
-    return checked(
-        cu.cuMemcpyPeerAsync(
-            target.address, target.owner.context, source.address, source.owner.context, nbytes, stream),
-        "cuMemcpyPeerAsync",
-    )
-
-
-cdef int copy_direct(cu.CUstream stream, uint64_t target, uint64_t source, uint64_t nbytes) except? -1 nogil:
-    return checked(cu.cuMemcpyAsync(target, source, nbytes, stream), "cuMemcpyAsync")
+cdef int copy_as_peer(cu.CUstream stream, Endpoint* target, Endpoint* source, Box box) except? -1 nogil:
+    cdef cu.CUDA_MEMCPY3D_PEER shape
+    cdef cu.CUcontext to_context = target.owner.context, from_context = source.owner.context
+    if is_one_row(box):
+        return checked(
+            cu.cuMemcpyPeerAsync(target.address, to_context, source.address, from_context, box.width, stream),
+            "cuMemcpyPeerAsync",
+        )
+    describe_box(&shape, target, source, box, cu.CU_MEMORYTYPE_DEVICE)
+    shape.dstContext, shape.srcContext = to_context, from_context
+    return checked(cu.cuMemcpy3DPeerAsync(&shape, stream), "cuMemcpy3DPeerAsync")
 
 
 cdef int copy_through_temporary(
-    cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
+    cu.CUstream stream, Endpoint* target, Endpoint* source, Box box,
 ) except? -1 nogil:
     """Keeps cuMemcpyPeerAsync from writing into a shared pool. The stream is on the target's GPU."""
-    cdef Endpoint temporary = Endpoint(0, target.owner, NULL)
+    cdef Endpoint temporary = packed(0, box, target.owner)
     cdef int status = checked(
-        cu.cuMemAllocAsync(<cu.CUdeviceptr*>&temporary.address, nbytes, stream), "cuMemAllocAsync")
+        cu.cuMemAllocAsync(<cu.CUdeviceptr*>&temporary.address, bytes_in(box), stream), "cuMemAllocAsync")
     if status != RT_OK:
         return status
-    status = (
-        copy_as_peer(stream, &temporary, source, nbytes)
-        or copy_direct(stream, target.address, temporary.address, nbytes)
-    )
+    status = copy_as_peer(stream, &temporary, source, box) or copy_box(stream, target, &temporary, box)
     cu.cuMemFreeAsync(temporary.address, stream)
     return status
 
@@ -156,7 +205,7 @@ cdef int order_after(
 
 
 cdef int copy_on_owner(
-    Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
+    Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, Box box,
 ) except? -1 nogil:
     """Forks a stream on the GPU that has the memory, and joins it again."""
     cdef ContextScope scope
@@ -171,9 +220,9 @@ cdef int copy_on_owner(
     )
     if status == RT_OK:
         if spans_two_gpus(target, source):
-            status = copy_through_temporary(fork, target, source, nbytes)
+            status = copy_through_temporary(fork, target, source, box)
         else:
-            status = copy_direct(fork, target.address, source.address, nbytes)
+            status = copy_box(fork, target, source, box)
         status = status or order_after(gpu, stream, owner, fork)
         if status != RT_OK:
             cu.cuStreamSynchronize(fork)  # nothing else would keep the memory alive for what was queued
@@ -182,9 +231,7 @@ cdef int copy_on_owner(
     return leave(&scope, status, NULL)
 
 
-cdef int add_copy_node(
-    cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes
-) except? -1 nogil:
+cdef int add_copy_node(cu.CUstream stream, Endpoint* target, Endpoint* source, Box box) except? -1 nogil:
     """Adds to the stream's capture a copy that runs on the one GPU that it involves."""
     cdef cu.CUDA_MEMCPY3D shape
     cdef cu.CUstreamCaptureStatus state
@@ -193,33 +240,40 @@ cdef int add_copy_node(
     cdef const cu.CUgraphNode* tail = NULL
     cdef const cu.CUgraphEdgeData* edges = NULL
     cdef size_t count = 0
+    cdef Gpu* owner = target.owner if target.owner != NULL else source.owner
+    describe_box(&shape, target, source, box, cu.CU_MEMORYTYPE_DEVICE)
+    if target.owner == NULL:
+        shape.dstMemoryType = cu.CU_MEMORYTYPE_HOST
+    if source.owner == NULL:
+        shape.srcMemoryType = cu.CU_MEMORYTYPE_HOST
+    return (
+        checked(
+            cu.cuStreamGetCaptureInfo(stream, &state, NULL, &graph, &tail, &edges, &count),
+            "cuStreamGetCaptureInfo",
+        )
+        or checked(
+            cu.cuGraphAddMemcpyNode(&node, graph, tail, count, &shape, owner.context), "cuGraphAddMemcpyNode")
+        or checked(
+            cu.cuStreamUpdateCaptureDependencies(
+                stream, &node, NULL, 1, cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES),
+            "cuStreamUpdateCaptureDependencies",
+        )
+    )
+
+
+cdef int add_copy_nodes(cu.CUstream stream, Endpoint* target, Endpoint* source, Box box) except? -1 nogil:
+    cdef Endpoint to, start
+    cdef Box part
     cdef uint64_t done = 0
     cdef int status = RT_OK
-    cdef Gpu* owner = target.owner if target.owner != NULL else source.owner
-    memset(&shape, 0, sizeof(shape))
-    shape.Height = shape.Depth = shape.dstHeight = shape.srcHeight = 1
-    shape.dstMemoryType = cu.CU_MEMORYTYPE_HOST if target.owner == NULL else cu.CU_MEMORYTYPE_DEVICE
-    shape.srcMemoryType = cu.CU_MEMORYTYPE_HOST if source.owner == NULL else cu.CU_MEMORYTYPE_DEVICE
-    while done < nbytes and status == RT_OK:
-        shape.WidthInBytes = shape.dstPitch = shape.srcPitch = min(nbytes - done, NODE_BYTES)
-        shape.dstDevice, shape.srcDevice = target.address + done, source.address + done
-        shape.dstHost, shape.srcHost = <void*>shape.dstDevice, <void*>shape.srcDevice
-        status = (
-            checked(
-                cu.cuStreamGetCaptureInfo(stream, &state, NULL, &graph, &tail, &edges, &count),
-                "cuStreamGetCaptureInfo",
-            )
-            or checked(
-                cu.cuGraphAddMemcpyNode(&node, graph, tail, count, &shape, owner.context),
-                "cuGraphAddMemcpyNode",
-            )
-            or checked(
-                cu.cuStreamUpdateCaptureDependencies(
-                    stream, &node, NULL, 1, cu.CU_STREAM_SET_CAPTURE_DEPENDENCIES),
-                "cuStreamUpdateCaptureDependencies",
-            )
-        )
-        done += shape.WidthInBytes
+    if not is_one_row(box):
+        return add_copy_node(stream, target, source, box)
+    while done < box.width and status == RT_OK:
+        part = Box(min(box.width - done, NODE_BYTES), 1, 1)
+        to = packed(target.address + done, part, target.owner)
+        start = packed(source.address + done, part, source.owner)
+        status = add_copy_node(stream, &to, &start, part)
+        done += part.width
     return status
 
 
@@ -228,51 +282,50 @@ cdef void free_staging(void* staging) noexcept nogil:
 
 
 cdef int capture_on_owners(
-    Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, uint64_t nbytes,
+    Gpu* gpu, cu.CUstream stream, Endpoint* target, Endpoint* source, Box box,
 ) except? -1 nogil:
     if not spans_two_gpus(target, source):
-        return add_copy_node(stream, target, source, nbytes)
+        return add_copy_nodes(stream, target, source, box)
     # It is pageable because the graph frees it where no driver call is allowed.
-    cdef Endpoint staging = Endpoint(<uint64_t>malloc(nbytes), NULL, NULL)
+    cdef Endpoint staging = packed(<uint64_t>malloc(bytes_in(box)), box, NULL)
     if staging.address == 0:
         return checked(RT_OUT_OF_MEMORY, "malloc")
     return (
         capture_attach(gpu, stream, free_staging, <void*>staging.address)
-        or add_copy_node(stream, &staging, source, nbytes)
-        or add_copy_node(stream, target, &staging, nbytes)
+        or add_copy_nodes(stream, &staging, source, box)
+        or add_copy_nodes(stream, target, &staging, box)
     )
 
 
-cdef int route(Gpu* gpu, cu.CUstream stream, uint64_t to, uint64_t start, uint64_t nbytes) except? -1 nogil:
-    cdef Endpoint target, source
-    cdef bint reachable = True
-    cdef int capturing = 0
-    cdef uint64_t capture_id
+cdef int route(Gpu* gpu, cu.CUstream stream, Endpoint target, Endpoint source, Box box) except? -1 nogil:
+    cdef bint reachable = True, capturing = False
     cdef int status = (
-        locate(to, &target) or locate(start, &source)
+        locate(&target) or locate(&source)
         or open_access(gpu, &source, target.owner, &reachable)
         or open_access(gpu, &target, source.owner, &reachable)
     )
     if status != RT_OK or reachable:
-        return status or copy_direct(stream, to, start, nbytes)
-    status = capture_find(gpu, stream, &capturing, &capture_id)
-    if status == RT_OK and capturing == cu.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
-        status = checked(cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "cuStreamGetCaptureInfo")
+        return status or copy_box(stream, &target, &source, box)
+    status = is_capturing(gpu, stream, &capturing)
     if status != RT_OK or capturing:
-        return status or capture_on_owners(gpu, stream, &target, &source, nbytes)
+        return status or capture_on_owners(gpu, stream, &target, &source, box)
     if spans_two_gpus(&target, &source) and not (
         target.pool == pool_of(target.owner) and load_flag(&target.owner.pool_is_shared)
     ):
-        return copy_as_peer(stream, &target, &source, nbytes)
-    return copy_on_owner(gpu, stream, &target, &source, nbytes)
+        return copy_as_peer(stream, &target, &source, box)
+    return copy_on_owner(gpu, stream, &target, &source, box)
 
 
 cdef int copy_remote(
     void* gpu, void* stream, uint64_t target, uint64_t source, uint64_t nbytes,
 ) except? -1 nogil:
     cdef ContextScope scope
+    cdef Box row = Box(nbytes, 1, 1)
     return enter_relaxed(gpu, &scope) or leave(
-        &scope, route(<Gpu*>gpu, <cu.CUstream>stream, target, source, nbytes), NULL)
+        &scope,
+        route(<Gpu*>gpu, <cu.CUstream>stream, packed(target, row, NULL), packed(source, row, NULL), row),
+        NULL,
+    )
 
 
 cdef int copy_peer(
@@ -288,7 +341,48 @@ cdef int copy(void* gpu, void* stream, uint64_t target, uint64_t source, uint64_
         &scope, copy_direct(<cu.CUstream>stream, target, source, nbytes), NULL)
 
 
+cdef int copy_at_once(
+    void* gpu, cu.CUstream stream, const uint64_t* targets, const uint64_t* sources, const uint64_t* sizes,
+    uint64_t count,
+) except? -1 nogil:
+    cdef ContextScope scope
+    cdef cu.CUmemcpyAttributes attributes
+    cdef size_t first = 0
+    memset(&attributes, 0, sizeof(attributes))
+    attributes.srcAccessOrder = cu.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    return enter(gpu, &scope) or leave(
+        &scope,
+        cu.cuMemcpyBatchAsync(
+            <cu.CUdeviceptr*>targets, <cu.CUdeviceptr*>sources, <size_t*>sizes, count, &attributes, &first, 1,
+            stream,
+        ),
+        "cuMemcpyBatchAsync",
+    )
+
+
+cdef int copy_batch(
+    void* gpu, void* stream, const uint64_t* targets, const uint64_t* sources, const uint64_t* sizes,
+    uint64_t count, uint32_t flags,
+) except? -1 nogil:
+    # The driver's batch takes neither the legacy stream nor a capture, and reaches no other GPU's pool.
+    cdef bint remote = flags & (RT_TARGET_REMOTE | RT_SOURCE_REMOTE), capturing = False
+    cdef uint64_t at
+    cdef int status = is_capturing(gpu, <cu.CUstream>stream, &capturing)
+    if status == RT_OK and not (remote or capturing or <size_t>stream <= <size_t>cu.CU_STREAM_LEGACY):
+        status = copy_at_once(gpu, <cu.CUstream>stream, targets, sources, sizes, count)
+        if status != RT_INVALID_VALUE and status != RT_NOT_SUPPORTED:
+            return status
+        status = RT_OK
+    for at in range(count):
+        if remote:
+            status = status or copy_remote(gpu, stream, targets[at], sources[at], sizes[at])
+        else:
+            status = status or copy(gpu, stream, targets[at], sources[at], sizes[at])
+    return status
+
+
 cdef void add_copy_slots(rt_backend* table) noexcept:
     table.copy = copy
     table.copy_peer = copy_peer
     table.copy_remote = copy_remote
+    table.copy_batch = copy_batch

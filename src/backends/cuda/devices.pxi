@@ -84,11 +84,13 @@ cdef int device_open(int index, void** device, rt_device_info* info) except? -1 
     cdef int status = (
         checked(cu.cuDeviceGet(&gpu.device, index), "cuDeviceGet")
         or describe(gpu.device, info)
+        or attribute(gpu.device, cu.CU_DEVICE_ATTRIBUTE_MAX_PITCH, &gpu.max_pitch)
         or checked(cu.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "cuDevicePrimaryCtxRetain")
     )
     # The context is not released on failure: this thread may have it current already.
     if status != RT_OK:
         return status
+    gpu.multiprocessors = info.multiprocessor_count
     device[0] = calloc(1, sizeof(Gpu))
     if device[0] == NULL:
         return checked(RT_OUT_OF_MEMORY, "calloc")

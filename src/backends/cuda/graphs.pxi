@@ -10,20 +10,30 @@ from rtcore._native._backend cimport (
     RT_NODE_KERNEL, RT_OK, rt_backend, rt_graph_refusal, rt_graph_visitor, rt_host_function,
 )
 
+# While this is zero, no stream that rtcore queues on is capturing, and the driver need not be asked.
+# It counts rtcore's own captures. Nothing tells when another library's ends, so one of those stays counted.
+cdef uint64_t possible_captures = 0
+
 
 cdef int capture_begin(void* gpu, void* stream, int mode) except? -1 nogil:
     cdef ContextScope scope
-    return enter(gpu, &scope) or leave(
+    cdef int status = enter(gpu, &scope) or leave(
         &scope,
         cu.cuStreamBeginCapture(<cu.CUstream>stream, <cu.CUstreamCaptureMode>mode),
         "cuStreamBeginCapture",
     )
+    if status == RT_OK:
+        add_number(&possible_captures, 1)
+    return status
 
 
 cdef int capture_end(void* gpu, void* stream, void** graph) except? -1 nogil:
     cdef ContextScope scope
-    return enter(gpu, &scope) or leave(
+    cdef int status = enter(gpu, &scope) or leave(
         &scope, cu.cuStreamEndCapture(<cu.CUstream>stream, <cu.CUgraph*>graph), "cuStreamEndCapture")
+    if status in (RT_OK, cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, cu.CUDA_ERROR_STREAM_CAPTURE_UNJOINED):
+        add_number(&possible_captures, -1)
+    return status
 
 
 cdef int capture_info(void* gpu, void* stream, int* state, uint64_t* id, cu.CUgraph* graph) except? -1 nogil:
@@ -39,7 +49,21 @@ cdef int capture_info(void* gpu, void* stream, int* state, uint64_t* id, cu.CUgr
 
 
 cdef int capture_find(void* gpu, void* stream, int* active, uint64_t* id) except? -1 nogil:
-    return capture_info(gpu, stream, active, id, NULL)
+    cdef int status = capture_info(gpu, stream, active, id, NULL)
+    if active[0]:
+        set_bits(&possible_captures, <uint64_t>1 << 62)
+    return status
+
+
+cdef int is_capturing(void* gpu, cu.CUstream stream, bint* capturing) except? -1 nogil:
+    """Fails if the stream's capture is invalidated."""
+    cdef int state = cu.CU_STREAM_CAPTURE_STATUS_NONE, status = RT_OK
+    if load_number(&possible_captures):
+        status = capture_info(gpu, stream, &state, NULL, NULL)
+    capturing[0] = state != cu.CU_STREAM_CAPTURE_STATUS_NONE
+    if status == RT_OK and state == cu.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
+        return checked(cu.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "cuStreamGetCaptureInfo")
+    return status
 
 
 cdef int capture_attach(void* gpu, void* stream, rt_host_function release, void* argument) except? -1 nogil:
@@ -70,11 +94,12 @@ cdef int graph_destroy(void* gpu, void* graph) except? -1 nogil:
     return enter_relaxed(gpu, &scope) or leave(&scope, cu.cuGraphDestroy(<cu.CUgraph>graph), "cuGraphDestroy")
 
 
-cdef int visit_nodes(cu.CUgraph graph, const rt_graph_visitor* visitor) except? -1 nogil:
+cdef int visit_nodes(void* gpu, cu.CUgraph graph, const rt_graph_visitor* visitor) except? -1 nogil:
     cdef size_t index, count = 0
     cdef vector[cu.CUgraphNode] nodes
     cdef cu.CUgraphNodeType kind = cu.CU_GRAPH_NODE_TYPE_EMPTY
     cdef cu.CUDA_KERNEL_NODE_PARAMS kernel
+    cdef StridedKernels* own = strided_kernels_of(gpu)
     cdef int status = checked(cu.cuGraphGetNodes(graph, NULL, &count), "cuGraphGetNodes")
     if status != RT_OK or count == 0:
         return status
@@ -86,6 +111,9 @@ cdef int visit_nodes(cu.CUgraph graph, const rt_graph_visitor* visitor) except? 
         if status == RT_OK and <int>kind == RT_NODE_KERNEL:
             status = checked(
                 cu.cuGraphKernelNodeGetParams(nodes[index], &kernel), "cuGraphKernelNodeGetParams")
+        if own != NULL and kernel.func != NULL and kernel.func in (own.copy, own.fill):
+            kind = cu.CU_GRAPH_NODE_TYPE_MEMCPY if kernel.func == own.copy else cu.CU_GRAPH_NODE_TYPE_MEMSET
+            kernel.func = NULL
         status = status or visitor.node(visitor.self, nodes[index], kind, kernel.func)
     return status
 
@@ -113,7 +141,7 @@ cdef int graph_visit(void* gpu, void* graph, const rt_graph_visitor* visitor) ex
     if status != RT_OK:
         return status
     try:
-        return visit_nodes(<cu.CUgraph>graph, visitor) or visit_edges(<cu.CUgraph>graph, visitor)
+        return visit_nodes(gpu, <cu.CUgraph>graph, visitor) or visit_edges(<cu.CUgraph>graph, visitor)
     finally:
         leave(&scope, RT_OK, "")
 

@@ -72,20 +72,23 @@ cdef int function_attribute(void* function, cu.CUfunction_attribute which, uint3
     return checked(cu.cuFuncGetAttribute(<int*>value, which, <cu.CUfunction>function), "cuFuncGetAttribute")
 
 
+cdef int load_function(cu.CUmodule module, const char* symbol, cu.CUfunction* function) except? -1 nogil:
+    # Loading is lazy, and a load inside the first launch could wait behind blocked work.
+    return (
+        checked(cu.cuModuleGetFunction(function, module, symbol), "cuModuleGetFunction")
+        or checked(cu.cuFuncLoad(function[0]), "cuFuncLoad")
+    )
+
+
 cdef int module_function(
     void* gpu, void* module, const char* symbol, void** function, rt_function_info* info,
 ) except? -1 nogil:
-    # Loading is lazy, and a load inside the first launch could wait behind blocked work.
     cdef ContextScope scope
     cdef int status = enter_relaxed(gpu, &scope)
     if status != RT_OK:
         return status
     status = (
-        checked(
-            cu.cuModuleGetFunction(<cu.CUfunction*>function, <cu.CUmodule>module, symbol),
-            "cuModuleGetFunction",
-        )
-        or checked(cu.cuFuncLoad(<cu.CUfunction>function[0]), "cuFuncLoad")
+        load_function(<cu.CUmodule>module, symbol, <cu.CUfunction*>function)
         or function_attribute(
             function[0], cu.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, &info.max_threads_per_block)
         or function_attribute(function[0], cu.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, &info.static_shared_bytes)
