@@ -1,10 +1,12 @@
 """Checks that a fatbin is whole, and lists the images in it."""
 
+import ctypes
 import struct
 from dataclasses import dataclass
 
 from rtcore._compiler.arch import GpuArch
 from rtcore._errors import UnsupportedError
+from rtcore._native._base import reraise_interrupt
 
 MAGIC = b"\x50\xed\x55\xba"
 MAX_IMAGES = 4096
@@ -13,7 +15,10 @@ _HEADER = struct.Struct("<4sHHQ")
 # Kind, header size, padded size, compressed size, ISA minor and major, architecture, flags.
 _ENTRY = struct.Struct("<H2xIQI4xHHI8xQ")
 _PTX, _CUBIN = 1, 2
-_COMPRESSED = 0x1000 | 0x2000 | 0x8000
+_LZ4, _ZSTANDARD = 0x2000, 0x8000
+_COMPRESSED = 0x1000 | _LZ4 | _ZSTANDARD
+_UNPACKED_SIZE = slice(56, 64)  # of an image's header
+_MAX_UNPACKED_BYTES = 1 << 30
 _ARCH_SPECIFIC = 0x100000
 _FAMILY_SPECIFIC = 0x200000
 
@@ -23,6 +28,7 @@ class Image:
     arch: GpuArch  # virtual for PTX
     version: tuple[int, int]
     content: memoryview | None  # None where it is compressed
+    packed: tuple[int, memoryview, int] | None = None  # then its flags, its bytes and its full size
 
 
 def read_images(data: bytes, origin: str) -> list[Image]:
@@ -55,5 +61,29 @@ def read_images(data: bytes, origin: str) -> list[Image]:
                 raise UnsupportedError(f"{origin} is a damaged fatbin: an image names no architecture")
             suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
             content = None if flags & _COMPRESSED else memoryview(data)[start:position]
-            images.append(Image(GpuArch(number, suffix, kind == _PTX), (major, minor), content))
+            full_size = int.from_bytes(data[start - header_size : start][_UNPACKED_SIZE], "little")
+            packed = flags, memoryview(data)[start : start + compressed_size], full_size
+            arch = GpuArch(number, suffix, kind == _PTX)
+            images.append(Image(arch, (major, minor), content, packed if content is None else None))
     raise UnsupportedError(f"{origin} holds more than the limit of {MAX_IMAGES} images")
+
+
+def unpack(image: Image) -> bytes | None:
+    """Gives an image's bytes, or None if they are damaged or the system lacks the library for them."""
+    if image.packed is None:
+        return bytes(image.content or b"")
+    flags, packed, size = image.packed
+    if not 0 < size <= _MAX_UNPACKED_BYTES or not flags & (_LZ4 | _ZSTANDARD):
+        return None
+    source, result = bytes(packed), ctypes.create_string_buffer(size)
+    try:
+        if flags & _ZSTANDARD:
+            decompress = ctypes.CDLL("libzstd.so.1").ZSTD_decompress
+            decompress.restype = ctypes.c_ssize_t
+            length = decompress(result, ctypes.c_size_t(size), source, ctypes.c_size_t(len(source)))
+        else:
+            length = ctypes.CDLL("liblz4.so.1").LZ4_decompress_safe(source, result, len(source), size)
+    except OSError as error:
+        reraise_interrupt(error)
+        return None
+    return result.raw[:length] if length > 0 else None

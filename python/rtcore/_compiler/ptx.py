@@ -1,6 +1,7 @@
 """Reads the declarations of a PTX module."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rtcore._compiler.arch import GpuArch
@@ -15,6 +16,11 @@ _VARIABLE = re.compile(
     r"(?:\.align\s+\d+\s+|\.attribute\([^()]*\)\s+|\.\w+\s+)+([\w$%]+)",
     re.M,
 )
+_FUNCTION = re.compile(
+    r"(?:\.(?:visible|weak|extern)\s+)?\.(entry|func)\s*(?:\.attribute\s*\((?:[^()]|\([^()]*\))*+\)\s*)?"
+    r"(?:\([^()]*+\)\s*)?([\w$%]+)\s*(?:\(([^()]*+)\))?((?:\.pragma[^;]*+;|[^{;])*+)([{;]?)"
+)
+_BRACE = re.compile(r"[{}]")
 _PROBED_CHARACTERS = 1 << 16
 
 
@@ -25,6 +31,18 @@ class Module:
     kernels: dict[str, tuple[int, ...]]  # the size of each parameter, by symbol
     variables: tuple[str, ...]
     complete: bool  # every brace is closed, and the text does not stop inside a statement
+
+
+@dataclass(frozen=True)
+class Function:
+    """A definition or a declaration, without its comments."""
+
+    symbol: str
+    is_kernel: bool
+    parameters: tuple[tuple[str, int], ...]  # names and sizes
+    directives: str  # those between the parameters and the body
+    body: str | None
+    span: tuple[int, int]  # where it lies in the text
 
 
 def version(text: str) -> tuple[int, int] | None:
@@ -50,6 +68,37 @@ def parse(text: str) -> Module:
         variables=tuple(_VARIABLE.findall(code)),
         complete=ends_well and code.count("{") == code.count("}"),
     )
+
+
+def file_name(name: str) -> str:
+    """A name for a source that its line information can hold. The compilers do not escape these."""
+    return name.replace('"', "'").replace("\n", " ").replace("\r", " ")
+
+
+def functions(text: str) -> Iterator[Function]:
+    code = _COMMENT_OR_STRING.sub(lambda match: " " * len(match[0]), text)
+    end = 0
+    while match := _FUNCTION.search(code, end):
+        end, body = match.end(), None
+        if match[5] == "{":
+            end = _after_block(code, end)
+            body = code[match.end() : end - 1]
+        declared = filter(None, map(str.strip, (match[3] or "").split(",")))
+        parameters = tuple((_name(parameter), _size(parameter)) for parameter in declared)
+        yield Function(match[2], match[1] == "entry", parameters, match[4], body, (match.start(), end))
+
+
+def _after_block(code: str, inside: int) -> int:
+    depth = 1
+    for brace in _BRACE.finditer(code, inside):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return brace.end()
+    return len(code)
+
+
+def _name(parameter: str) -> str:
+    return parameter.partition("[")[0].rsplit(maxsplit=1)[-1] if parameter[0] != "[" else ""
 
 
 def _size(parameter: str) -> int:
