@@ -66,14 +66,29 @@ template <class... A> __device__ auto __rt_function(void (*)(A...)) -> void (*)(
 template <class T> __device__ T& __rt_object(T*);
 template <class T> struct __rt_variable;
 template <class T> struct __rt_variable<T&> : __rt_walk<T> {{}};
+
+// A variable of this type has a T in it, and runs none of T's constructors.
+template <class T, bool = __is_abstract(T)> union __rt_holder {{
+    char none;
+    T value;
+    __device__ __rt_holder() {{}}
+    __device__ ~__rt_holder() {{}}
+}};
+template <class T> union __rt_holder<T, true> {{ char none; }};
+template <class T> struct __rt_target {{ typedef __rt_holder<typename __rt_plain<T>::type> type; }};
+template <class T> struct __rt_target<T*> : __rt_target<T> {{}};
+template <class T> struct __rt_target<T* __restrict__> : __rt_target<T> {{}};
+template <class T> struct __rt_target<T&> : __rt_target<T> {{}};
 """
 
 _FACTS = re.compile(r"__rt_factsIJ((?:Lm\d+E)+)")
 _INNERMOST = re.compile(r"__rt_facts<[^>]*>, (.*?) ?> ?>\(\)")
-_VERSIONED_SCOPE = re.compile(r"(?<=\bcuda::std::)__\d+::")
-_VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_16a|_32a)?")
+_VERSIONED_SCOPE = re.compile(r"(?<=\bstd::)__\d+::|(?<=\bthrust::)(?:THRUST_\w+_NS|_V_\w+)::")
+VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_(16|32)a)?")
 _LANE_BITS = {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64, "float": 32, "double": 64}
 _FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}
+
+TENSOR_MAP = "CUtensorMap"
 
 # Classes that stand for numbers: the dtype, the lanes, and the size that the real class has.
 _NUMBER_CLASSES = {
@@ -84,11 +99,23 @@ _NUMBER_CLASSES = {
     "dim3": ("uint32", 3, 12),
     **{f"__nv_fp8_{name}": (dtype, 1, 1) for name, dtype in _FLOAT8.items()},
     **{f"__nv_fp8x{n}_{name}": (dtype, n, n) for name, dtype in _FLOAT8.items() for n in (2, 4)},
-    "cuda::std::complex<float>": ("complex64", 1, 8),
-    "cuda::std::complex<double>": ("complex128", 1, 16),
-    "cuda::std::complex<__half>": ("float16", 2, 4),
-    "cuda::std::complex<__nv_bfloat16>": ("bfloat16", 2, 4),
+    **dict.fromkeys(("c10::Half", "cutlass::half_t", "Eigen::half"), ("float16", 1, 2)),
+    **dict.fromkeys(("c10::BFloat16", "cutlass::bfloat16_t", "Eigen::bfloat16"), ("bfloat16", 1, 2)),
+    **{f"c10::{dtype.capitalize()}": (dtype, 1, 1) for dtype in _FLOAT8.values()},
+    **{f"cutlass::float_{name}_t": (_FLOAT8[name], 1, 1) for name in ("e4m3", "e5m2")},
+    **{
+        f"{library}::complex<{part}>": facts
+        for library in ("std", "cuda::std", "cuda", "thrust", "c10", "cutlass")
+        for part, facts in {
+            "float": ("complex64", 1, 8),
+            "double": ("complex128", 1, 16),
+            **dict.fromkeys(("__half", "c10::Half", "cutlass::half_t"), ("float16", 2, 4)),
+            "__nv_bfloat16": ("bfloat16", 2, 4),
+        }.items()
+    },
 }
+_SCOPE = re.compile(r"\w+::")
+_BARE_NUMBER_CLASSES = {_SCOPE.sub("", name): facts for name, facts in _NUMBER_CLASSES.items()}
 
 
 def kernel_probes(address: str, parameter_count: int, number: int) -> tuple[str, list[str]]:
@@ -104,6 +131,11 @@ def kernel_probes(address: str, parameter_count: int, number: int) -> tuple[str,
     )
     probes = (f"&__rt_probe<__rt_walk<{split}<{pointer}>::{name}_is>::type>" for name in types)
     return declarations, [f"static_cast<{pointer}>({address})", *probes]
+
+
+def struct_variable(name: str, number: int, index: int) -> str:
+    """Declares a variable that holds a parameter's struct. It follows the kernel's `kernel_probes`."""
+    return f"__rt_target<__rt_split{number}<__rt_pointer{number}>::__rt_type{index}_is>::type {name};"
 
 
 def variable_probes(address: str, number: int) -> tuple[str, list[str]]:
@@ -127,20 +159,50 @@ def read_probe(symbol: str) -> tuple[CType, tuple[int, ...]]:
     name = _INNERMOST.search(demangle(symbol))
     ctype = _innermost(_VERSIONED_SCOPE.sub("", name[1]) if name else "struct", category, size, alignment)
     if const:
-        ctype = replace(ctype, name=f"const {ctype.name}", const=True)
+        ctype = as_const(ctype)
 
     shape: tuple[int, ...] = ()
-    for category, size, alignment, is_const in reversed(outer):
+    for category, size, _, is_const in reversed(outer):
         if category == _ARRAY:
             shape = (size, *shape)
-            continue
-        extents = "".join(f"[{extent}]" for extent in shape)
-        spelling = f"{ctype.name} (*){extents}" if shape else f"{ctype.name}*{' const' * is_const}"
-        if ctype.size == 0 and ctype.name.endswith(")"):
-            spelling = ctype.name.replace(" (", " (*)(", 1)
-        pointee = _array_of(ctype, shape, extents) if shape else ctype
-        ctype, shape = CType(spelling, "pointer", size, alignment, const=bool(is_const), pointee=pointee), ()
+        else:
+            ctype, shape = pointer_to(ctype, shape, bool(is_const)), ()
     return ctype, shape
+
+
+def scalar(name: str, family: str, size: int) -> CType:
+    """`family` is "bool", "int", "uint" or "float"."""
+    return CType(name, "scalar", size, size, family if family == "bool" else f"{family}{size * 8}")
+
+
+def as_const(ctype: CType) -> CType:
+    return replace(ctype, name=f"const {ctype.name}", const=True)
+
+
+def pointer_to(target: CType, shape: tuple[int, ...] = (), const: bool = False) -> CType:
+    """`shape` makes the target an array, and `const` is the pointer's own."""
+    extents = "".join(f"[{extent}]" for extent in shape)
+    spelling = f"{target.name} (*){extents}" if shape else f"{target.name}*{' const' * const}"
+    if target.size == 0 and target.name.endswith(")"):
+        spelling = target.name.replace(" (", " (*)(", 1)
+    pointee = _array_of(target, shape, extents) if shape else target
+    return CType(spelling, "pointer", 8, 8, const=const, pointee=pointee)
+
+
+def by_bare_name(name: str) -> CType | None:
+    """The library's type that has this name, were its namespaces left out."""
+    if name in (TENSOR_MAP, f"{TENSOR_MAP}_st"):
+        return CType(TENSOR_MAP, "struct", 128, 64)
+    if vector := VECTOR.fullmatch(name):
+        lane, lanes = _LANE_BITS[vector[2]] // 8, int(vector[3])
+        alignment = int(vector[4] or (lane if lanes == 3 else min(lane * lanes, 16)))
+        return _innermost(name, _OPAQUE, lane * lanes, alignment)
+    if facts := _BARE_NUMBER_CLASSES.get(_SCOPE.sub("", name)):
+        dtype, lanes, size = facts
+        # The libraries agree on no more than the alignment of a part.
+        parts = 2 if dtype.startswith("complex") else lanes
+        return CType(name, "scalar" if lanes == 1 else "vector", size, size // parts, dtype, lanes)
+    return None
 
 
 def _array_of(element: CType, shape: tuple[int, ...], extents: str) -> CType:
@@ -158,9 +220,12 @@ def _innermost(name: str, category: int, size: int, alignment: int) -> CType:
     if category == _VOID:
         return CType(name, "void", 0, 1)
     if category != _OPAQUE:
-        family = {_SIGNED: "int", _UNSIGNED: "uint", _FLOAT: "float"}.get(category)
-        return CType(name, "scalar", size, alignment, f"{family}{size * 8}" if family else "bool")
-    if vector := _VECTOR.fullmatch(name):
+        return scalar(
+            name, {_BOOL: "bool", _SIGNED: "int", _UNSIGNED: "uint", _FLOAT: "float"}[category], size
+        )
+    if name == f"{TENSOR_MAP}_st":
+        name = TENSOR_MAP
+    if vector := VECTOR.fullmatch(name):
         bits, lanes = _LANE_BITS[vector[2]], int(vector[3])
         family = "float" if vector[2] in ("float", "double") else f"{vector[1]}int"
         if size * 8 == bits * lanes:
