@@ -247,8 +247,8 @@ def test_the_message_starts_at_the_first_error_however_many_warnings_precede_it(
         ({"source": "int a;\nint\0b;"}, rt.CompileError, r"module\.cu\(2\): a NUL"),
         ({"source": b"\xff\xfea\x00b"}, rt.CompileError, "damaged UTF-16"),
         ({"source": "(" * 20_000}, rt.CompileError, "limit of 10000 levels"),
-        ({"source": "#include <iostream>"}, rt.CompileError, "Headers for host code"),
-        ({"source": "int main() { return 0; }"}, rt.CompileError, "Only device code"),
+        ({"source": "#include <iostream>"}, rt.CompileError, "headers for it such as <vector>, need nvcc"),
+        ({"source": "int main() { return 0; }"}, rt.CompileError, "Host code.* need nvcc"),
         (
             {"source": '#include "a.h"', "headers": {"a.h": '#include "a.h"'}},
             rt.CompileError,
@@ -272,7 +272,7 @@ def test_the_message_starts_at_the_first_error_however_many_warnings_precede_it(
 )
 def test_bad_input_names_its_cause(arguments, error, message):
     with pytest.raises(error, match=message):
-        rt.Compiler().compile(**{"source": "", **arguments})
+        rt.Compiler().compile(**{"source": "", "frontend": "nvrtc", **arguments})
 
 
 def test_source_past_the_size_limit_is_refused(tmp_path):

@@ -32,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (["--option"], "options", "OPTION", "pass an option to the compiler: --option=--use_fast_math"),
     ]:
         add(*flags, dest=name, metavar=metavar, action="append", default=[], help=f"{meaning} (repeatable)")
+    add(
+        "--frontend",
+        choices=("auto", "nvrtc", "nvcc"),
+        default="auto",
+        help="the C++ compiler (default: NVRTC, and then nvcc for a file that NVRTC rejects)",
+    )
     add("--name", help="the program's name (default: the source's)")
 
 
@@ -55,14 +61,18 @@ def run(arguments: argparse.Namespace) -> Status:
             kernels=arguments.kernels,
             options=[*(f"-D{macro}" for macro in arguments.macros), *arguments.options],
             include_dirs=arguments.include_dirs,
+            frontend=arguments.frontend,
         )
     except ValueError as error:
         raise CommandError(str(error)) from None
     except rt.CompileError as error:
         if not error.log:  # no compiler ran
-            missing = "C++ compiler" in str(error)
+            missing = "C++ compiler" in str(error) or "is not installed" in str(error)
             raise CommandError(str(error), Status.UNAVAILABLE if missing else Status.BAD_INPUT) from None
-        raise CommandError(f"{source} does not compile", Status.FAILED, error.log) from None
+        from rtcore._compiler.diagnostics import hints
+
+        log = "\n".join([error.log.rstrip(), *hints(error.log, error.call)])
+        raise CommandError(f"{source} does not compile", Status.FAILED, log) from None
     if suffix in _ARCH_PREFIXES:
         write(output, program.binary.removesuffix(b"\0") if suffix == ".ptx" else program.binary)
     else:

@@ -1,25 +1,21 @@
-"""Compiles a request with NVRTC, and learns from the compiler what is in the result."""
+"""Compiles a request, and learns from the compiler what is in the result."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from rtcore._compiler import cxxtypes, names, nvrtc, probing, ptx, shims, toolkit
+from rtcore._compiler import fields, flow, names, nvcc_unit, nvrtc, nvrtc_unit, probing, ptx
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.includes import Includes, scan
-from rtcore._compiler.options import PRE_INCLUDE, split_macros
 from rtcore._compiler.request import Request
 from rtcore._compiler.signature import KernelInfo, VariableInfo
-from rtcore._errors import CompileError
 
 # What __CUDA_ARCH__ stands for when the target is the CPU.
 _ARCH_FOR_CPU = GpuArch(80, virtual=True)
-_PROBE_HEADER, _IMPLICIT_HEADER, _MACRO_HEADER = "__rt_probe.h", "__rt_implicit.h", "command-line"
 _NAME_EXPRESSION_PLACE = re.compile(r"__nv_name_map\(\d+\)")
-_MISSING_NAME = re.compile(r'identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)"')
-_NOT_FOR_PROBES = re.compile(r"--?(?:warning-as-error|diag-error|time|fdevice-time-trace)\b")
 
 
 @dataclass(frozen=True)
@@ -33,60 +29,43 @@ class Analysis:
     implicit_header: bool  # whether the source needed shims.IMPLICIT_HEADER
 
 
-class _Unit:
-    """The source with its headers and options, as each run of NVRTC gets it."""
+class _Unit(Protocol):
+    """The source with its headers and options, as each run of a compiler gets it."""
 
-    def __init__(self, request: Request, includes: Includes, extra_options: Sequence[str]) -> None:
-        self.implicit_header = False
-        self._text = includes.text
-        self._filename = request.filename
-        self._target = GpuArch.parse(request.arch) or _ARCH_FOR_CPU
-        _check_supported(self._target)
-        options, macros = split_macros([*includes.options, *extra_options])
-        self._headers = {
-            **shims.SHIMS,
-            **includes.headers,
-            _PROBE_HEADER: cxxtypes.PROBE_HEADER,
-            _IMPLICIT_HEADER: shims.IMPLICIT_HEADER,
-            _MACRO_HEADER: macros,
-        }
-        folders = (*request.include_dirs, *toolkit.include_dirs())
-        self._options = [PRE_INCLUDE + _MACRO_HEADER, *options, *(f"-I{folder}" for folder in folders)]
+    call: str  # what an error says has failed
+    implicit_header: bool
 
     def compile(self, expressions: Sequence[str]) -> nvrtc.Output:
-        output = self._run("\n", [f"--gpu-architecture={self._target}", *self._options], expressions)
-        missing = {first or second for first, second in _MISSING_NAME.findall(output.log)}
-        if not output.succeeded and missing & shims.IMPLICIT_NAMES and not self.implicit_header:
-            self.implicit_header = True
-            self._options.insert(1, PRE_INCLUDE + _IMPLICIT_HEADER)
-            return self.compile(expressions)
-        return output
+        """The real compile, which comes first. Each expression is an address, whose symbol is wanted."""
 
     def probe(self, appendix: str, expressions: Sequence[str]) -> nvrtc.Output:
-        kept = (option for option in self._options if not _NOT_FOR_PROBES.match(option))
-        options = [
-            f"--gpu-architecture={replace(self._target, virtual=True)}",
-            "--fdevice-syntax-only",
-            "--disable-warnings",
-            PRE_INCLUDE + _PROBE_HEADER,
-            *("--std=c++11" if option == "--std=c++03" else option for option in kept),
-        ]
-        return self._run(appendix, options, expressions)
+        """Compiles the source and the appendix, only to learn the symbols."""
 
-    def _run(self, appendix: str, options: Sequence[str], expressions: Sequence[str]) -> nvrtc.Output:
-        return nvrtc.run(self._text + appendix, self._filename, self._headers, options, expressions)
+    def debug(self, appendix: str) -> nvrtc.Output:
+        """Compiles the source and the appendix to PTX with debugging information."""
+
+    def close(self) -> None: ...
 
 
 def analyze(
     request: Request, includes: Includes | None = None, extra_options: Sequence[str] = ()
 ) -> Analysis:
-    """`extra_options` are NVRTC's, in their long form, and follow the request's own."""
+    """Uses NVRTC unless the request names nvcc. `extra_options` follow the request's own."""
     includes = includes or scan(request)
-    unit = _Unit(request, includes, extra_options)
+    target = GpuArch.parse(request.arch) or _ARCH_FOR_CPU
+    make_unit = nvcc_unit.Unit if request.frontend == "nvcc" else nvrtc_unit.Unit
+    unit: _Unit = make_unit(request, includes, target, extra_options)
+    try:
+        return _analyze(request, includes, unit)
+    finally:
+        unit.close()
+
+
+def _analyze(request: Request, includes: Includes, unit: _Unit) -> Analysis:
     output = unit.compile([f"&{instance}" for instance in request.instances])
     log = _NAME_EXPRESSION_PLACE.sub("kernels=", output.log)
     if not output.succeeded:
-        status = {"code": output.status, "name": output.status_name, "call": "nvrtcCompileProgram"}
+        status = {"code": output.status, "name": output.status_name or None, "call": unit.call}
         raise compile_error(request.filename, log or output.status_name, **status)
 
     module = ptx.parse(output.ptx)
@@ -94,9 +73,15 @@ def analyze(
     variables = names.name_variables(module.variables)
     subjects = _subjects(module, variables, asked, [includes.text, *includes.headers.values()])
     probing.infer_types(list(subjects.values()), unit.probe)
+    if not fields.add_fields([subjects[symbol] for symbol in module.kernels], unit.debug):
+        log += (
+            f"{request.filename}: warning: it does not compile with -G, "
+            "so struct arguments are checked only by their size\n"
+        )
 
+    code = flow.Code(output.ptx)
     kernels = [
-        _typed_kernel(kernel, subjects[kernel.symbol], module.kernels[kernel.symbol])
+        _typed_kernel(code.with_requirements(kernel), subjects[kernel.symbol], module.kernels[kernel.symbol])
         for kernel in names.name_kernels(module.kernels, asked)
     ]
     for kernel in kernels:
@@ -116,14 +101,6 @@ def analyze(
         log=log,
         implicit_header=unit.implicit_header,
     )
-
-
-def _check_supported(target: GpuArch) -> None:
-    supported = nvrtc.supported_archs()
-    if target.number not in supported:
-        major, minor = nvrtc.version()
-        choices = ", ".join(f"sm_{number}" for number in supported)
-        raise CompileError(f"NVRTC {major}.{minor} cannot compile for {target}. It knows {choices}.")
 
 
 def _subjects(

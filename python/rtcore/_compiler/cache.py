@@ -84,9 +84,9 @@ def digest_of(path: str) -> str:
         return ""
 
 
-def key_for(request: Request, host: str) -> str:
-    """`host` is the fingerprint of the host compiler and CPU, where they matter."""
-    parts = [vars(request), host, toolkit.identity(), _compiler_fingerprint(), os.uname().machine]
+def key_for(request: Request, tools: str) -> str:
+    """`tools` is the fingerprint of nvcc and of the CPU's compiler, where they matter."""
+    parts = [vars(request), tools, toolkit.identity(), _compiler_fingerprint(), os.uname().machine]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -117,7 +117,7 @@ def limit() -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
-def fetch(key: str) -> Program | None:
+def fetch(key: str, *, by_nvrtc: bool = True) -> Program | None:
     if limit() == 0:
         return None
     try:
@@ -125,7 +125,7 @@ def fetch(key: str) -> Program | None:
             # O_NONBLOCK, or a pipe in the entry's place would block the open.
             descriptor = os.open(f"{key}.rtc", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
         try:
-            return _read_entry(descriptor, key)
+            return _read_entry(descriptor, key, by_nvrtc)
         finally:
             os.close(descriptor)
     except (OSError, Error, KeyError, TypeError, ValueError, AttributeError) as error:
@@ -133,7 +133,7 @@ def fetch(key: str) -> Program | None:
         return None
 
 
-def _read_entry(descriptor: int, key: str) -> Program | None:
+def _read_entry(descriptor: int, key: str, by_nvrtc: bool) -> Program | None:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode) or not _is_private(status) or status.st_size > container.MAX_BYTES:
         return None
@@ -142,7 +142,7 @@ def _read_entry(descriptor: int, key: str) -> Program | None:
     if description["key"] != key or not dependencies.up_to_date():
         return None
     library = toolkit.loaded_library()
-    if library and library[1] not in dependencies.stamps.values():
+    if by_nvrtc and library and library[1] not in dependencies.stamps.values():
         return None  # another package has loaded a different NVRTC
     program = Program._from_description(description, binary, "The cache entry")
     with suppress(OSError):  # a read-only cache still serves hits

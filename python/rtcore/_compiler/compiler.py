@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from rtcore import _shortage
 from rtcore._compiler import arch as architectures
@@ -9,6 +10,8 @@ from rtcore._compiler import cache, toolkit
 from rtcore._compiler.program import Program
 from rtcore._compiler.request import Request, make_request
 from rtcore._compiler.text import encode
+from rtcore._errors import CompileError
+from rtcore._native._base import reraise_interrupt, suppress
 
 # The compilers take a file that they cannot open for one that is missing.
 _SPARE_DESCRIPTORS = 16
@@ -41,11 +44,12 @@ class Compiler:
         headers: Mapping[str, str | bytes | os.PathLike[str]] | None = None,
         options: Iterable[str] = (),
         include_dirs: Iterable[str | os.PathLike[str]] = (),
+        frontend: str = "auto",
     ) -> Program:
         """Compiles text or a file, or finds the result in the disk cache.
 
         `kernels` lists template instances such as "axpy<float>", `headers` maps names to text, and
-        `options` are NVRTC's.
+        `options` are NVRTC's. `frontend` is "nvrtc", "nvcc", or "auto" for nvcc where NVRTC fails.
         """
         request = make_request(
             source,
@@ -55,9 +59,10 @@ class Compiler:
             headers=headers,
             options=options,
             include_dirs=include_dirs,
+            frontend=frontend,
         )
         try:
-            return cache.fetch(_cache_key(request)) or _compile_and_store(request)
+            return _with_nvcc(request) if frontend == "nvcc" else _with_nvrtc_first(request)
         except (OSError, ImportError, MemoryError) as error:
             _shortage.reraise(f"Cannot compile {request.filename}", error)
             raise
@@ -69,15 +74,58 @@ class Compiler:
         return type(self), (self._arch,)
 
 
-def _cache_key(request: Request) -> str:
-    if request.arch != architectures.CPU:
-        return cache.key_for(request, "")
-    from rtcore._compiler import host
+def _with_nvrtc_first(request: Request) -> Program:
+    program = cache.fetch(_cache_key(request))
+    if program is None and request.frontend == "auto":
+        # Whole files are kept under a key that is slower to make.
+        with suppress(CompileError):
+            program = cache.fetch(_cache_key(request, by_nvcc=True), by_nvrtc=False)
+    if program is not None:
+        return program
+    try:
+        return _compile_and_store(request, by_nvcc=False)
+    except CompileError as error:
+        # ptxas would refuse nvcc's code too.
+        if (
+            request.frontend != "auto"
+            or error.call != "nvrtcCompileProgram"
+            or "\nptxas " in f"\n{error.log}"
+        ):
+            raise
+        rejection = error
+    from rtcore._compiler.diagnostics import is_for_nvcc
 
-    return cache.key_for(request, host.fingerprint())
+    try:
+        return _compile_and_store(request, by_nvcc=True)
+    except (CompileError, ValueError) as error:
+        reraise_interrupt(error)
+        if is_for_nvcc(rejection.log):
+            if isinstance(error, CompileError) and error.log:
+                raise
+            rejection.args = (f"{rejection}\n{error}",)
+    raise rejection
 
 
-def _compile_and_store(request: Request) -> Program:
+def _with_nvcc(request: Request) -> Program:
+    cached = cache.fetch(_cache_key(request, by_nvcc=True), by_nvrtc=False)
+    return cached or _compile_and_store(request, by_nvcc=True)
+
+
+def _cache_key(request: Request, *, by_nvcc: bool = False) -> str:
+    tools = ""
+    if by_nvcc:
+        from rtcore._compiler import nvcc
+
+        tools += nvcc.find_tools().identity()
+    if request.arch == architectures.CPU:
+        from rtcore._compiler import host
+
+        tools += host.fingerprint()
+    return cache.key_for(request, tools)
+
+
+def _compile_and_store(asked: Request, *, by_nvcc: bool) -> Program:
+    request = replace(asked, frontend="nvcc" if by_nvcc else "nvrtc")
     _shortage.require(f"Cannot compile {request.filename}", descriptors=_SPARE_DESCRIPTORS)
     # A cache hit needs none of these.
     from rtcore._compiler.analysis import analyze
@@ -101,12 +149,12 @@ def _compile_and_store(request: Request) -> Program:
         )
 
     dependencies, library = includes.dependencies, toolkit.loaded_library()
-    if dependencies is not None and library is not None:
-        dependencies.stamps.update([library])
+    if dependencies is not None and (by_nvcc or library is not None):
+        dependencies.stamps.update([library] if library and not by_nvcc else [])
         dependencies.stamps.update(
             (path, toolkit.stamp(path)) for path in host_files if path not in dependencies.digests
         )
         # A file saved during the compile may have been read in either state.
         if dependencies.up_to_date():
-            cache.store(_cache_key(request), program, dependencies)
+            cache.store(_cache_key(asked, by_nvcc=by_nvcc), program, dependencies)
     return program

@@ -2,6 +2,7 @@
 
 import re
 
+from rtcore._compiler import packages
 from rtcore._errors import CompileError
 
 _SHOWN_LINES = 40
@@ -9,19 +10,42 @@ _SHOWN_COLUMNS = 400
 _ERROR = re.compile(
     r"(?:^|[:;] +|^ptxas +)(?:catastrophic |fatal |internal |command-line )?(?:error|fatal)\b", re.I
 )
+_MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"\n]+)"')
+_HOST_CODE = re.compile(r"host (?:functions|variables) are not allowed in JIT mode")
+_HOST_LAMBDA = re.compile(r"annotation on lambda is not allowed")
+_NOT_FOR_NVRTC = re.compile(r"/cccl/.*#error directive|nvrtc: error: unrecognized option")
 _HINTS = (
-    (
-        re.compile(r"(?:cannot|could not) open source file"),
-        "Give a missing header in headers=, or its folder in include_dirs=. "
-        "Headers for host code, such as <iostream>, do not exist in a kernel.",
-    ),
-    (
-        re.compile(r"host (?:functions|variables) are not allowed in JIT mode"),
-        "Only device code is compiled: remove host code, or put it under #ifndef __CUDACC_RTC__.",
-    ),
-    (re.compile(r"annotation on lambda is not allowed"), "A lambda in device code needs no __device__."),
+    (_MISSING_HEADER, "Give a missing header in headers=, or its folder in include_dirs=."),
+    (_HOST_LAMBDA, "A lambda in device code needs no __device__."),
     (re.compile(r"^kernels=", re.M), 'Each entry of kernels= names one instance, such as "axpy<float>".'),
+    (
+        re.compile(
+            r"'(?:wgmma|setmaxnreg|tensormap\.replace)[^\n]*not supported on \.target '(?:sm|compute)_90'"
+            r"|(?:before|only_supported_on)_SM_90a"
+        ),
+        'This code needs the architecture sm_90a. Set dev.compiler.arch = "sm_90a", or use --arch sm_90a.',
+    ),
 )
+_NEEDS_NVCC = (
+    "Host code, and headers for it such as <vector>, need nvcc. "
+    'Get it with pip install "rtcore[nvcc]", and leave frontend= at "auto".'
+)
+
+
+def is_for_nvcc(log: str) -> bool:
+    """Whether NVRTC's errors are those that a correct source for nvcc gets."""
+    return any(each.search(log) for each in (_MISSING_HEADER, _HOST_CODE, _HOST_LAMBDA, _NOT_FOR_NVRTC))
+
+
+def hints(log: str, call: object) -> list[str]:
+    """What to do about the errors in the log of `call`."""
+    found = [hint for pattern, hint in _HINTS if pattern.search(log)]
+    header = _MISSING_HEADER.search(log)
+    if header and (package := packages.provider(header[1])):
+        found[0] = f"{header[1]} is in the package {package}. Get it with: pip install {package}"
+    if call != "nvcc" and (header or _HOST_CODE.search(log)):
+        found.append(_NEEDS_NVCC)
+    return found
 
 
 def compile_error(name: str, log: str, /, **status: object) -> CompileError:
@@ -31,7 +55,7 @@ def compile_error(name: str, log: str, /, **status: object) -> CompileError:
     shown = [_clip(line) for line in lines[first : first + _SHOWN_LINES]]
     if len(shown) < len(lines):
         shown.append(f"({len(lines) - len(shown)} more lines are in this error's .log)")
-    shown += [hint for pattern, hint in _HINTS if pattern.search(log)]
+    shown += hints(log, status.get("call"))
     return CompileError("\n".join([f"Cannot compile {name}:", *shown]), log=log, **status)
 
 

@@ -114,7 +114,8 @@ class _Scanner:
             token, target = match[0], match["target"]
             is_directive = match["directive"] or match["test"]
             if match["next"] or (is_directive and not target):
-                self._cacheable = False  # only the preprocessor knows which file this is
+                # Only the preprocessor knows which file this is, and only nvcc's tells.
+                self._cacheable &= self._request.frontend == "nvcc"
                 return token
             if not target:
                 return token

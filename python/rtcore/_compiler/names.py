@@ -10,7 +10,7 @@ from rtcore._compiler.signature import KernelInfo, VariableInfo
 # Scopes that the compiler adds, and that source does not spell.
 _HIDDEN_SCOPE = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\[abi:\w+\]")
 _SPARE_SPACE = re.compile(r"(?<=\W) | (?=\W)")
-_LIBRARY_SCOPES = ("cuda::", "thrust::", "cub::", "cooperative_groups::", "std::", "nv::")
+LIBRARY_SCOPES = ("cuda::", "thrust::", "cub::", "cooperative_groups::", "std::", "nv::", "at::", "c10::")
 _VARIABLE_NAME = re.compile(r"(?:(?!__)\w+::)*(?!__)\w+(?:<.*>)?")
 
 
@@ -98,5 +98,5 @@ def name_variables(symbols: Iterable[str]) -> list[VariableInfo]:
     return [
         variable
         for variable in named
-        if _VARIABLE_NAME.fullmatch(variable.name) and not variable.name.startswith(_LIBRARY_SCOPES)
+        if _VARIABLE_NAME.fullmatch(variable.name) and not variable.name.startswith(LIBRARY_SCOPES)
     ]

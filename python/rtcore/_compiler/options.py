@@ -27,11 +27,13 @@ _OPTIONS_WITH_VALUES = {
     "--dopt": "--dopt=",
 }
 _ARCHITECTURE = {"arch", "gpu-architecture", "gencode", "generate-code", "code", "gpu-code"}
-# nvcc's, for things that NVRTC always does. nvcc's -O is for host code only.
+# nvcc's, for things that are always done. nvcc's -O is for host code only.
 _IGNORED = {"O2", "O3", "expt-relaxed-constexpr", "expt-extended-lambda", "extended-lambda"}
 _UNLOADABLE = {"dlto", "dlink-time-opt", "optix-ir", "fdevice-syntax-only"}
 # These read or write files that the cache cannot follow.
 _UNCACHEABLE = {"pch", "create-pch", "use-pch", "time", "fdevice-time-trace", "use-bundled-headers"}
+_NOT_FOR_PROBES = {"warning-as-error", "diag-error", "time", "fdevice-time-trace", "w", "disable-warnings"}
+_NOT_FOR_DEBUGGING = {"G", "device-debug", "lineinfo", "generate-line-info", "dopt", "Ofc", "Ofast-compile"}
 
 PRE_INCLUDE = "--pre-include="
 
@@ -62,23 +64,42 @@ def cacheable(options: Iterable[str]) -> bool:
     return not any(_stem(option) in _UNCACHEABLE or "options-file" in option for option in options)
 
 
+def for_probes(options: Iterable[str]) -> list[str]:
+    """The options for a compile that only asks about types."""
+    kept = (option for option in options if _stem(option) not in _NOT_FOR_PROBES)
+    return ["--disable-warnings", *("--std=c++11" if option == "--std=c++03" else option for option in kept)]
+
+
+def for_debugging(options: Iterable[str]) -> list[str]:
+    """The options for a compile that is only read for its debugging information."""
+    return ["-G", *for_probes(option for option in options if _stem(option) not in _NOT_FOR_DEBUGGING)]
+
+
 def split_macros(options: Iterable[str]) -> tuple[list[str], str]:
     """Gives the other options, and -D and -U as directives.
 
     NVRTC applies these options to its built-in header too, which -DT=float breaks. The macros that are
     meant for that header stay options.
     """
-    others, directives = [], []
+    others, macros = [], []
     for option in options:
+        is_late = is_macro(option) and not option[2:].startswith(("__", "CUDA_", "NDEBUG"))
+        (macros if is_late else others).append(option)
+    return others, directives(macros)
+
+
+def is_macro(option: str) -> bool:
+    return option.startswith(("-D", "-U"))
+
+
+def directives(macros: Iterable[str]) -> str:
+    """Turns -D and -U options into the text of a header."""
+    lines = []
+    for option in macros:
         name, equals, value = option[2:].partition("=")
-        if not option.startswith(("-D", "-U")) or name.startswith(("__", "CUDA_", "NDEBUG")):
-            others.append(option)
-        elif option.startswith("-U"):
-            directives.append(f"#undef {name}")
-        else:
-            directives.append(f"#define {name} {value if equals else 1}")
+        lines.append(f"#undef {name}" if option[1] == "U" else f"#define {name} {value if equals else 1}")
     # The blank line keeps a value that ends in a backslash from swallowing the next directive.
-    return others, "".join(f"{directive}\n\n" for directive in directives)
+    return "".join(f"{line}\n\n" for line in lines)
 
 
 def _stem(option: str) -> str:

@@ -1,4 +1,4 @@
-"""Learns the types of kernels and variables with a second, syntax-only run of NVRTC.
+"""Learns the types of kernels and variables with a second run of the compiler.
 
 The first run gives only symbols. To ask for a symbol's type, C++ needs an expression that names it;
 each symbol has a few that may, and the compiler confirms the one that does.
@@ -44,6 +44,8 @@ def kernel_candidates(
     name, parameters = names.split_function(symbol)
     if parameters is None:
         yield from _c_name_candidates(name, sources)
+        return
+    if "{" in name:  # a lambda or an unnamed type is among its template arguments
         return
     if not overloaded:
         yield f"&{name}"

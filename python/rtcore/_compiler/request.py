@@ -10,6 +10,7 @@ from rtcore._compiler.text import decode, read_source
 Text = str | bytes
 PathLike = os.PathLike[str]
 
+FRONTENDS = ("auto", "nvrtc", "nvcc")
 MAX_NAME_LENGTH = 16384
 _SOURCE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp")
 
@@ -25,6 +26,7 @@ class Request:
     include_dirs: tuple[str, ...] = ()  # absolute; those given as -I options are among them
     options: tuple[str, ...] = ()  # NVRTC's, one word each: "-DN=4", "-UN", "--use_fast_math"
     instances: tuple[str, ...] = ()  # template instances, such as "axpy<float>"
+    frontend: str = "auto"  # one of FRONTENDS
 
 
 def make_request(
@@ -36,7 +38,10 @@ def make_request(
     headers: Mapping[str, Text | PathLike] | None = None,
     options: Iterable[str] = (),
     include_dirs: Iterable[str | PathLike] = (),
+    frontend: str = "auto",
 ) -> Request:
+    if _check_line(frontend, "frontend") not in FRONTENDS:
+        raise ValueError(f'frontend must be "auto", "nvrtc" or "nvcc", not {frontend!r}')
     if name is not None:
         _check_line(name, "name")
     directory = None
@@ -67,6 +72,7 @@ def make_request(
         include_dirs=tuple(dict.fromkeys(map(_absolute, folders))),
         options=words,
         instances=tuple(dict.fromkeys(filter(None, instances))),
+        frontend=frontend,
     )
 
 

@@ -228,3 +228,7 @@ IMPLICIT_NAMES = frozenset(
         *("NULL", "offsetof", "size_t", "ssize_t", "uint", "ulong", "ushort"),
     ]
 )
+# Code written for NVRTC declares this type itself, so it too is added only where it turns out to be missing.
+TENSOR_MAP_HEADER = (
+    "typedef struct CUtensorMap_st { alignas(128) unsigned long long opaque[16]; } CUtensorMap;\n"
+)

@@ -1,4 +1,4 @@
-"""Which NVRTC and which CUDA headers this process would use, found without loading either."""
+"""Which NVRTC, nvcc and CUDA headers this process would use, found without loading or running any."""
 
 import ctypes
 import functools
@@ -109,14 +109,7 @@ def _dirs_containing(header: str, folders: list[str] | tuple[str, ...]) -> list[
 @functools.cache
 def _system_include_dirs() -> tuple[str, ...]:
     """The header folders of the first CUDA 13 toolkit: the environment's, nvcc's, or one in a usual place."""
-    import glob
-    import shutil
-
-    roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
-    if nvcc := shutil.which("nvcc"):
-        roots.append(os.path.dirname(os.path.dirname(os.path.realpath(nvcc))))
-    roots += [root for pattern in _USUAL_TOOLKITS for root in sorted(glob.glob(pattern), reverse=True)]
-    for root in filter(None, roots):
+    for root in _system_roots():
         folder = os.path.realpath(os.path.join(root, "include"))
         try:
             with open(os.path.join(folder, "cuda.h"), "rb") as header:
@@ -126,3 +119,23 @@ def _system_include_dirs() -> tuple[str, ...]:
             reraise_interrupt(error)
             continue
     return ()
+
+
+def _system_roots() -> list[str]:
+    import glob
+    import shutil
+
+    roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
+    if nvcc := shutil.which("nvcc"):
+        roots.append(os.path.dirname(os.path.dirname(os.path.realpath(nvcc))))
+    roots += [root for pattern in _USUAL_TOOLKITS for root in sorted(glob.glob(pattern), reverse=True)]
+    return list(filter(None, roots))
+
+
+def find_nvcc() -> str | None:
+    """The wheel's, or else a system toolkit's. Other packages bring that wheel without its headers."""
+    parts = ("bin/nvcc", "nvvm/bin/cicc", f"include/{_RUNTIME}", f"include/{_CRT}", f"include/cccl/{_CCCL}")
+    if all(map(_from_wheel, parts)):
+        return _from_wheel(parts[0])
+    paths = (os.path.join(root, "bin", "nvcc") for root in _system_roots())
+    return next((os.path.abspath(path) for path in paths if os.access(path, os.X_OK)), None)
