@@ -114,6 +114,14 @@ class Program:
         name = os.fsdecode(path)
         return cls._from_bytes(read_binary(name), name)
 
+    @classmethod
+    def from_triton(cls, compiled: object) -> "Program":
+        """Takes over a `CompiledKernel`, with its types and launch settings. The result needs no Triton."""
+        from rtcore._compiler import triton
+
+        binary, arch, ptx, kernel = triton.read(compiled)
+        return cls(binary=binary, arch=arch, name=kernel.name, kernels=[kernel], ptx=ptx)
+
     def __repr__(self) -> str:
         return (
             f"<rtcore.Program {self.name!r} for {self.arch}, {len(self.binary)} bytes, "
@@ -123,7 +131,7 @@ class Program:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program):
             return NotImplemented
-        return self.binary == other.binary and self._describe() == other._describe()
+        return self is other or (self.binary == other.binary and self._describe() == other._describe())
 
     def __hash__(self) -> int:
         return hash((self.name, self.arch, self.binary))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
+from rtcore import _shortage
 from rtcore._core import status
 from rtcore._errors import ClosedError, Error
 from rtcore._native import _rt
@@ -72,6 +74,8 @@ class Module(_rt.Module):
     def __getitem__(self, name: str) -> Kernel:
         self._check_open()
         info = self._program._kernel(name)
+        if info.parameters is None:
+            info = _foreign().describe(self._program, info)
         return self._kernel(info.name, info.symbol.encode(), info.parameters, _untyped)
 
     def __iter__(self) -> Iterator[str]:
@@ -102,6 +106,10 @@ class Module(_rt.Module):
             return "<rtcore.Module, never loaded>"
         state = "closed" if self.closed else f"{len(self._program.kernels)} kernel(s)"
         return f"<rtcore.Module {self._program.name!r} on {self.device}, {state}>"
+
+
+def _foreign() -> ModuleType:
+    return _shortage.import_late("rtcore._compiler.foreign", "The reader of binaries")
 
 
 def _untyped(size: int) -> CType:
