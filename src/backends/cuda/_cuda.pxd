@@ -33,7 +33,7 @@ cdef struct StridedKernels:
 cdef struct Gpu:
     cu.CUdevice device
     cu.CUcontext context
-    uint32_t multiprocessors, max_pitch
+    uint32_t multiprocessors, max_pitch, features
     StridedKernels* strided_kernels  # NULL until their first use
     cu.CUmemoryPool pool  # NULL until its first use
     bint pool_is_shared  # another GPU may have been given access to it

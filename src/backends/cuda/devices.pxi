@@ -7,7 +7,10 @@ from libc.string cimport memset
 
 cimport cuda.bindings.cydriver as cu
 
-from rtcore._native._backend cimport RT_OK, RT_OUT_OF_MEMORY, rt_backend, rt_device_info, rt_failure
+from rtcore._native._backend cimport (
+    RT_HAS_CLUSTERS, RT_HAS_COOPERATIVE, RT_HAS_PDL, RT_HAS_TENSOR_MAPS, RT_OK, RT_OUT_OF_MEMORY, rt_backend,
+    rt_device_info, rt_failure,
+)
 
 cdef extern from *:
     """
@@ -78,6 +81,22 @@ cdef int describe(cu.CUdevice device, rt_device_info* info) except? -1 nogil:
     return status
 
 
+cdef int find_features(cu.CUdevice device, uint32_t* features) except? -1 nogil:
+    cdef uint32_t clusters = 0, cooperative = 0, tensor_maps = 0, major = 0
+    cdef int status = (
+        attribute(device, cu.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, &clusters)
+        or attribute(device, cu.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, &cooperative)
+        or attribute(device, cu.CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED, &tensor_maps)
+        or attribute(device, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major)
+    )
+    # No attribute tells of programmatic dependent launch. It came with compute capability 9.0.
+    features[0] = (
+        (RT_HAS_CLUSTERS if clusters else 0) | (RT_HAS_COOPERATIVE if cooperative else 0)
+        | (RT_HAS_TENSOR_MAPS if tensor_maps else 0) | (RT_HAS_PDL if major >= 9 else 0)
+    )
+    return status
+
+
 cdef int device_open(int index, void** device, rt_device_info* info) except? -1 nogil:
     cdef Gpu gpu
     memset(&gpu, 0, sizeof(gpu))
@@ -85,6 +104,7 @@ cdef int device_open(int index, void** device, rt_device_info* info) except? -1 
         checked(cu.cuDeviceGet(&gpu.device, index), "cuDeviceGet")
         or describe(gpu.device, info)
         or attribute(gpu.device, cu.CU_DEVICE_ATTRIBUTE_MAX_PITCH, &gpu.max_pitch)
+        or find_features(gpu.device, &gpu.features)
         or checked(cu.cuDevicePrimaryCtxRetain(&gpu.context, gpu.device), "cuDevicePrimaryCtxRetain")
     )
     # The context is not released on failure: this thread may have it current already.
@@ -99,6 +119,11 @@ cdef int device_open(int index, void** device, rt_device_info* info) except? -1 
     while not compare_and_swap_handle(&last_opened, opened.next, opened):
         opened.next = open_gpus()
     info.context = <uint64_t>gpu.context
+    return RT_OK
+
+
+cdef int device_features(void* gpu, uint32_t* features) except? -1 nogil:
+    features[0] = (<Gpu*>gpu).features
     return RT_OK
 
 
@@ -138,6 +163,7 @@ cdef void add_device_slots(rt_backend* table) noexcept:
     table.explain = explain
     table.device_count = device_count
     table.device_open = device_open
+    table.device_features = device_features
     table.device_memory = device_memory
     table.device_get_flags = device_get_flags
     table.device_set_flags = device_set_flags

@@ -6,28 +6,11 @@ from libc.string cimport memcpy, memset
 cimport cuda.bindings.cydriver as cu
 
 from rtcore._native._backend cimport (
-    RT_HAS_CLUSTERS, RT_HAS_COOPERATIVE, RT_HAS_PDL, RT_HAS_TENSOR_MAPS, RT_LAUNCH_COOPERATIVE,
-    RT_LAUNCH_PDL, RT_OK, RT_TENSOR_MAP_BYTES, rt_backend, rt_launch, rt_launch_options, rt_tensor_map,
+    RT_LAUNCH_COOPERATIVE, RT_LAUNCH_PDL, RT_OK, RT_TENSOR_MAP_BYTES, rt_backend, rt_launch,
+    rt_launch_options, rt_tensor_map,
 )
 
 cdef uint64_t PORTABLE_CLUSTER_BLOCKS = 8
-
-
-cdef int device_features(void* gpu, uint32_t* features) except? -1 nogil:
-    cdef cu.CUdevice device = (<Gpu*>gpu).device
-    cdef uint32_t clusters = 0, cooperative = 0, tensor_maps = 0, major = 0
-    cdef int status = (
-        attribute(device, cu.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, &clusters)
-        or attribute(device, cu.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, &cooperative)
-        or attribute(device, cu.CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED, &tensor_maps)
-        or attribute(device, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major)
-    )
-    # No attribute tells of programmatic dependent launch. It came with compute capability 9.0.
-    features[0] = (
-        (RT_HAS_CLUSTERS if clusters else 0) | (RT_HAS_COOPERATIVE if cooperative else 0)
-        | (RT_HAS_TENSOR_MAPS if tensor_maps else 0) | (RT_HAS_PDL if major >= 9 else 0)
-    )
-    return status
 
 
 # Launch configurations
@@ -214,7 +197,6 @@ cdef int tensor_map_encode(void* gpu, const rt_tensor_map* tensor, void* result)
 
 
 cdef void add_launch_slots(rt_backend* table) noexcept:
-    table.device_features = device_features
     table.function_cluster = function_cluster
     table.function_capacity = function_capacity
     table.launch = launch
