@@ -26,7 +26,10 @@ cdef class Parameter:
     cdef str place          # "kernel 'saxpy', argument 2"
     cdef Parameter lane     # of a vector or a complex number
     cdef ElementType pointee    # the usual dtype of a pointer's buffer, if there is one
-    cdef uint64_t misalignment_mask
+    cdef Parameter target   # of a pointer to pointers
+    cdef dict fields        # of a struct, by name, once it has been given a dict
+    cdef set layouts        # the dtypes and ctypes classes that are known to fit its struct
+    cdef uint64_t misalignment_mask  # of an address or an integer
     cdef bint writes
 
     cdef bint takes_arrays(self) noexcept
@@ -38,6 +41,7 @@ cdef class Parameter:
     cdef int pack_bytes(self, object value, char* into) except -1
     cdef int check_buffer(self, Buffer buffer, DeviceCore device) except -1
     cdef bint points_to(self, ElementType element) except -1
+    cdef object misaligned(self)
     cdef object mismatch(self, object value, str hint)
     cdef object out_of_range(self, object value)
 
@@ -63,6 +67,14 @@ cdef class Kernel(Owner):
     cdef rt_function_info info
     cdef tuple parameters
     cdef uint32_t params_size
+    cdef uint32_t hidden, hidden_offset  # Triton's scratch pointers
+    cdef bint needs_options
+    cdef bint has_block
+    cdef uint32_t block[3]  # the one that it requires
+    cdef uint32_t shared    # the dynamic shared memory that it requires
+    cdef tuple cluster      # the one that it requires, or None
+    cdef dict capacities    # how many blocks fit on the device, by their shape
+    cdef readonly object _info
     cdef readonly str name
     """Its name in the source."""
     cdef readonly object module
@@ -71,6 +83,7 @@ cdef class Kernel(Owner):
     """The C++ types of its parameters."""
 
     cdef int check_open(self) except -1
+    cdef int describe(self, DeviceCore device, object info, tuple signature) except -1
     cdef uint32_t allow_shared(self, object shared) except? 0
 
 
@@ -170,9 +183,9 @@ cdef class Graph(Owner):
     cdef readonly CaptureLog _capture_log  # None if another library captured the work
     cdef list holds
     cdef tuple objects
+    cdef list variables  # its launches that have an rt.Parameter, or None
 
     cdef GraphHandle open(self)
-    cdef tuple describe(self, GraphHandle handle)
 
 
 cdef class Executable(Owner):
@@ -182,6 +195,9 @@ cdef class Executable(Owner):
     cdef tuple objects
     cdef tuple callbacks
     cdef readonly CaptureLog _capture_log
+    cdef bint owns_log   # it no longer shares that with its graph
+    cdef dict variables  # the launches that each rt.Parameter is in, or None
+    cdef Owner first_graph  # holds the one that it was instantiated from, whose nodes name those launches
 
     cdef GraphHandle open(self)
     cdef int adopt_contents(self, GraphHandle handle, list holds, tuple objects) except -1
@@ -202,6 +218,7 @@ cdef class OwnCapture(Capture):
     cdef GraphArena temporaries  # the arena that it shares with other captures
     cdef GraphArena scratch      # an arena of its own
     cdef CaptureLog log
+    cdef list variables
 
 
 @cython.final

@@ -25,9 +25,18 @@ include "ops/accesses.pxi"
 include "ops/capture_log.pxi"
 include "ops/allocating.pxi"
 include "ops/arguments.pxi"
+include "ops/structs.pxi"
+include "ops/marked_arguments.pxi"
+include "ops/pointer_table.pxi"
+include "ops/tensor_map.pxi"
 include "ops/kernel.pxi"
+include "ops/launch_shape.pxi"
 include "ops/launch.pxi"
+include "ops/prepared_launch.pxi"
+include "ops/runs.pxi"
+include "ops/operand.pxi"
 include "ops/copy.pxi"
+include "ops/copy_batch.pxi"
 include "ops/fill.pxi"
 include "ops/callback.pxi"
 include "ops/dispatchers.pxi"
@@ -35,6 +44,7 @@ include "ops/event.pxi"
 include "ops/graph.pxi"
 include "ops/capture.pxi"
 include "ops/executable.pxi"
+include "ops/graph_parameters.pxi"
 include "ops/waits.pxi"
 include "ops/wait_points.pxi"
 
@@ -206,10 +216,25 @@ cdef class Stream(StreamCore):
         """Queues setting every element to `value`, converted to the buffer's dtype."""
         fill(self, buffer, value)
 
-    def launch(self, kernel, grid, block, *args, shared=0) -> None:
+    def copy_many(self, pairs) -> None:
+        """Queues a copy for each `(dst, src)`, as one operation. They have no order among themselves."""
+        copy_many(self, pairs)
+
+    def copy_rows(self, dst, dst_rows, src, src_rows, *, axis=0) -> None:
+        """As `copy_many`, from index `src_rows[i]` of `src` to index `dst_rows[i]` of `dst`, along `axis`."""
+        copy_rows(self, dst, dst_rows, src, src_rows, axis)
+
+    def launch(
+        self, kernel, grid, block, *args, shared=0, cluster=None, cooperative=False, pdl=False,
+    ) -> None:
         """Queues a kernel, with its arguments checked against its signature."""
-        # `launch_shortcut` makes this same call, without building `args`.
-        launch(self, kernel, grid, block, PySequence_Fast_ITEMS(args), len(args), <PyObject*>shared)
+        cdef PyObject** arguments = PySequence_Fast_ITEMS(args)
+        if cluster is None and cooperative is False and pdl is False:
+            # `launch_shortcut` makes this same call, without building `args`.
+            launch(self, kernel, grid, block, arguments, len(args), <PyObject*>shared)
+        else:
+            launch_prepared(
+                self, kernel, grid, block, arguments, len(args), <PyObject*>shared, cluster, cooperative, pdl)
 
     def call(self, fn, *args) -> None:
         """Queues `fn(*args)`. It must not call CUDA or rtcore. The next wait raises its exception."""

@@ -94,6 +94,8 @@ cdef int borrow_buffer(Batch* batch, object buffer, Span* span) except -1:
         raise TypeError(
             f"a stream of {state.timeline.device.label} cannot borrow memory of {memory.device.label}"
         )
+    if view.byte_strides is not None:
+        raise ValueError("borrow_buffer takes a contiguous buffer, and this view is strided")
     state.borrow(memory)
     span[0] = Span(memory.pointer + view.offset, view.size)
     state.borrowed.push_back(Borrowed(span.pointer, span.nbytes, view.read_only))
@@ -110,6 +112,10 @@ cdef Function* borrow_kernel(Batch* batch, object kernel) except NULL:
         raise TypeError(
             f"kernel {loaded.name!r} is loaded on {loaded.device.label}, not on {state.timeline.device.label}"
         )
+    if loaded._info.triton is not None:
+        raise TypeError(f"kernel {loaded.name!r} is Triton's, and only Stream.launch supplies what it needs")
+    if loaded._info.grid_barrier == "always":
+        raise TypeError(f"kernel {loaded.name!r} has a grid-wide barrier, so it needs a cooperative launch")
     state.borrow(loaded.resource)
     state.held.append(loaded)
     state.functions.push_back(<Function*><PyObject*>loaded)

@@ -110,7 +110,8 @@ def install_shortcuts(type device not None) -> None:
     if not issubclass(device, Device):
         raise TypeError("expected a device class")
     layout = "shape, dtype='uint8', *, alignment=None, semantic=None, key=None, subkey=None, movable=False"
-    define(stream, &methods[0], "launch", <void*>launch_shortcut, "kernel, grid, block, *args, shared=0")
+    options = "shared=0, cluster=None, cooperative=False, pdl=False"
+    define(stream, &methods[0], "launch", <void*>launch_shortcut, f"kernel, grid, block, *args, {options}")
     define(stream, &methods[1], "record", <void*>record_shortcut, "event=None")
     define(stream, &methods[2], "empty", <void*>empty_shortcut, layout)
     define(device, &methods[3], "empty", <void*>device_empty_shortcut, layout)

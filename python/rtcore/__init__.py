@@ -12,7 +12,7 @@ from rtcore._core.backends import register_backend
 from rtcore._core.buffer import Buffer, copy, from_dlpack
 from rtcore._core.device import Device
 from rtcore._core.dispatchers import Dispatcher, InlineDispatcher, ThreadDispatcher
-from rtcore._core.graph import Executable, Graph
+from rtcore._core.graph import Executable, Graph, Parameter
 from rtcore._core.include import get_include
 from rtcore._core.module import Kernel, Module
 from rtcore._core.registry import current_device, current_stream, device, device_counts, devices, init
@@ -27,11 +27,13 @@ from rtcore._errors import (
     DeviceUnavailableError,
     Error,
     GraphError,
+    KernelError,
     OutOfMemoryError,
     OverloadedError,
     RaceError,
     UnsupportedError,
 )
+from rtcore._native._rt import strided, unchecked
 
 if _typing.TYPE_CHECKING:
     from rtcore._compiler.compiler import Compiler
@@ -58,9 +60,11 @@ __all__ = [
     "GraphError",
     "InlineDispatcher",
     "Kernel",
+    "KernelError",
     "Module",
     "OutOfMemoryError",
     "OverloadedError",
+    "Parameter",
     "Pipeline",
     "PoolAllocator",
     "Program",
@@ -85,7 +89,9 @@ __all__ = [
     "get_include",
     "init",
     "register_backend",
+    "strided",
     "trace",
+    "unchecked",
     "versions",
 ]
 

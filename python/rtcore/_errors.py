@@ -78,6 +78,22 @@ class DeviceFaultError(Error):
     __module__ = "rtcore"
 
 
+class KernelError(DeviceFaultError):
+    """`check_kernels` found a mistake in a kernel.
+
+    `kind` is "out-of-bounds", "misaligned", "read-only", "race", "uninitialized" or "barrier". `kernel` is
+    the kernel's name, `block` and `thread` are (x, y, z), and `file` and `line` are in its source.
+    """
+
+    __module__ = "rtcore"
+    kind: str = ""
+    kernel: str = ""
+    block: tuple[int, int, int] = (0, 0, 0)
+    thread: tuple[int, int, int] = (0, 0, 0)
+    file: str = ""
+    line: int = 0
+
+
 class ClosedError(Error):
     """The object was used after `close()`."""
 

@@ -89,7 +89,7 @@ cdef void resume_interrupts() noexcept
 cdef class Hooks:
     cdef type buffer, stream, event, graph, executable, module, kernel
     cdef object translate, explain_graph_error, largest_holders
-    cdef object import_array, current_device, new_stream
+    cdef object open_device, current_device, new_stream
 
 
 cdef Hooks hooks

@@ -21,12 +21,12 @@ cdef Hooks hooks = Hooks()
 
 def configure(
     *, buffer, stream, event, graph, executable, module, kernel, translate, explain_graph_error,
-    largest_holders, import_array, current_device, new_stream,
+    largest_holders, open_device, current_device, new_stream,
 ) -> None:
     hooks.buffer, hooks.stream, hooks.event, hooks.graph = buffer, stream, event, graph
     hooks.executable, hooks.module, hooks.kernel = executable, module, kernel
     hooks.translate, hooks.explain_graph_error = translate, explain_graph_error
-    hooks.largest_holders, hooks.import_array = largest_holders, import_array
+    hooks.largest_holders, hooks.open_device = largest_holders, open_device
     hooks.current_device, hooks.new_stream = current_device, new_stream
 
 

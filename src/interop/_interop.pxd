@@ -1,17 +1,47 @@
+cimport cython
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uint8_t
 
 from rtcore._native._base cimport DeviceCore, StreamCore
-from rtcore._native._memory cimport Buffer
+from rtcore._native._memory cimport Buffer, Memory
 
 
 # foreign.pxi
 
 cdef Buffer borrow(
     Buffer buffer, DeviceCore device, uint64_t pointer, object owner, bint pinned, bint readonly)
-cdef object import_if_foreign(object value, StreamCore stream, bint for_copy)
 
 
-# dlpack.pxi
+# importer.pxi
+
+cdef enum:
+    # What an operation does with an array.
+    WRITES = 1
+    FOR_COPY = 2      # host memory that no buffer can describe may come as a NumPy array
+    FOR_KERNEL = 4    # a contiguous array needs no shape
+    FOR_KEEPING = 8   # the buffer is the user's from then on
+    OUTSIDE_STREAM = 16  # no stream is ordered for it
+
+
+@cython.final
+cdef class Importer:
+    cdef StreamCore stream
+    cdef list written    # PyTorch's tensors
+    cdef list producers  # their streams
+
+    cdef object take(self, object value, int use)
+    cdef int wait_for_producers(self) except -1
+    cdef int finish(self, bint queued) except -1
+
+
+cdef Importer new_importer(StreamCore stream)
+
+
+# pinning.pxi
+
+cdef Memory pinned_range(uint64_t start, uint64_t stop)
+
+
+# dlpack.pxi and export.pxi
 
 # The structures of DLPack 1.x.
 

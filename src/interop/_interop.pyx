@@ -1,4 +1,11 @@
 """The interop layer: other libraries' arrays and streams."""
 
 include "foreign.pxi"
+include "ordering.pxi"
 include "dlpack.pxi"
+include "export.pxi"
+include "array_interface.pxi"
+include "pytorch.pxi"
+include "producers.pxi"
+include "importer.pxi"
+include "pinning.pxi"

@@ -1,19 +1,20 @@
-"""DLPack capsules, both ways."""
+"""DLPack tensors as buffers."""
 
 cimport cython
-from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyCapsule_SetName
-from libc.stdlib cimport calloc, free
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 
-from rtcore._native._base cimport keep_until_called, process, stop_keeping, stop_keeping_now
-from rtcore._native._memory cimport Buffer, Export, Memory, plan_buffer
+from rtcore._native._backend cimport RT_HOST_DEVICE
+from rtcore._native._base cimport DeviceCore, StreamCore, hooks, process
+from rtcore._native._memory cimport Buffer, ElementType, plan_buffer, plan_flat_buffer, to_element
 
 from numpy import ndarray
 
-cdef extern from "Python.h":
-    int PyGILState_Check() nogil
+from rtcore._native._base import innermost_device
 
 cdef enum:
     MAX_DIMENSIONS = 32
+    # Sizes that cannot overflow when two are multiplied.
+    SMALL = 1 << 30
 
 cdef dict CODES = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
@@ -30,89 +31,21 @@ cdef dict CODES = {
     },
 }
 cdef dict DTYPES = {code: name for name, code in CODES.items()}
+cdef list known_elements = [None] * (32 * 32)  # by code and size in bytes
+cdef dict gpus = {}  # by index
+cdef DeviceCore cpu_device = None
 
 
-cdef struct ExportedTensor:
-    DLManagedTensorVersioned versioned
-    DLManagedTensor plain
-    void* token
-    int64_t shape[MAX_DIMENSIONS]
-    int64_t strides[MAX_DIMENSIONS]
-
-
-cdef void discard(ExportedTensor* exported) noexcept nogil:
-    # A consumer may call from any thread, where taking the GIL could deadlock.
-    cdef void* token = exported.token
-    free(exported)
-    if process.exiting:
-        return
-    if PyGILState_Check():
-        with gil:
-            stop_keeping_now(token)
-    else:
-        stop_keeping(token)
-
-
-cdef void delete_versioned(DLManagedTensorVersioned* tensor) noexcept nogil:
-    discard(<ExportedTensor*>tensor.context)
-
-
-cdef void delete_plain(DLManagedTensor* tensor) noexcept nogil:
-    discard(<ExportedTensor*>tensor.context)
-
-
-cdef void destroy_capsule(object capsule) noexcept:
-    # A consumer renames the capsule, and then calls the deleter itself.
-    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
-        delete_versioned(<DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned"))
-    elif PyCapsule_IsValid(capsule, "dltensor"):
-        delete_plain(<DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor"))
-
-
-cdef object to_capsule(
-    object owner, uint64_t pointer, tuple shape, tuple strides, object dtype, int device_type, int device_id,
-    bint versioned, uint64_t flags,
-):
-    cdef DLTensor tensor
-    cdef int axis
-    cdef int64_t step = 1
-    if dtype.name not in CODES:
-        raise BufferError(f"DLPack has no {dtype}. Export a view() of the bytes instead.")
-    if len(shape) > MAX_DIMENSIONS:
-        raise BufferError(f"an export has at most {<int>MAX_DIMENSIONS} dimensions, not {len(shape)}")
-    if flags & DL_READ_ONLY and not versioned:
-        raise BufferError(
-            "the memory is read-only, which a consumer older than DLPack 1.0 cannot be told. Give it a copy."
-        )
-    tensor.code, tensor.bits = CODES[dtype.name]
-    cdef ExportedTensor* exported = <ExportedTensor*>calloc(1, sizeof(ExportedTensor))
-    if exported == NULL:
-        raise MemoryError()
-    try:
-        for axis in reversed(range(len(shape))):
-            exported.shape[axis] = shape[axis]
-            exported.strides[axis] = step if strides is None else strides[axis]
-            step *= max(exported.shape[axis], <int64_t>1)
-        exported.token = keep_until_called(owner)
-    except BaseException:
-        free(exported)
-        raise
-    tensor.data, tensor.byte_offset, tensor.lanes = <void*>pointer, 0, 1
-    tensor.device_type, tensor.device_id = device_type, device_id
-    tensor.ndim, tensor.shape, tensor.strides = len(shape), exported.shape, exported.strides
-    if versioned:
-        exported.versioned = DLManagedTensorVersioned(1, 1, exported, delete_versioned, flags, tensor)
-        return PyCapsule_New(&exported.versioned, "dltensor_versioned", destroy_capsule)
-    exported.plain = DLManagedTensor(tensor, exported, delete_plain)
-    return PyCapsule_New(&exported.plain, "dltensor", destroy_capsule)
-
-
-def export_buffer(Buffer buffer not None, int device_type, int device_id, bint versioned, bint copied):
-    cdef Export export = buffer.export()
-    cdef uint64_t pointer = (<Memory>export.resource).pointer + export.offset if export.size else 0
-    cdef uint64_t flags = (DL_READ_ONLY if buffer.read_only else 0) | (DL_IS_COPIED if copied else 0)
-    return to_capsule(
-        export, pointer, buffer.shape, None, buffer.dtype, device_type, device_id, versioned, flags)
+# DLPack 1.3's `DLPackExchangeAPI`, which exports with no Python call and no synchronising.
+cdef struct ExchangeTable:
+    uint32_t major
+    uint32_t minor
+    ExchangeTable* older
+    void* allocate
+    int (*export_)(void* source, DLManagedTensorVersioned** tensor) except -1
+    void* to_object
+    int (*describe)(void* source, DLTensor* tensor) except -1  # may be NULL
+    int (*current_stream)(int device_type, int32_t device_id, void** stream) except -1
 
 
 @cython.final
@@ -132,59 +65,147 @@ cdef class ImportedTensor:
             self.plain.deleter(self.plain)
 
 
-cdef tuple read_layout(DLTensor* tensor):
-    """The shape, and the strides or None."""
+cdef DeviceCore gpu_at(int index):
+    if index not in gpus:
+        gpus[index] = hooks.open_device(f"cuda:{index}")
+    return gpus[index]
+
+
+cdef DeviceCore some_gpu(StreamCore user, int otherwise):
+    """The one in use, for memory that every GPU reaches. `otherwise` is an index."""
+    cdef DeviceCore device = innermost_device() if user is None else user.device
+    return device if device is not None and device.kind == "cuda" else gpu_at(otherwise)
+
+
+cdef DeviceCore device_for(int device_type, int device_id, StreamCore user):
+    global cpu_device
+    if device_type == DL_CPU:
+        if cpu_device is None:
+            cpu_device = hooks.open_device("cpu")
+        return cpu_device
+    if device_type != DL_CUDA and device_type != DL_CUDA_HOST and device_type != DL_CUDA_MANAGED:
+        raise TypeError(f"rtcore has no device for DLPack device type {device_type}")
+    if device_id < 0:
+        raise ValueError(f"DLPack device {device_id} is not the index of a GPU")
+    return gpu_at(device_id) if device_type == DL_CUDA else some_gpu(user, device_id)
+
+
+cdef ElementType element_of(DLTensor* tensor):
+    cdef bint listed = tensor.lanes == 1 and tensor.code < 32 and not tensor.bits % 8
+    cdef Py_ssize_t index = 32 * tensor.code + tensor.bits // 8
+    if listed and known_elements[index] is not None:
+        return <ElementType>known_elements[index]
+    dtype = DTYPES.get((tensor.code, tensor.bits))
+    if dtype is None or not listed:
+        raise TypeError(
+            f"no dtype is DLPack type {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes")
+    known_elements[index] = to_element(dtype)
+    return <ElementType>known_elements[index]
+
+
+cdef int64_t count_if_contiguous(DLTensor* tensor) noexcept:
+    """The number of elements of a contiguous tensor of a usual size, else -1."""
+    cdef int64_t count = 1, extent
     cdef int axis
+    for axis in reversed(range(tensor.ndim)):
+        extent = tensor.shape[axis]
+        if not (0 < extent < SMALL and count < SMALL):
+            return -1
+        if extent != 1 and tensor.strides != NULL and tensor.strides[axis] != count:
+            return -1
+        count *= extent
+    return count if count < (<int64_t>SMALL << 20) else -1
+
+
+cdef object plan_tensor(DLTensor* tensor, int use, bint on_host):
+    """A buffer that has no memory yet, or a `HostLayout` for a copy that no buffer can serve."""
+    cdef int axis
+    cdef Buffer buffer
+    cdef ElementType element = element_of(tensor)
     if not 0 <= tensor.ndim <= MAX_DIMENSIONS:
         raise ValueError(f"a buffer has at most {<int>MAX_DIMENSIONS} dimensions, not {tensor.ndim}")
     if tensor.ndim and tensor.shape == NULL:
         raise ValueError(f"the DLPack tensor has {tensor.ndim} dimensions and no shape")
-    shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
-    if tensor.strides == NULL:
-        return shape, None
-    return shape, tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
-
-
-cdef bint is_contiguous(tuple shape, tuple strides, object step) except -1:
-    if strides is None or 0 in shape:
-        return True
-    if len(strides) != len(shape):
-        return False
-    for extent, stride in zip(reversed(shape), reversed(strides)):
-        if extent != 1 and stride != step:
-            return False
-        step *= extent
-    return True
-
-
-def check_contiguous(tuple shape not None, tuple strides, step) -> None:
-    """`step` is the stride of neighbouring elements."""
-    if not is_contiguous(shape, strides, step):
-        raise ValueError(
-            f"a buffer is contiguous in C order, and an array of shape {shape} with strides {strides} is "
-            "not. Make a contiguous copy first."
-        )
-
-
-cdef object view_on_host(Buffer planned, tuple strides, device, uint64_t pointer, owner, pinned, readonly):
-    """A NumPy array, which unlike a buffer can be strided or misaligned."""
-    low, high = 0, planned.size
+    cdef int64_t count = count_if_contiguous(tensor)
+    strides = None
+    if count >= 0 and (tensor.ndim == 1 or use & FOR_KERNEL):
+        buffer = plan_flat_buffer(count * element.size, element)
+    else:
+        if count < 0 and tensor.strides != NULL:
+            strides = tuple([<object>tensor.strides[axis] * element.size for axis in range(tensor.ndim)])
+        buffer = plan_buffer(tuple([tensor.shape[axis] for axis in range(tensor.ndim)]), element.dtype)
+    if not buffer.size:
+        return buffer
+    if tensor.data == NULL or <uint64_t>tensor.data + tensor.byte_offset < tensor.byte_offset:
+        raise ValueError(f"the DLPack tensor has {buffer.size} bytes and no valid address")
+    if on_host and use & FOR_COPY:
+        if address_of(tensor, buffer) % element.alignment or (strides is not None and min(strides) < 0):
+            return HostLayout(buffer, strides)
     if strides is not None:
-        strides = tuple([stride * planned.element.size for stride in strides])
-        reaches = [(extent - 1) * stride for extent, stride in zip(planned.shape, strides)]
-        low = sum([reach for reach in reaches if reach < 0])
-        high = sum([reach for reach in reaches if reach > 0]) + planned.element.size
-    cdef Buffer span = plan_buffer(high - low, "uint8")
-    borrow(span, device, pointer + low, owner, pinned, readonly)
-    return ndarray(planned.shape, planned.dtype, span.export(), -low, strides)
+        buffer.set_strides(strides)
+    return buffer
 
 
-def import_capsule(capsule, place_of, bint for_copy):
-    """A buffer, or `for_copy` a NumPy array if it is host memory that a buffer cannot describe.
+cdef inline uint64_t address_of(DLTensor* tensor, Buffer buffer) noexcept:
+    return <uint64_t>tensor.data + tensor.byte_offset if buffer.size else 0
 
-    `place_of(device_type, device_id)` gives the device, and whether that is its pinned memory. A capsule
-    that is refused stays unconsumed, so its own destructor calls the deleter.
-    """
+
+@cython.final
+cdef class HostLayout:
+    """That of a NumPy array, which unlike a buffer can run backwards or be misaligned."""
+
+    cdef Buffer planned
+    cdef Buffer span   # the bytes from its lowest address to its highest, with no memory yet
+    cdef tuple strides
+    cdef int64_t start  # of those bytes, from its first element
+
+    def __cinit__(self, Buffer planned not None, tuple strides):
+        low, high = 0, planned.size
+        if strides is not None:
+            reaches = [(extent - 1) * stride for extent, stride in zip(planned.shape, strides)]
+            low = sum([reach for reach in reaches if reach < 0])
+            high = sum([reach for reach in reaches if reach > 0]) + planned.element.size
+        self.planned, self.strides = planned, strides
+        self.span, self.start = plan_buffer(high - low, "uint8"), low
+
+    cdef object as_array(self):
+        return ndarray(self.planned.shape, self.planned.dtype, self.span.export(), -self.start, self.strides)
+
+
+cdef object import_tensor(
+    DLTensor* tensor, object owner, bint readonly, StreamCore user, DeviceCore pinned_by, int use,
+):
+    """`pinned_by` is the GPU of memory that was announced as pinned, as its tensor may call it the CPU's."""
+    cdef HostLayout layout
+    cdef uint64_t pointer = <uint64_t>tensor.data + tensor.byte_offset
+    cdef DeviceCore device = None
+    if tensor.device_type == DL_CPU:
+        device = pinned_by if pinned_by is not None else exporting_gpu(pointer, user)
+    cdef bint pinned = device is not None or tensor.device_type == DL_CUDA_HOST
+    if device is None:
+        device = device_for(tensor.device_type, tensor.device_id, user)
+    planned = plan_tensor(tensor, use, pinned or device.traits & RT_HOST_DEVICE)
+    if type(planned) is not HostLayout:
+        return borrow(<Buffer>planned, device, address_of(tensor, <Buffer>planned), owner, pinned, readonly)
+    layout = <HostLayout>planned
+    borrow(layout.span, device, pointer + layout.start, owner, pinned, readonly)
+    return layout.as_array()
+
+
+cdef inline bint runs_on_host(StreamCore user) noexcept:
+    return user is not None and user.device.traits & RT_HOST_DEVICE
+
+
+cdef DeviceCore exporting_gpu(uint64_t address, StreamCore user):
+    """The GPU to use host memory with, if rtcore pinned it and then exported it."""
+    if pinned_exports.empty() or runs_on_host(user):
+        return None
+    cdef DeviceCore device = device_that_pinned(address)
+    return None if device is None else some_gpu(user, device.index)
+
+
+cdef object import_capsule(object capsule, StreamCore user, DeviceCore pinned_by, int use):
+    """A capsule that is refused stays unconsumed, so its own destructor calls the deleter."""
     cdef ImportedTensor consumed = ImportedTensor.__new__(ImportedTensor)
     cdef DLManagedTensorVersioned* versioned = NULL
     cdef DLManagedTensor* plain = NULL
@@ -193,8 +214,7 @@ def import_capsule(capsule, place_of, bint for_copy):
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         name = "dltensor_versioned"
         versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, name)
-        if versioned.major != 1:
-            raise BufferError(f"the tensor is DLPack {versioned.major}.{versioned.minor}; rtcore reads 1.x")
+        check_version(versioned)
         tensor = &versioned.tensor
     elif PyCapsule_IsValid(capsule, name):
         plain = <DLManagedTensor*>PyCapsule_GetPointer(capsule, name)
@@ -208,7 +228,7 @@ def import_capsule(capsule, place_of, bint for_copy):
         PyCapsule_SetName(capsule, "used_dltensor")
     try:
         imported = import_tensor(
-            tensor, place_of, consumed, versioned != NULL and versioned.flags & DL_READ_ONLY, for_copy)
+            tensor, consumed, versioned != NULL and versioned.flags & DL_READ_ONLY, user, pinned_by, use)
     except BaseException:
         PyCapsule_SetName(capsule, name)
         raise
@@ -216,21 +236,11 @@ def import_capsule(capsule, place_of, bint for_copy):
     return imported
 
 
-cdef object import_tensor(
-    DLTensor* tensor, object place_of, ImportedTensor owner, bint readonly, bint for_copy,
-):
-    dtype = DTYPES.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
-        raise TypeError(
-            f"no dtype is DLPack type {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes")
-    shape, strides = read_layout(tensor)
-    cdef Buffer buffer = plan_buffer(shape, dtype)
-    cdef uint64_t pointer = <uint64_t>tensor.data + tensor.byte_offset if buffer.size else 0
-    if buffer.size and (tensor.data == NULL or pointer < tensor.byte_offset):
-        raise ValueError(f"the DLPack tensor has {buffer.size} bytes and no valid address")
-    device, pinned = place_of(tensor.device_type, tensor.device_id)
-    if for_copy and (pinned or device._is_host):
-        if pointer % buffer.element.alignment or not is_contiguous(shape, strides, 1):
-            return view_on_host(buffer, strides, device, pointer, owner, pinned, readonly)
-    check_contiguous(shape, strides, 1)
-    return borrow(buffer, device, pointer, owner, pinned, readonly)
+cdef int check_version(DLManagedTensorVersioned* tensor) except -1:
+    if tensor.major != 1:
+        raise BufferError(f"the tensor is DLPack {tensor.major}.{tensor.minor}; rtcore reads 1.x")
+    return 0
+
+
+def from_capsule(capsule):
+    return import_capsule(capsule, None, None, FOR_KEEPING)

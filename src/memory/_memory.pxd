@@ -252,7 +252,7 @@ cdef class Temporaries:
     cdef GraphArena open(self)
 
 
-# buffer.pxi
+# dtypes.pxi, layouts.pxi and buffer.pxi
 
 @cython.final
 cdef class ElementType:
@@ -271,12 +271,16 @@ cdef class Buffer(Owner):
     cdef uint64_t offset
     cdef uint64_t size
     cdef bint read_only
+    cdef tuple byte_strides  # None: contiguous
+    cdef uint64_t span       # of a strided one: the bytes from its first to its last
 
     cdef Memory memory(self)
     cdef Export export(self)
     cdef int lay_out(self, object shape, ElementType element) except -1
+    cdef int set_strides(self, tuple strides) except -1
     cdef Buffer attach(self, Memory memory, uint64_t offset)
     cdef Buffer part(self, object shape, ElementType element, uint64_t offset)
+    cdef Buffer strided_part(self, tuple shape, tuple strides, ElementType element, uint64_t offset)
 
 
 @cython.final
@@ -290,7 +294,13 @@ cdef ElementType BYTE
 cdef ElementType to_element(object dtype)
 cdef Buffer plan_buffer(object shape, object dtype)
 cdef Memory memory_behind(object array)
-cdef bint is_foreign_array(object value) except -1
+cdef Buffer plan_flat_buffer(uint64_t nbytes, ElementType element)
+cdef tuple contiguous_strides(tuple shape, object item)
+cdef Py_ssize_t to_axis(object axis, Py_ssize_t dimensions) except -1
+
+
+cdef inline uint64_t span_of(Buffer buffer) noexcept:
+    return buffer.size if buffer.byte_strides is None else buffer.span
 
 
 cdef inline void attach_new(Buffer buffer, Memory memory) noexcept:

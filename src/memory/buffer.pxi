@@ -1,4 +1,4 @@
-"""Typed, contiguous views of memory."""
+"""Typed views of memory."""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo, PyObject_GetBuffer
@@ -21,70 +21,10 @@ cdef extern from "Python.h":
 
 cdef enum:
     MAX_DIMENSIONS = 32
-    MAX_CACHED_ELEMENTS = 1024
 
 cdef uint64_t MAX_BYTES = (<uint64_t>1 << 63) - 1
 cdef object ndarray = np.ndarray
-cdef dict elements = {}
 cdef object latest_export = threading.local()
-
-
-@cython.final
-@cython.no_gc
-cdef class ElementType:
-    """A dtype that a buffer can have. Equal ones are nearly always one object."""
-
-    cdef bint equals(self, ElementType other) except -1:
-        return self is other or self.dtype == other.dtype
-
-
-cdef tuple ML_DTYPES = (
-    "bfloat", "float4_", "float6_", "float8_", "int1", "int2", "int4", "uint1", "uint2", "uint4", "complex32",
-    "bcomplex32",
-)
-
-
-cdef object to_dtype(object spec):
-    if spec is None:
-        raise TypeError("dtype must name a type, not None")
-    if isinstance(spec, str) and spec.startswith(ML_DTYPES) and spec not in np.sctypeDict:
-        try:
-            __import__("ml_dtypes")
-        except ImportError:
-            raise TypeError(f"dtype {spec!r} needs the ml_dtypes package: pip install ml_dtypes") from None
-    dtype = np.dtype(spec)
-    if dtype.hasobject:
-        raise TypeError(f"dtype {dtype} holds Python objects, which a device cannot")
-    if not dtype.isnative:
-        raise TypeError(f"dtype {dtype} is byte-swapped; buffers hold values in native byte order")
-    if dtype.itemsize == 0 or dtype.subdtype is not None:
-        raise TypeError(f"dtype {dtype} is not one element of a fixed size; put extents in the shape")
-    return dtype
-
-
-cdef ElementType to_element(object spec):
-    cdef ElementType element
-    cdef bint hashable = True
-    try:
-        found = elements.get(spec)
-        if found is not None:
-            return <ElementType>found
-    except TypeError:
-        hashable = False
-    dtype = to_dtype(spec)
-    element = elements.get(dtype)
-    if element is None:
-        element = ElementType.__new__(ElementType)
-        element.dtype, element.size, element.alignment = dtype, dtype.itemsize, dtype.alignment
-    if len(elements) < MAX_CACHED_ELEMENTS:
-        elements[dtype] = element
-        if hashable and isinstance(spec, (str, type)):
-            elements[spec] = element
-    return element
-
-
-cdef object DEFAULT_DTYPE = "uint8"
-cdef ElementType BYTE = to_element(DEFAULT_DTYPE)
 
 
 cdef tuple to_extents(object shape):
@@ -134,13 +74,6 @@ cdef Memory memory_behind(object array):
             return <Memory>(<Export>array).resource if type(array) is Export else None
 
 
-cdef bint is_foreign_array(object value) except -1:
-    """Whether it is another library's array, to be imported as a buffer. NumPy's are host arrays instead."""
-    if value is None or isinstance(value, (Buffer, ndarray, bytes)):
-        return False
-    return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
-
-
 @cython.no_gc
 cdef class Buffer(Owner):
 
@@ -153,7 +86,7 @@ cdef class Buffer(Owner):
         cdef Export export = Export.__new__(Export)
         self.memory().wait_for_move()
         export.own_address(self.memory())
-        export.offset, export.size, export.read_only = self.offset, self.size, self.read_only
+        export.offset, export.size, export.read_only = self.offset, span_of(self), self.read_only
         return export
 
     cdef int lay_out(self, object shape, ElementType element) except -1:
@@ -173,6 +106,26 @@ cdef class Buffer(Owner):
         self.extents, self.size = extents, size
         return 0
 
+    cdef int set_strides(self, tuple strides) except -1:
+        """Follows `lay_out`. The strides are in bytes."""
+        shape = self.shape
+        if not self.size or is_contiguous(shape, strides, self.element.size):
+            return 0
+        item = <object>self.element.size
+        strides = tuple([item if extent == 1 else stride for extent, stride in zip(shape, strides)])
+        if min(strides) < 0:
+            raise ValueError(
+                f"a buffer cannot have negative strides, and this array's are {strides}. Make a contiguous "
+                "copy first."
+            )
+        if any([stride % self.element.alignment for stride in strides]):
+            raise ValueError(f"strides {strides} are not aligned for {self.element.dtype}")
+        span = item + sum([(extent - 1) * stride for extent, stride in zip(shape, strides)])
+        if span > MAX_BYTES:
+            raise OverflowError(f"shape {shape} with strides {strides} does not fit in 2**63 bytes")
+        self.byte_strides, self.span = strides, span
+        return 0
+
     cdef Buffer attach(self, Memory memory, uint64_t offset):
         own(self, memory)
         self.device, self.offset = memory.device, offset
@@ -190,6 +143,14 @@ cdef class Buffer(Owner):
             )
         view.read_only = self.read_only
         return view.attach(self.memory(), self.offset + offset)
+
+    cdef Buffer strided_part(self, tuple shape, tuple strides, ElementType element, uint64_t offset):
+        """The caller knows that it lies inside this buffer."""
+        cdef Buffer view = new_buffer()
+        view.lay_out(shape, element)
+        view.set_strides(strides)
+        view.read_only = self.read_only
+        return view.attach(self.memory(), self.offset + (offset if view.size else 0))
 
     @property
     def ptr(self) -> int:
@@ -224,7 +185,7 @@ cdef class Buffer(Owner):
 
     @property
     def nbytes(self) -> int:
-        """Its size in bytes."""
+        """The size of its elements together, in bytes."""
         return self.size
 
     @property
@@ -233,6 +194,17 @@ cdef class Buffer(Owner):
         if self.extents is None:
             return (self.size // self.element.size if self.size else 0,)
         return self.extents
+
+    @property
+    def strides(self) -> tuple:
+        """The bytes from one element to the next, along each axis."""
+        item = 1 if self.element is None else self.element.size
+        return self.byte_strides or contiguous_strides(self.shape, item)
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether its elements lie in C order, with no gaps."""
+        return self.byte_strides is None
 
     @property
     def dtype(self):
@@ -258,7 +230,8 @@ cdef class Buffer(Owner):
         """A NumPy view of pinned or CPU memory. Reading it waits for nothing."""
         if not self.memory().on_host:
             raise AttributeError("device memory has no host view; numpy() copies it, and pinned() has one")
-        return ndarray(self.shape, self.element.dtype, self.export() if self.size else None)
+        export = self.export() if self.size else None
+        return ndarray(self.shape, self.element.dtype, export, 0, self.byte_strides)
 
     @property
     def _on_host(self) -> bool:
@@ -302,24 +275,25 @@ cdef class Buffer(Owner):
     def __getitem__(self, key):
         self.memory()
         shape = self.shape
-        if not shape:
-            raise IndexError("a buffer with no dimensions cannot be indexed")
-        rows = shape[0]
-        row_bytes = self.size // rows if rows else 0
-        if isinstance(key, slice):
-            start, stop, step = key.indices(rows)
-            if step != 1:
-                raise ValueError(f"views are contiguous, so a slice's step must be 1, not {step}")
-            return self.part((max(stop - start, 0),) + shape[1:], self.element, start * row_bytes)
-        try:
-            row = to_index(key, "index")
-        except TypeError:
-            raise TypeError(
-                f"a buffer's index is an integer or a slice of its first axis, not {type(key).__name__}"
-            ) from None
-        if not -rows <= row < rows:
-            raise IndexError(f"index {row} is out of range for {rows} rows")
-        return self.part(shape[1:], self.element, row % rows * row_bytes)
+        if shape and self.byte_strides is None:
+            # Rows of a contiguous buffer need no strides.
+            rows = shape[0]
+            row_bytes = self.size // rows if rows else 0
+            if type(key) is int:
+                return self.part(shape[1:], self.element, to_position(key, rows, 0) * row_bytes)
+            if type(key) is slice and key.step is None:
+                start, stop, _ = key.indices(rows)
+                return self.part((max(stop - start, 0),) + shape[1:], self.element, start * row_bytes)
+        shape, strides, offset = apply_index(shape, self.strides, key)
+        return self.strided_part(shape, strides, self.element, offset)
+
+    def transpose(self, *axes):
+        """A view with its axes in this order, or else reversed."""
+        shape, strides = self.shape, self.strides
+        self.memory()
+        order = to_permutation(axes, len(shape))
+        return self.strided_part(
+            tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order]), self.element, 0)
 
     def view(self, dtype=None, shape=None, offset=0):
         """The same memory from `offset` bytes on. With no shape, or a -1 in it, the view runs to the end."""
@@ -333,6 +307,13 @@ cdef class Buffer(Owner):
                 f"offset {offset} would misalign {element.dtype}, which needs "
                 f"{element.alignment}-byte alignment"
             )
+        if self.byte_strides is not None:
+            if shape is not None or offset or element.size != self.element.size:
+                raise ValueError(
+                    "a view that is not contiguous can only be given another dtype of the same size. Take "
+                    "the view() first and index afterwards, or copy it."
+                )
+            return self.strided_part(self.shape, self.byte_strides, element, 0)
         rest = self.size - offset
         if shape is None and offset == 0 and element.size == self.element.size:
             return self.part(self.shape, element, 0)
@@ -392,5 +373,7 @@ cdef Buffer plan_buffer(object shape, object dtype):
     return buffer
 
 
-def needs_import(value) -> bool:
-    return is_foreign_array(value)
+cdef Buffer plan_flat_buffer(uint64_t nbytes, ElementType element):
+    cdef Buffer buffer = new_buffer()
+    buffer.size, buffer.element = nbytes, element
+    return buffer

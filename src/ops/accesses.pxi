@@ -4,7 +4,7 @@ cimport cython
 from cpython.buffer cimport PyObject_CheckBuffer
 
 from rtcore._native._base cimport Capture, Owner, Resource
-from rtcore._native._memory cimport Buffer, Memory, memory_behind
+from rtcore._native._memory cimport Buffer, Memory, memory_behind, span_of
 
 import numpy as np
 from numpy import ndarray
@@ -41,6 +41,11 @@ cdef tuple byte_bounds(object array):
     return low, high + array.itemsize
 
 
+cdef tuple layout_of(object array):
+    """From its lowest address, for a buffer or a NumPy array."""
+    return array.dtype.itemsize, array.shape, tuple([abs(stride) for stride in array.strides])
+
+
 @cython.final
 cdef class OperandAccess:
     """Bytes `start` to `stop` of an allocation, or of the address space where `memory` is None."""
@@ -51,6 +56,9 @@ cdef class OperandAccess:
     cdef readonly object writes  # None: the memory is kept alive, and what happens to it is unknown
     cdef readonly str role       # as an error names it: "its source"
     cdef readonly object operand
+    cdef readonly tuple layout   # of a strided one: the size of an item, its shape and its strides
+    cdef readonly str untyped    # the kernel's name, if it may write here and nothing says so
+    cdef int argument            # of a kernel, counted from 1
 
 
 cdef OperandAccess describe_access(object operand, object writes, str role):
@@ -64,7 +72,9 @@ cdef OperandAccess describe_access(object operand, object writes, str role):
             return None
         if isinstance(operand, Buffer):
             access.start = (<Buffer>operand).offset
-            access.stop = access.start + (<Buffer>operand).size
+            access.stop = access.start + span_of(<Buffer>operand)
+            if (<Buffer>operand).byte_strides is not None:
+                access.exact, access.layout = False, layout_of(operand)
     else:
         if isinstance(operand, (bytes, np.generic)) or not PyObject_CheckBuffer(operand):
             return None
@@ -80,6 +90,8 @@ cdef OperandAccess describe_access(object operand, object writes, str role):
         low, high = byte_bounds(array)
         access.start, access.stop = low - origin, high - origin
         access.exact = array.flags.c_contiguous or array.flags.f_contiguous
+        if not access.exact:
+            access.layout = layout_of(array)
     if access.memory is not None:
         access.memory.remembered = True
     return access
@@ -91,8 +103,9 @@ cdef OperandAccess as_captured(OperandAccess access, Capture capture):
     cdef Memory memory = <Memory>access.memory, held
     kept.memory, kept.start, kept.stop = memory, access.start, access.stop
     kept.exact, kept.writes, kept.role = access.exact, access.writes, access.role
+    kept.layout, kept.untyped, kept.argument = access.layout, access.untyped, access.argument
     # A temporary of this capture is a part of what the graph holds, and is soon gone itself.
-    held = None if memory is None else <Memory>memory.held_by_capture(capture)
+    held = memory if memory is None or capture is None else <Memory>memory.held_by_capture(capture)
     if held is not memory:
         kept.memory, held.remembered = held, True
         kept.start += memory.pointer - held.pointer

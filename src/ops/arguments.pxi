@@ -32,7 +32,7 @@ cdef dict WIDE_INTEGERS = {"__int128": "int128", "unsigned __int128": "uint128"}
 
 cdef str describe(object value):
     if isinstance(value, Buffer):
-        return f"a {value.dtype} buffer"
+        return "a table of pointers" if is_table(<Buffer>value) else f"a {value.dtype} buffer"
     if isinstance(value, np.ndarray):
         return f"a NumPy array of {value.dtype}"
     if isinstance(value, np.generic):
@@ -82,10 +82,7 @@ cdef class Parameter:
         return self.form == POINTER or self.form == UNTYPED
 
     cdef int pack(self, object value, char* into, DeviceCore device) except -1:
-        """Returns 1 for a buffer, whose address the launch fills in once it has the stream's lock.
-
-        `into` has eight bytes to spare, and later arguments are packed after earlier ones.
-        """
+        """Returns 1 for a buffer, whose address the launch fills in once it has the stream's lock."""
         cdef int overflow
         cdef int64_t integer
         cdef double wide
@@ -103,8 +100,8 @@ cdef class Parameter:
                 integer = PyLong_AsLongLongAndOverflow(value, &overflow)
                 if not overflow and self.lowest <= integer and (
                     integer < 0 or <uint64_t>integer <= self.highest
-                ):
-                    memcpy(into, &integer, 8)
+                ) and not integer & self.misalignment_mask:
+                    memcpy(into, &integer, self.size)
                     return 0
         elif type(value) is float:
             wide = PyFloat_AS_DOUBLE(value)
@@ -149,6 +146,11 @@ cdef class Parameter:
         integer = PyNumber_Index(value)
         if not self.bounds[0] <= integer <= self.bounds[1]:
             raise self.out_of_range(value)
+        if integer % self.ctype.multiple_of:
+            raise ValueError(
+                f"{self.place}: the kernel was compiled for a multiple of {self.ctype.multiple_of}, and "
+                f"{integer} is not one."
+            )
         cdef bytes packed = integer.to_bytes(self.size, "little", signed=integer < 0)
         memcpy(into, <const char*>packed, self.size)
         return 0
@@ -213,12 +215,16 @@ cdef class Parameter:
                 raise self.mismatch(value, "It holds Python objects.")
             if self.form == VECTOR and not holds_only(dtype, self.ctype.dtype):
                 raise self.mismatch(value, f"Its fields must be {self.ctype.dtype}.")
+            if self.form == STRUCT:
+                check_layout(self, self.ctype, dtype, value)
             # isnative overlooks the fields that are arrays.
             native = dtype.newbyteorder("=")
             packed = (value if dtype == native else np.asarray(value).astype(native)).tobytes()
         elif isinstance(value, (bytes, bytearray)):
             packed = bytes(memoryview(value))
         elif ctypes is not None and isinstance(value, (ctypes.Structure, ctypes.Union)):
+            if self.form == STRUCT:
+                check_layout(self, self.ctype, type(value), value)
             packed = ctypes.string_at(ctypes.addressof(value), ctypes.sizeof(value))
         elif self.form == UNTYPED:
             raise self.mismatch(
@@ -226,7 +232,7 @@ cdef class Parameter:
         elif self.form == VECTOR:
             raise self.mismatch(value, f"It takes a tuple of {self.ctype.lanes} values.")
         else:
-            raise self.mismatch(value, "It takes a NumPy structured scalar, a ctypes structure or bytes.")
+            raise self.mismatch(value, f"It takes {ways_to_give(self.ctype)}.")
         if len(packed) != self.size:
             raise self.mismatch(value, f"It must have {self.size} bytes, not {len(packed)}.")
         memcpy(into, <const char*>packed, self.size)
@@ -242,7 +248,10 @@ cdef class Parameter:
             )
         if self.form == POINTER and not self.points_to(buffer.element):
             raise self.mismatch(buffer, "Use view() if the bytes are meant as that type.")
-        if buffer.read_only and self.writes:
+        if self.form == POINTER and buffer.element.dtype.names is not None:
+            check_layout(self, self.ctype.pointee, buffer.element.dtype, buffer)
+        # A table's addresses are fixed, but `T**` is how most kernels spell one that they only read.
+        if buffer.read_only and self.writes and not (self.target is not None and is_table(buffer)):
             raise self.mismatch(buffer, "It is read-only, and the pointee is not const.")
         return 0
 
@@ -265,6 +274,17 @@ cdef class Parameter:
                 pointee.dtype.startswith("float"))
         return element is BYTE
 
+    cdef object misaligned(self):
+        if self.misalignment_mask < self.ctype.multiple_of:
+            return ValueError(
+                f"{self.place}: the kernel was compiled for an address that is a multiple of "
+                f"{self.ctype.multiple_of}, and this one is not."
+            )
+        return ValueError(
+            f"{self.place}: {self.ctype} needs {self.misalignment_mask + 1}-byte alignment, which this "
+            "view lacks."
+        )
+
     cdef object mismatch(self, object value, str hint):
         expected = f"a value of {self.size} bytes" if self.form == UNTYPED else self.ctype.name
         return TypeError(f"{self.place}: expected {expected}, got {describe(value)}. {hint}".rstrip())
@@ -275,6 +295,11 @@ cdef class Parameter:
             f"{self.place}: {shown} ({describe(value)}) is out of range for {self.ctype.name}.")
 
 
+cdef uint64_t mask_for(object multiple) except? 0:
+    """The bits that a multiple lacks. For no power of two they are all set, and a slower test decides."""
+    return <uint64_t>-1 if multiple & (multiple - 1) else <uint64_t>(multiple - 1)
+
+
 cdef Parameter plan_scalar(str dtype, uint32_t size, object ctype, str place):
     cdef Parameter parameter = Parameter.__new__(Parameter)
     parameter.size, parameter.ctype, parameter.place = size, ctype, place
@@ -283,6 +308,7 @@ cdef Parameter plan_scalar(str dtype, uint32_t size, object ctype, str place):
         lowest = -span // 2 if dtype.startswith("int") else 0
         parameter.form, parameter.bounds = INTEGER, (lowest, lowest + span - 1)
         parameter.lowest, parameter.highest = parameter.bounds if size <= 8 else (1, 0)
+        parameter.misalignment_mask = mask_for(ctype.multiple_of)
     elif dtype.startswith("complex"):
         parameter.form, parameter.lane = COMPLEX, plan_scalar(f"float{4 * size}", size // 2, ctype, place)
     else:
@@ -305,14 +331,16 @@ cdef Parameter plan(object ctype, str place):
     cdef Parameter parameter = Parameter.__new__(Parameter)
     parameter.size, parameter.ctype, parameter.place = ctype.size, ctype, place
     parameter.form = {"pointer": POINTER, "vector": VECTOR, "struct": STRUCT}.get(ctype.kind, UNTYPED)
-    parameter.writes = True
+    parameter.writes = ctype.written is not False
     if parameter.form == VECTOR:
         lane_size = 2 if ctype.dtype == "bfloat16" else to_element(ctype.dtype).dtype.itemsize
         parameter.lane = plan_scalar(ctype.dtype, lane_size, ctype, place)
     elif parameter.form == POINTER:
         parameter.pointee = installed_element(ctype.pointee.dtype)
-        parameter.misalignment_mask = max(ctype.pointee.alignment, 1) - 1
+        parameter.misalignment_mask = max(ctype.pointee.alignment, ctype.multiple_of & -ctype.multiple_of) - 1
         parameter.writes = not ctype.pointee.const
+        if ctype.pointee.kind == "pointer":
+            parameter.target = plan(ctype.pointee, f"{place}, in its table")
     return parameter
 
 

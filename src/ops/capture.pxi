@@ -174,8 +174,10 @@ cdef Graph finish_capture(CaptureGuard recording):
     error = device.error(status, "end a capture") if status != RT_OK else None
     graph.recording = False
     holds, objects, capture.holds, capture.objects = capture.holds, capture.objects, {}, []
+    variables, (<OwnCapture>capture).variables = (<OwnCapture>capture).variables, None
     if error is not None:
         raise error
+    graph.variables = variables
     own(graph, wrap_handle(device, native, False))
     graph.holds, graph.objects = list(holds.values()), tuple(objects)
     if not wanted:
@@ -211,5 +213,5 @@ cdef int abandon(CaptureGuard recording) except -1:
         add_owner(handle)
         drop_owner(handle)
     recording.graph.recording = False
-    capture.holds, capture.objects = {}, []
+    capture.holds, capture.objects, (<OwnCapture>capture).variables = {}, [], None
     return 0

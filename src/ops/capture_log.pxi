@@ -26,7 +26,7 @@ cdef inline bint wants_record(StreamCore stream) noexcept:
 
 
 cdef int perform_work(Operation operation) except -1:
-    """`perform`, and then a line in the log of the capture that took it, if any did."""
+    """`perform`, and then a line in the log of the capture that took it. Gives the line's number, or 0."""
     perform(operation)
     cdef Timeline timeline = <Timeline>(<StreamCore>operation.stream).resource
     if timeline is None or timeline.capture is None or timeline.capture.foreign:
@@ -35,7 +35,7 @@ cdef int perform_work(Operation operation) except -1:
     cdef CaptureLog log = capture.log
     accesses = [as_captured(each, capture) for each in operation.accesses if each.writes is not None]
     log.entries.append((operation.label, operation.node, call_site(), accesses))
-    return 0
+    return len(log.entries)
 
 
 cdef object call_site():

@@ -1,18 +1,14 @@
-"""Copies: their checks, and the host arrays that take part in them."""
+"""Copies between buffers and host arrays."""
 
-cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 
-from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK
+from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._base cimport (
     OWNED, Deadline, DeviceCore, KeepAlive, Operation, StreamCore, Timeline, begin_operation, drop_owner,
     empty_operation, end_operation, hooks, keep_arrays, raise_if_faulted, start_deadline, timeline_of, use,
 )
-from rtcore._native._memory cimport (
-    BYTE, Buffer, ElementType, Memory, is_buffer, memory_behind, plan_buffer, to_element,
-)
-from rtcore._native._interop cimport import_if_foreign
+from rtcore._native._memory cimport Buffer, Memory, is_buffer
+from rtcore._native._interop cimport FOR_COPY, WRITES, Importer, new_importer
 
 from operator import index as to_int
 
@@ -22,13 +18,28 @@ from rtcore._errors import CaptureError, ClosedError
 
 
 cdef inline int copy(StreamCore stream, object target, object source) except -1:
-    if type(target) is not hooks.buffer:
-        target = import_if_foreign(target, stream, True)
-    if type(source) is not hooks.buffer:
-        source = import_if_foreign(source, stream, True)
+    if type(target) is not hooks.buffer or type(source) is not hooks.buffer:
+        return copy_arrays(stream, target, source)
+    return copy_imported(stream, target, source)
+
+
+cdef inline int copy_imported(StreamCore stream, object target, object source) except -1:
     if wants_record(stream):
         return perform_work(describe_copy(stream, target, source))
     return queue_copy(timeline_of(stream), target, source)
+
+
+cdef int copy_arrays(StreamCore stream, object target, object source) except -1:
+    cdef Importer importer = new_importer(stream)
+    cdef bint queued = False
+    target, source = importer.take(target, FOR_COPY | WRITES), importer.take(source, FOR_COPY)
+    try:
+        importer.wait_for_producers()
+        copy_imported(stream, target, source)
+        queued = True
+    finally:
+        importer.finish(queued)
+    return 0
 
 
 cdef Operation describe_copy(StreamCore stream, object target, object source):
@@ -59,30 +70,11 @@ cdef inline int queue_copy(Timeline timeline, object target, object source) exce
 
 
 cdef inline bint is_native(Buffer buffer, Timeline timeline) noexcept:
-    return buffer.device is timeline.device
-
-
-cdef inline int check_match(
-    ElementType target, uint64_t target_size, ElementType source, uint64_t source_size,
-) except -1:
-    if not (target is source or target is BYTE or source is BYTE or target.equals(source)):
-        raise TypeError(
-            f"cannot copy {source.dtype} into {target.dtype}: a copy does not convert. Use astype() to "
-            "convert, or view() to keep the bytes."
-        )
-    if target_size != source_size:
-        raise ValueError(f"cannot copy {source_size} bytes into {target_size} bytes: the sizes must be equal")
-    return 0
-
-
-cdef inline int check_apart(uint64_t target, uint64_t size, uint64_t low, uint64_t high) except -1:
-    if size and target < high and low < target + size:
-        raise ValueError("the source and the destination of a copy overlap")
-    return 0
+    return buffer.device is timeline.device and buffer.byte_strides is None
 
 
 cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) except -1:
-    """The hot path: two buffers of the stream's own device."""
+    """The hot path: two contiguous buffers of the stream's own device."""
     cdef int status = RT_OK
     cdef uint64_t to, start, size = target.size
     if target.element is not source.element or size != source.size:
@@ -106,80 +98,18 @@ cdef inline int copy_native(Timeline timeline, Buffer target, Buffer source) exc
     return 0
 
 
-@cython.final
-@cython.no_gc
-cdef class Operand:
-    """One end of a copy: a buffer, or a host array that may view rtcore's memory."""
-
-    cdef Buffer buffer
-    cdef object array
-    cdef Memory memory
-    cdef ElementType element
-    cdef uint64_t size
-    cdef bint packed
-
-    def __cinit__(self, operand, bint written):
-        role = "destination" if written else "source"
-        if isinstance(operand, Buffer):
-            self.buffer = operand
-            self.memory = self.buffer.memory()
-            self.element, self.size, self.packed = self.buffer.element, self.buffer.size, True
-            if written and self.buffer.read_only:
-                raise ValueError("the destination of a copy is read-only")
-            return
-        array = to_array(operand, role)
-        dtype = array.dtype
-        self.element = to_element(dtype if dtype.isnative else dtype.newbyteorder("="))
-        self.array, self.memory, self.size = array, memory_behind(array), array.nbytes
-        flags = array.flags
-        self.packed = flags.c_contiguous and dtype.isnative
-        if written and not (self.packed and flags.writeable):
-            flaw = (
-                "read-only" if not flags.writeable
-                else "byte-swapped" if flags.c_contiguous
-                else "not contiguous in C order"
-            )
-            raise ValueError(f"the destination of a copy cannot be written in place: it is {flaw}")
-
-    cdef uint64_t address(self) except? 0:
-        cdef Py_buffer view
-        if self.buffer is not None:
-            return self.buffer.memory().pointer + self.buffer.offset
-        PyObject_GetBuffer(self.array, &view, PyBUF_SIMPLE)
-        cdef uint64_t address = <uint64_t>view.buf
-        PyBuffer_Release(&view)
-        return address
-
-    cdef Buffer whole(self):
-        """A buffer to wait on for the work on this operand's memory."""
-        return plan_buffer(0, "uint8").attach(self.memory, 0) if self.buffer is None else self.buffer
-
-    cdef DeviceCore device_holding(self):
-        """The device whose own memory this is; None for host memory."""
-        return None if self.memory is None or self.memory.on_host else self.memory.device
-
-    cdef bint is_pageable_for(self, DeviceCore device) noexcept:
-        return self.memory is None or self.memory.device.backend is not device.backend
-
-
-cdef int check_operands(Operand target, Operand source) except -1:
-    cdef uint64_t low, high
-    check_match(target.element, target.size, source.element, source.size)
-    if not target.size:
-        return 0
-    if source.packed:
-        low = source.address()
-        high = low + source.size
-    else:
-        low, high = byte_bounds(source.array)
-    return check_apart(target.address(), target.size, low, high)
-
-
 cdef int wait_for_stream(Timeline timeline) except -1:
     cdef Deadline deadline
     start_deadline(&deadline, None)
     cdef uint64_t count = timeline.submitted if timeline.origin == OWNED else timeline.count_for_wait()
     return timeline.wait(count, &deadline)
+
+
+cdef bint is_repacked(Operand source, DeviceCore device) noexcept:
+    """NumPy's arrays always are. For a GPU so is other pageable memory, as it would be fetched in pieces."""
+    if source.direct and source.strides is None:
+        return False
+    return source.buffer is None or (not device.traits & RT_HOST_DEVICE and source.is_pageable_for(device))
 
 
 cdef int copy_any(Timeline timeline, Operand target, Operand source) except -1:
@@ -194,53 +124,71 @@ cdef int copy_any(Timeline timeline, Operand target, Operand source) except -1:
             if capturing:
                 raise CaptureError(f"A copy of {holder.label} memory cannot be captured on {device.label}.")
             return copy_by_proxy(timeline, holder, target, source)
-    if not source.packed:
-        if capturing:
-            raise ValueError(
-                "a captured copy rereads its source at each launch, so the source must be contiguous in C "
-                "order and in native byte order"
-            )
+    if not source.direct and capturing:
+        raise ValueError(
+            "a captured copy rereads its source at each launch, so the source must be in native byte order, "
+            "and either contiguous or with positive strides"
+        )
+    if not capturing and is_repacked(source, device):
         wait_for_stream(timeline)  # earlier work may still write the source
-        source = Operand(np.ascontiguousarray(source.array, source.element.dtype), False)
+        array = source.array if source.buffer is None else source.buffer.array
+        source = Operand(np.ascontiguousarray(array, source.element.dtype), False)
     elif not (capturing or device.traits & RT_HOST_DEVICE):
         # The driver may read pageable memory at once, and its own wait for the stream ignores Ctrl-C.
         if target.is_pageable_for(device) or source.is_pageable_for(device):
             wait_for_stream(timeline)
-    return copy_packed(timeline, target, source)
+    return copy_direct(timeline, target, source)
 
 
-cdef int copy_packed(Timeline timeline, Operand target, Operand source) except -1:
+cdef int copy_direct(Timeline timeline, Operand target, Operand source) except -1:
     cdef DeviceCore device = timeline.device
-    cdef DeviceCore to_device = target.device_holding(), from_device = source.device_holding()
-    cdef bint peer = to_device is not None and from_device is not None and to_device is not from_device
-    cdef bint remote = to_device not in (None, device) or from_device not in (None, device)
-    cdef uint64_t to, start, size = target.size
+    cdef Runs runs
     cdef int status = RT_OK
-    cdef KeepAlive arrays = None
-    if target.memory is None or source.memory is None:
-        arrays = keep_arrays(
-            device, [(<Operand>end).array for end in (target, source) if (<Operand>end).memory is None], size,
-            None,
-        )
+    cdef Route route = route_for(device, target, source)
+    plan_copy(&runs, target, source)
+    runs.layout.flags = target.reach_from(device, True) | source.reach_from(device, False)
+    cdef KeepAlive arrays = keep_host_arrays(device, (target, source))
     try:
+        pinned = pinned_parts(device, (target, source))
         begin_operation(timeline)
         try:
-            to, start = target.address(), source.address()
-            use(timeline, <void*>arrays if target.memory is None else <void*>target.memory)
-            use(timeline, <void*>arrays if source.memory is None else <void*>source.memory)
+            runs.layout.target, runs.layout.source = target.address(), source.address()
+            use_operands(timeline, (target, source), arrays, pinned)
             with nogil:
-                if peer:
-                    status = device.table.copy_peer(
-                        device.native, timeline.native, to_device.native, to, from_device.native, start, size)
-                elif remote:
-                    status = device.table.copy_remote(device.native, timeline.native, to, start, size)
-                if not peer and (not remote or status == RT_NOT_SUPPORTED):
-                    status = device.table.copy(device.native, timeline.native, to, start, size)
+                status = copy_runs(&route, timeline.native, &runs)
         finally:
             end_operation(timeline, status, "queue a copy")
     finally:
         if arrays is not None:
             drop_owner(arrays)
+    return 0
+
+
+cdef Route route_for(DeviceCore device, Operand target, Operand source) except *:
+    cdef DeviceCore to = target.device_holding(), start = source.device_holding()
+    cdef Route route = Route(device.table, device.native, NULL, NULL, False)
+    if to is not None and start is not None and to is not start:
+        route.target_device, route.source_device = to.native, start.native
+    route.remote = to not in (None, device) or start not in (None, device)
+    return route
+
+
+cdef KeepAlive keep_host_arrays(DeviceCore device, object operands):
+    """For those that are not rtcore's memory, or None. The caller is its one owner, and must drop it."""
+    arrays = [(<Operand>each).array for each in operands if (<Operand>each).memory is None]
+    return keep_arrays(device, arrays, max([array.nbytes for array in arrays]), None) if arrays else None
+
+
+cdef list pinned_parts(DeviceCore device, object operands):
+    return [part for part in [(<Operand>each).pinned_part(device) for each in operands] if part is not None]
+
+
+cdef int use_operands(Timeline timeline, object operands, KeepAlive arrays, list pinned) except -1:
+    cdef Operand operand
+    for operand in operands:
+        use(timeline, <void*>arrays if operand.memory is None else <void*>operand.memory)
+    for part in pinned:
+        use(timeline, <void*>(<Buffer>part).resource)
     return 0
 
 

@@ -41,7 +41,7 @@ cdef class Executable(Owner):
     def close(self) -> None:
         """Lets go of the executable and of what it uses. Queued launches still run."""
         self.disown()
-        self.holds = self.objects = self.callbacks = None
+        self.holds = self.objects = self.callbacks = self.variables = self.first_graph = None
 
     def launch(self, stream) -> None:
         """Queues the graph's work. Launches of one executable never overlap, whatever their streams."""
@@ -60,6 +60,10 @@ cdef class Executable(Owner):
             perform(describe_update(self, graph))
         else:
             update(self, graph)
+
+    def set(self, parameter, value) -> None:
+        """Gives an `rt.Parameter` of its captured launches another value, for later launches."""
+        set_parameter(self, parameter, value)
 
 
 cdef inline Timeline target_timeline(object stream):
@@ -192,10 +196,11 @@ cdef int update(Executable executable, object graph) except -1:
     cdef GraphHandle handle = executable.open(), source
     cdef DeviceCore device = handle.device
     device.check_usable()
+    own_nodes = pair_nodes(executable, <Graph>graph)
     lock_resource(handle)
     try:
         source = (<Graph>graph).open()
-        holds, objects = (<Graph>graph).holds, (<Graph>graph).objects
+        holds, objects, variables = (<Graph>graph).holds, (<Graph>graph).objects, (<Graph>graph).variables
         if source.device is not device:
             raise ValueError(
                 f"an executable of {device.label} cannot take a graph of {source.device.label}")
@@ -208,10 +213,11 @@ cdef int update(Executable executable, object graph) except -1:
         finally:
             unlock_resource(source)
         # The old contents go once the lock is released, as their finalizers may want it.
-        _replaced = executable.holds, executable.objects
+        _replaced = executable.holds, executable.objects, executable.variables
         if error is None and executable.resource is not None:
             executable.adopt_contents(handle, holds, objects)
-            executable._capture_log = (<Graph>graph)._capture_log
+            executable._capture_log, executable.owns_log = (<Graph>graph)._capture_log, False
+            adopt_variables(executable, variables, holds, own_nodes)
     finally:
         unlock_resource(handle)
     if error is not None:

@@ -1,13 +1,13 @@
 """Fills, and turning a value into the pattern that they repeat."""
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._base cimport (
     DeviceCore, Operation, StreamCore, Timeline, begin_operation, end_operation, use,
 )
 from rtcore._native._memory cimport Buffer, Memory
-from rtcore._native._interop cimport import_if_foreign
+from rtcore._native._interop cimport WRITES, Importer, new_importer
 
 import numbers
 
@@ -21,7 +21,19 @@ cdef enum:
 
 
 cdef int fill(StreamCore stream, object target, object value) except -1:
-    target = import_if_foreign(target, stream, False)
+    cdef Importer importer = new_importer(stream)
+    cdef bint queued = False
+    target = importer.take(target, WRITES)
+    try:
+        importer.wait_for_producers()
+        fill_imported(stream, target, value)
+        queued = True
+    finally:
+        importer.finish(queued)
+    return 0
+
+
+cdef int fill_imported(StreamCore stream, object target, object value) except -1:
     if wants_record(stream):
         return perform_work(describe_fill(stream, target, value))
     return queue_fill(stream.timeline(), target, value)
@@ -57,6 +69,10 @@ cdef bytes to_pattern(object value, object dtype):
     return element.tobytes()
 
 
+def to_fill_pattern(value, dtype) -> bytes:
+    return to_pattern(value, dtype)
+
+
 cdef int queue_fill(Timeline timeline, object target, object value) except -1:
     if not isinstance(target, Buffer):
         raise TypeError(f"only a buffer can be filled, not {type(target).__name__}")
@@ -71,10 +87,15 @@ cdef int queue_fill(Timeline timeline, object target, object value) except -1:
     cdef const char* start = pattern
     cdef uint32_t width = len(pattern)
     cdef bint uniform = pattern.count(pattern[0]) == width
-    cdef uint64_t to
+    cdef Runs runs
     cdef int status = RT_OK
     if width > MAX_PATTERN_BYTES and not uniform:
         raise ValueError(f"a fill repeats at most {<int>MAX_PATTERN_BYTES} bytes, and this dtype has {width}")
+    if buffer.byte_strides is None:
+        plan_runs(&runs, (), buffer.size, (), ())
+    else:
+        check_distinct_elements(buffer.shape, buffer.byte_strides, width, "a buffer to fill")
+        plan_runs(&runs, buffer.shape, width, buffer.byte_strides, buffer.byte_strides)
     begin_operation(timeline)
     try:
         if buffer.resource is None:
@@ -82,12 +103,11 @@ cdef int queue_fill(Timeline timeline, object target, object value) except -1:
         # A graph's shape must not depend on the value, or it could not be updated with another.
         if uniform and (timeline.capture is None or width > MAX_PATTERN_BYTES):
             width = 1
-        to = memory.pointer + buffer.offset
+        runs.layout.target = memory.pointer + buffer.offset
         use(timeline, <void*>memory)
         if buffer.size:
             with nogil:
-                status = device.table.fill(
-                    device.native, timeline.native, to, start, width, buffer.size // width)
+                status = fill_runs(device.table, device.native, timeline.native, &runs, start, width)
     finally:
         end_operation(timeline, status, "queue a fill")
     return 0

@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 from rtcore._native._backend cimport RT_NOT_SUPPORTED, RT_OK, rt_graph_refusal, rt_graph_visitor
 from rtcore._native._base cimport (
-    Capture, DeviceCore, Hold, Operation, Owner, call_backend, hooks, lock_resource, new, own, perform,
+    Capture, DeviceCore, Hold, Operation, Owner, call_backend, hold, hooks, lock_resource, new, own, perform,
     process, to_index, unlock_resource,
 )
 
@@ -82,6 +82,22 @@ cdef int add_edge(void* found, void* source, void* target) except -1 with gil:
     return RT_OK
 
 
+cdef tuple structure_of(GraphHandle handle):
+    """Its nodes and its edges."""
+    found = ([], [])
+    cdef rt_graph_visitor visitor = rt_graph_visitor(<void*>found, add_node, add_edge)
+    handle.device.check_usable()
+    lock_resource(handle)
+    try:
+        handle.device.check(
+            call_backend(handle.device, handle.device.table.graph_visit, handle.native, &visitor),
+            "list a graph's nodes",
+        )
+    finally:
+        unlock_resource(handle)
+    return found
+
+
 cdef object refusal_error(Graph graph, object error, rt_graph_refusal* refusal):
     reason = None if refusal.reason == NULL else refusal.reason.decode("utf-8", "replace")
     try:
@@ -99,15 +115,6 @@ cdef class Graph(Owner):
             raise ClosedError("The graph is closed, or its capture failed.")
         return <GraphHandle>self.resource
 
-    cdef tuple describe(self, GraphHandle handle):
-        found = ([], [])
-        cdef rt_graph_visitor visitor = rt_graph_visitor(<void*>found, add_node, add_edge)
-        handle.device.check(
-            call_backend(handle.device, handle.device.table.graph_visit, handle.native, &visitor),
-            "list a graph's nodes",
-        )
-        return found
-
     @property
     def handle(self) -> int:
         """On CUDA, the CUgraph."""
@@ -122,19 +129,14 @@ cdef class Graph(Owner):
         """Lets go of the graph and of what it uses. Its executables stay valid."""
         self.recording = False
         self.disown()
-        self.holds = self.objects = None
+        self.holds = self.objects = self.variables = None
 
     def _structure(self) -> tuple:
         """(handle, kind, kernel name or None) for each node, and (source, target) for each edge."""
         cdef Hold held
         cdef GraphHandle handle = self.open()
         holds = self.holds
-        handle.device.check_usable()
-        lock_resource(handle)
-        try:
-            nodes, edges = self.describe(handle)
-        finally:
-            unlock_resource(handle)
+        nodes, edges = structure_of(handle)
         names = {}
         for held in holds:
             if isinstance(held.resource, LoadedModule):
@@ -161,7 +163,8 @@ cdef Executable make_executable(Graph graph):
     cdef int status
     cdef GraphHandle handle = graph.open()
     cdef DeviceCore device = handle.device
-    holds, objects = graph.holds, graph.objects
+    holds, objects, variables = graph.holds, graph.objects, graph.variables
+    first_graph = None if variables is None else hold(handle)
     device.check_usable()
     lock_resource(handle)
     try:
@@ -175,4 +178,7 @@ cdef Executable make_executable(Graph graph):
     executable.device, executable._capture_log = device, graph._capture_log
     own(executable, wrap_handle(device, native, True))
     executable.adopt_contents(<GraphHandle>executable.resource, holds, objects)
+    if variables is not None:
+        executable.first_graph = first_graph
+        adopt_variables(executable, variables, holds, None)
     return executable

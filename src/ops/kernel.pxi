@@ -7,9 +7,12 @@ from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_FOUND, RT_OK, RT_TEX
 from rtcore._native._base cimport (
     DeviceCore, Owner, add_owner, call_backend, drop_owner, hold, hooks, new, own, to_index,
 )
-from rtcore._native._memory cimport Buffer, Memory, plan_buffer
+from rtcore._native._memory cimport Buffer, Memory, align_up, plan_buffer
 
-from rtcore._errors import ClosedError
+from rtcore._errors import ClosedError, UnsupportedError
+
+cdef enum:
+    MAX_HIDDEN = 8
 
 
 @cython.no_gc
@@ -85,20 +88,23 @@ cdef class Module(Owner):
         )
         return symbols
 
-    def _kernel(self, str name not None, bytes symbol not None, signature, untyped):
-        """`untyped(size)` makes a parameter's type, where there is no signature."""
+    def _kernel(self, info, untyped):
+        """`untyped(size)` makes a parameter's type, where `info` has none."""
         cdef Kernel kernel = <Kernel>new(hooks.kernel)
         cdef LoadedModule loaded = self.loaded()
         cdef DeviceCore device = loaded.device
+        cdef bytes symbol = info.symbol.encode()
         cdef const char* text = symbol
         cdef uint64_t size = 0
         cdef int status
+        cdef str name = info.name
         device.check_usable()
         own(kernel, loaded)
         with nogil:
             status = device.table.module_function(
                 device.native, loaded.native, text, &kernel.native, &kernel.info)
         device.check(status, f"find kernel {name!r}")
+        signature = info.parameters
         if signature is None:
             signature = []
             while True:
@@ -108,8 +114,8 @@ cdef class Module(Owner):
                     break
                 device.check(status, f"read the parameters of kernel {name!r}")
                 signature.append(untyped(size))
-        kernel.parameters, kernel.params_size = plan_parameters(name, signature)
-        kernel.device, kernel.name, kernel.module, kernel.signature = device, name, self, tuple(signature)
+        kernel.module = self
+        kernel.describe(device, info, tuple(signature))
         loaded.kernel_names[<uintptr_t>kernel.native] = name
         return kernel
 
@@ -139,6 +145,35 @@ cdef class Kernel(Owner):
         if self.resource is None:
             raise ClosedError("The kernel is closed.")
         return 0
+
+    cdef int describe(self, DeviceCore device, object info, tuple signature) except -1:
+        """The last step in making one: a kernel with no device is refused by every launch."""
+        self.parameters, self.params_size = plan_parameters(info.name, signature)
+        self.name, self.signature, self._info = info.name, signature, info
+        if info.triton is not None:
+            self.hidden, self.hidden_offset = len(info.triton.scratch), align_up(self.params_size, 8)
+            if self.hidden > MAX_HIDDEN:
+                raise UnsupportedError(f"Kernel {self.name!r} has {self.hidden} scratch parameters.")
+            if self.hidden:
+                self.params_size = self.hidden_offset + 8 * self.hidden
+        if info.block is not None:
+            self.block, self.has_block = list(info.block), True
+        self.shared, self.cluster = info.shared, required_cluster(device, self.native, info)
+        self.needs_options = needs_options(self)
+        self.device = device
+        return 0
+
+    def _retyped(self, parameters):
+        """The same function, with other types for its parameters."""
+        from dataclasses import replace
+
+        cdef Kernel kernel = <Kernel>new(hooks.kernel)
+        info = replace(self._info, parameters=tuple(parameters))
+        self.check_open()
+        own(kernel, self.resource)
+        kernel.native, kernel.info, kernel.module = self.native, self.info, self.module
+        kernel.describe(self.device, info, info.parameters)
+        return kernel
 
     cdef uint32_t allow_shared(self, object shared) except? 0:
         """Checks a size of dynamic shared memory, and opts in to it where the device needs that."""

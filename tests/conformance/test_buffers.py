@@ -227,12 +227,11 @@ def test_a_view_keeps_the_shape_or_infers_an_extent(dev):
             buffer.view(shape=shape)
 
 
-def test_views_that_would_not_be_contiguous_are_refused(dev):
+def test_what_is_not_basic_indexing_with_a_positive_step_is_refused(dev):
     buffer = dev.empty((4, 4))
-    for key in (slice(None, None, 2), slice(None, None, -1)):
-        with pytest.raises(ValueError, match="contiguous"):
-            buffer[key]
-    for key in ((0, 1), [0], None, 1.0, "a", True):
+    with pytest.raises(ValueError, match="positive"):
+        buffer[::-1]
+    for key in ([0], (0, [1]), 1.0, "a", True):
         with pytest.raises(TypeError, match="index"):
             buffer[key]
     with pytest.raises(IndexError):

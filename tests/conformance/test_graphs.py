@@ -336,7 +336,7 @@ def test_what_a_capture_cannot_do_is_refused_and_the_capture_goes_on(dev, s, add
         ]:
             with pytest.raises(rt.CaptureError):
                 call()
-        for source in (np.arange(4, dtype="int32")[::2], np.arange(2, dtype=">i4")):
+        for source in (np.arange(2, dtype="int32")[::-1], np.arange(2, dtype=">i4")):
             with pytest.raises(ValueError, match="captured copy"):
                 s.copy(target, source)
         s.wait(fork)

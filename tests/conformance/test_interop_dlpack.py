@@ -328,8 +328,8 @@ def test_a_deleter_waits_for_the_end_of_a_capture(dev, s):
         ({"lanes": 4}, TypeError, "4 lanes"),
         ({"code": 17, "bits": 4}, TypeError, "type 17"),
         ({"tensor_device_type": 10}, TypeError, "device type 10"),
-        ({"shape": (2, 2), "strides": (1, 2)}, ValueError, "contiguous"),
-        ({"shape": (2,), "strides": (0,)}, ValueError, "contiguous"),
+        ({"shape": (2,), "strides": (-1,), "byte_offset": 4}, ValueError, "negative strides"),
+        ({"shape": (2,), "strides": (2**62,)}, OverflowError, "fit"),
         ({"shape": (-1,)}, ValueError, "negative"),
         ({"shape": (1,) * 33}, ValueError, "at most 32"),
         ({"shape": (2**62, 4)}, OverflowError, "fit"),
@@ -458,7 +458,7 @@ def test_arguments_are_checked_like_buffers(cuda, cpu):
     with pytest.raises(ValueError, match="sizes"):
         s.copy(cuda.empty(3, "int32"), Producer(counting(cuda)))
     with pytest.raises(ValueError, match="contiguous"):
-        s.copy(cuda.empty(2, "int32"), Producer(counting(cuda), (2,), (2,)))
+        s.launch(add, 1, 1, Producer(counting(cuda), (2,), (2,)), 1)
     with pytest.raises(TypeError, match="cuda:1"):
         s.launch(add, 1, 1, Producer(counting(second_gpu())), 1)
 

@@ -39,8 +39,9 @@ def test_numpys_read_only_and_strided_arrays(cpu):
     assert rt.from_dlpack(np.frombuffer(b"1234", "uint8")).readonly
     array = np.ones((2, 2))
     alive = weakref.ref(array)
-    with pytest.raises(ValueError, match="contiguous"):
-        rt.from_dlpack(array.T)
+    assert rt.from_dlpack(array.T).strides == array.T.strides
+    with pytest.raises(ValueError, match="negative"):
+        rt.from_dlpack(array[::-1])
     del array
     assert alive() is None
 

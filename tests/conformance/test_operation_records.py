@@ -18,6 +18,8 @@ from rtcore._observe import races
 RECORDED = {
     "Stream.launch": ("work", lambda o: o.s.launch(o.add, 1, 4, o.x, 1)),
     "Stream.copy": ("work", lambda o: o.s.copy(o.y, o.x)),
+    "Stream.copy_many": ("work", lambda o: o.s.copy_many([(o.y, o.x)])),
+    "Stream.copy_rows": ("work", lambda o: o.s.copy_rows(o.y, [1], o.x, [2])),
     "Stream.fill": ("work", lambda o: o.s.fill(o.x, 1)),
     "Stream.call": ("work", lambda o: o.s.call(len, o.x)),
     "Stream.parallel": ("work", lambda o: o.s.parallel(max, 2)),
@@ -37,14 +39,15 @@ RECORDED = {
     "Executable.launch": ("graph", lambda o: o.executable.launch(o.s)),
     "Executable.upload": ("upload", lambda o: o.executable.upload(o.s)),
     "Executable.update": ("update", lambda o: o.executable.update(o.graph)),
+    "Executable.set": ("set", lambda o: o.executable.set(o.amount, 3)),
 }
 # These touch no bytes and order nothing, or are made of the calls above.
 UNRECORDED = {
     rt.Stream: "capture close empty scratch timer",
-    rt.Device: "activate compile deactivate empty event load memory_info pinned stream upload wrap "
-    "wrap_stream zeros",
+    rt.Device: "activate compile deactivate empty event load memory_info pin pinned pointers stream "
+    "tensor_map upload wrap wrap_stream zeros",
     rt.Event: "close",
-    rt.Buffer: "close lock locked numpy unlock view",
+    rt.Buffer: "close lock locked numpy transpose unlock view",
     rt.Graph: "adopt close to_dot",
     rt.Executable: "close",
 }
@@ -54,9 +57,9 @@ class Objects:
     def __init__(self, dev):
         self.s, self.capturing, self.add = dev.stream(), dev.stream(), kernels(dev)["add"]
         self.x, self.y = dev.zeros(4, "int32"), dev.zeros(4, "int32")
-        self.event = self.s.record()
+        self.event, self.amount = self.s.record(), rt.Parameter(2)
         with self.s.capture() as self.graph:
-            self.s.fill(self.y, 2)
+            self.s.launch(self.add, 1, 4, self.y, self.amount)
         self.executable = self.graph.instantiate()
 
 

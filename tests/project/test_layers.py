@@ -254,14 +254,14 @@ def test_compiled_code_casts_to_and_calls_nothing_above_it():
 # receiver, which must be of the layer itself or below it.
 NAMESAKES = {
     "src/base": "copy.copy deferred.empty other_uses.empty spare_events.empty waiters.empty self.wait "
-    "timeline.wait self.activate self.deactivate "
+    "timeline.wait top.set self.activate self.deactivate "
     "self.close",  # `Closing` is a mixin, which any class with `close` may use
     "src/memory": "compactor.fill internal.wait other_uses.empty self.copy self.synchronize table.copy "
-    "timeline.wait",
-    "src/interop": "buffer.query timeline.wait whole.view",
+    "timeline.wait _current.set",
+    "src/interop": "buffer.query imported.synchronize pinned_exports.empty timeline.wait whole.view",
     "src/ops": "Capture.close capture.close graph.close event.wait start.wait end.wait other.wait "
     "timeline.wait handle.query names.update np.empty np.zeros spares.empty table.call table.copy table.fill "
-    "table.launch table.parallel whole.synchronize",
+    "table.launch table.parallel whole.synchronize sizes.empty buffer.view view.lock view.unlock",
 }
 
 

@@ -10,13 +10,11 @@ import numpy as np
 
 from rtcore._core import awaiting
 from rtcore._errors import ClosedError
-from rtcore._native import _base, _memory, _rt
+from rtcore._native import _base, _interop, _memory, _rt
 from rtcore._native._base import Closing, Guard, Operation, contextmanager
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
-
-    from rtcore._core.stream import Stream
 
     class Interop(Protocol):
         """What buffers need of `interop`. It is a layer above them, as it opens devices by name."""
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
         ) -> Any: ...
         def to_cuda_array_interface(self, buffer: Buffer) -> dict[str, Any]: ...
         def from_dlpack(self, obj: object) -> Buffer: ...
-        def import_array(self, source: Any, user: Stream | None, for_copy: bool) -> Any: ...
 
 
 Shared = TypeVar("Shared")
@@ -53,14 +50,8 @@ def _export(buffer: Buffer, export: Callable[[], Shared]) -> Shared:
     return export()
 
 
-def _import(source: object, user: Stream | None, run: Callable[[], Shared]) -> Shared:
-    if _base.is_observed():
-        return Operation("import", "Stream.import", run, stream=user, subjects=(source,)).perform()
-    return run()
-
-
 class Buffer(_memory.Buffer, Closing):
-    """Contiguous memory with a shape and a dtype. Indexing and `view` give views of the same memory."""
+    """Memory with a shape and a dtype. Indexing and `view` give views of the same memory."""
 
     __module__ = "rtcore"
     __slots__ = ("__weakref__",)
@@ -68,6 +59,11 @@ class Buffer(_memory.Buffer, Closing):
     def numpy(self) -> NDArray[Any]:
         """A copy of the contents, once the work queued on them is done."""
         self.synchronize()
+        if not (self.contiguous or self._on_host):
+            # A driver has no quick way to transpose into pageable memory, so the host does that.
+            order = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)
+            if order != sorted(order):
+                return self.transpose(order).numpy().transpose(np.argsort(order)).copy()
         array = np.empty(self.shape, self.dtype)
         copy(array, self)
         return array
@@ -78,6 +74,13 @@ class Buffer(_memory.Buffer, Closing):
         # Through a view, so that the lock is undone even if the block closes this buffer.
         with Guard(self.view, Buffer.close) as view, Guard(view.lock, view.unlock):
             yield self
+
+    def __deepcopy__(self, memo: object) -> Buffer:
+        """On its device, where pickling would go through the host."""
+        _rt.check_has_values(self)
+        twin = (self.device.pinned if self._pinned else self.device.empty)(self.shape, self.dtype)
+        copy(twin, self)
+        return twin
 
     def __await__(self) -> Generator[Any, None, None]:
         return awaiting.wait_for("await Buffer", self, _rt.of_buffer)
@@ -114,28 +117,26 @@ class Buffer(_memory.Buffer, Closing):
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ", pinned" if self._pinned else ""
-        return f"<rtcore.Buffer {self.dtype}{list(self.shape)} on {self.device}{state}>"
+        strides = "" if self.contiguous else f", strides {self.strides}"
+        return f"<rtcore.Buffer {self.dtype}{list(self.shape)} on {self.device}{strides}{state}>"
 
 
 def from_dlpack(obj: object) -> Buffer:
-    """Another library's contiguous array as a buffer, with no copy. It is ready for the current stream."""
-    return _import(obj, None, partial(_load_interop().from_dlpack, obj))
-
-
-def import_array(source: object, user: Stream | None, for_copy: bool) -> Any:
-    return _import(source, user, partial(_load_interop().import_array, source, user, for_copy))
-
-
-def as_operand(operand: object) -> object:
-    return import_array(operand, None, True) if _memory.needs_import(operand) else operand
+    """Another library's array as a buffer, with no copy. It is ready for the current stream."""
+    run = partial(_load_interop().from_dlpack, obj)
+    if _base.is_observed():
+        return Operation("import", "Stream.import", run, subjects=(obj,)).perform()
+    return run()
 
 
 def copy(dst: object, src: object) -> None:
     """Copies between buffers and arrays, after the work queued on either, and waits."""
-    dst, src = as_operand(dst), as_operand(src)
+    importer = _interop.Importer()
+    dst, src = importer.operand(dst, True), importer.operand(src, False)
     device = _rt.prepare_blocking_copy(dst, src)
     if device is None:
         device = _base.innermost_device() or _cpu_device()
     stream = _base.blocking_stream(device)
     stream.copy(dst, src)
+    importer.note_done()
     stream.synchronize()

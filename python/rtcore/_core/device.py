@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -12,11 +13,11 @@ import numpy as np
 from rtcore import _shortage
 from rtcore._core import backends, dispatchers, status
 from rtcore._core.allocators import PoolAllocator
-from rtcore._core.buffer import Buffer, as_operand, copy
+from rtcore._core.buffer import Buffer, copy, from_dlpack
 from rtcore._core.module import Module
 from rtcore._core.stream import DefaultStream, Stream
 from rtcore._errors import Error, UnsupportedError
-from rtcore._native import _base, _rt
+from rtcore._native import _base, _interop, _memory, _rt
 from rtcore._native._base import reraise_interrupt
 
 if TYPE_CHECKING:
@@ -150,8 +151,6 @@ class Device(_rt.Device, _base.DeviceContext):
         readonly: bool = False,
     ) -> Buffer:
         """Memory at an address as a buffer. `owner` is kept until no buffer, graph or work uses it."""
-        from rtcore._native import _interop
-
         return _interop.wrap(self, ptr, shape, dtype, owner, readonly)
 
     def zeros(self, shape: int | Iterable[int], dtype: DTypeLike = "uint8", **options: Any) -> Buffer:
@@ -162,15 +161,63 @@ class Device(_rt.Device, _base.DeviceContext):
         stream.synchronize()
         return buffer
 
-    def upload(self, array: object, **options: Any) -> Buffer:
-        """A new buffer with an array's shape, dtype and values. It takes `empty`'s options, and waits."""
-        array = as_operand(array)
+    def upload(self, array: object, dtype: DTypeLike | None = None, **options: Any) -> Buffer:
+        """A new buffer with an array's shape and values. It takes `empty`'s options, and waits.
+
+        With a `dtype`, the values are converted on the host, by the rules of `Stream.fill`.
+        """
+        array = _interop.Importer().operand(array, False)
+        if dtype is not None:
+            from rtcore._core.conversion import converted
+
+            array = converted(array, _memory.as_dtype(dtype))
         source = array.view() if isinstance(array, Buffer) else _rt.as_array(array)
         _base.blocking_stream(self)
         dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
         buffer = self.empty(source.shape, dtype, **options)
         copy(buffer, source)
         return buffer
+
+    def pin(self, array: object) -> Buffer:
+        """Page-locks existing host memory, and gives it as a buffer. It is unpinned once nothing uses it."""
+        from rtcore._core.conversion import host_view
+
+        return _interop.pin(self, host_view(array))
+
+    def pointers(self, buffers: Iterable[object]) -> Buffer:
+        """A read-only table of the addresses of buffers or tensors, with 0 for `None`. It owns them."""
+        if not isinstance(buffers, Iterable) or hasattr(buffers, "dtype"):
+            raise TypeError(f"pointers takes a list of buffers, not {type(buffers).__name__}")
+        return _rt.make_table(self, buffers, self.upload)
+
+    def tensor_map(
+        self,
+        buffer: object,
+        box: Iterable[int],
+        *,
+        swizzle: int | None = None,
+        interleave: int | None = None,
+        element_strides: Iterable[int] | None = None,
+        l2_promotion: int | None = None,
+        fill_nan: bool = False,
+    ) -> _rt.TensorMap:
+        """A tiled descriptor for a `CUtensorMap` parameter. `box` is in the buffer's own axis order."""
+        from rtcore._core import tensor_map
+
+        _rt.require_tensor_maps(self)
+        mapped = buffer if isinstance(buffer, Buffer) else from_dlpack(buffer)
+        if mapped.device is not self:
+            raise TypeError(f"a tensor map for {self} cannot describe memory of {mapped.device}")
+        describe = partial(
+            tensor_map.describe,
+            box=box,
+            swizzle=swizzle,
+            interleave=interleave,
+            element_strides=element_strides,
+            l2_promotion=l2_promotion,
+            fill_nan=fill_nan,
+        )
+        return _rt.encode_tensor_map(mapped, describe)
 
     @property
     def compiler(self) -> Compiler:
@@ -193,10 +240,17 @@ class Device(_rt.Device, _base.DeviceContext):
         headers: Mapping[str, str | bytes | os.PathLike[str]] | None = None,
         options: Iterable[str] = (),
         include_dirs: Iterable[str | os.PathLike[str]] = (),
+        frontend: str = "auto",
     ) -> Module:
         """Compiles CUDA C++, as text or a `Path`, and loads it. See `Compiler.compile`."""
         program = self.compiler.compile(
-            source, name=name, kernels=kernels, headers=headers, options=options, include_dirs=include_dirs
+            source,
+            name=name,
+            kernels=kernels,
+            headers=headers,
+            options=options,
+            include_dirs=include_dirs,
+            frontend=frontend,
         )
         return self.load(program)
 

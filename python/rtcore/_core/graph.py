@@ -97,6 +97,16 @@ class Graph(_rt.Graph):
         return f"<rtcore.Graph on {self.device}{', closed' if self.closed else ''} at {id(self):#x}>"
 
 
+class Parameter(_rt.GraphParameter):
+    """A kernel argument or a grid that `Executable.set` can change after the capture."""
+
+    __module__ = "rtcore"
+    __slots__ = ("__weakref__",)
+
+    def __repr__(self) -> str:
+        return f"rtcore.Parameter({self.value!r})"
+
+
 class Executable(_rt.Executable):
     """A graph that is ready to launch. It owns what the graph uses, and outlives it."""
 

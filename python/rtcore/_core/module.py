@@ -49,6 +49,10 @@ class Kernel(_rt.Kernel):
         """The block size, up to `limit`, that keeps the device busiest, given `shared` bytes a block."""
         return Occupancy(*self._occupancy(shared, limit))
 
+    def typed(self, types: str) -> Kernel:
+        """A foreign binary's kernel with these parameter types, such as "const float*, float*, int"."""
+        return self._retyped(_foreign().retype(self.name, self.signature, types))
+
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""
         types = ", ".join(map(str, self.signature))
@@ -76,7 +80,7 @@ class Module(_rt.Module):
         info = self._program._kernel(name)
         if info.parameters is None:
             info = _foreign().describe(self._program, info)
-        return self._kernel(info.name, info.symbol.encode(), info.parameters, _untyped)
+        return self._kernel(info, _untyped)
 
     def __iter__(self) -> Iterator[str]:
         self._check_open()

@@ -56,6 +56,7 @@ def translate(
     kind, advice = _KINDS.get(code, _DEFAULT_KIND)
     if fatal:
         kind, advice = DeviceFaultError, _DEVICE_LOST if ends_device else _STREAM_LOST
+        advice += _barrier_advice(doing)
     if shortage := _diagnose_shortage(code, text, doing):
         if fatal:
             advice = f"{shortage} The work behind it on that stream was dropped, so use a new stream."
@@ -68,6 +69,19 @@ def translate(
     source = "" if call in doing else f" from {call}"
     cause = f"{text.rstrip('.')} ({name}{source})" if text else name + source
     return kind(f"{doing}: {cause}. {advice}", code=code, name=name, call=call, fatal=fatal)
+
+
+def _barrier_advice(doing: str) -> str:
+    """`doing` begins with the device's name."""
+    from rtcore._native._rt import barrier_suspects
+
+    kernels = barrier_suspects.get(doing.partition(" ")[0])
+    if not kernels:
+        return ""
+    return (
+        f" These kernels can reach a grid-wide barrier, and were launched without cooperative=True: "
+        f"{', '.join(kernels)}."
+    )
 
 
 def _diagnose_shortage(code: int, text: str, doing: str) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import copyreg
+from typing import Any
 
 from rtcore._core import buffer, registry, status
 from rtcore._core.allocators import TrackingAllocator
@@ -26,6 +28,12 @@ def _load_interop() -> buffer.Interop:
     return interop
 
 
+def _reduce(value: Any) -> Any:
+    from rtcore._core import pickling
+
+    return pickling.reduce(value)
+
+
 def connect() -> None:
     buffer.configure(load_interop=_load_interop, cpu_device=lambda: registry.device("cpu"))
     _base.configure(
@@ -40,8 +48,10 @@ def connect() -> None:
         explain_graph_error=Graph._explain_error,
         largest_holders=TrackingAllocator._largest_holders,
         new_stream=Device.stream,
-        import_array=buffer.import_array,
+        open_device=registry.device,
         current_device=registry.current_device,
     )
+    for cls in (buffer.Buffer, Module, Kernel):
+        copyreg.pickle(cls, _reduce)
     _rt.install_shortcuts(Device)
     atexit.register(_shut_down)

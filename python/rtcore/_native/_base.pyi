@@ -100,7 +100,7 @@ def configure(
     explain_graph_error: Callable[[rt.Graph, rt.Error, int, str | None], rt.Error],
     largest_holders: Callable[[rt.TrackingAllocator], str],
     new_stream: Callable[[rt.Device], rt.Stream],
-    import_array: Callable[[object, rt.Stream | None, bool], object],
+    open_device: Callable[[str], rt.Device],
     current_device: Callable[[], rt.Device],
 ) -> None: ...
 def is_fatal(status: int) -> bool: ...
@@ -132,12 +132,13 @@ _Kind: TypeAlias = Literal[
     "order",  # makes its stream wait for its subject, an event or a stream
     "wait",  # waits on the host for its subjects; a query gives False if it did not
     "await",  # likewise, and gives a generator
-    "export",  # hands its subject, a buffer, to another library
+    "export",  # makes another library wait for its subject, a buffer or a stream
     "import",  # gives a buffer for its subject, another library's array
     "begin-capture",
     "end-capture",
     "instantiate",
     "update",
+    "set",  # changes a parameter of its subject, an executable
     "upload",
 ]
 _Observer: TypeAlias = Callable[[Operation[Any], Callable[[], Any]], Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rtcore as rt
-from rtcore._native import _instrument
+from rtcore._native import _instrument, _memory
 from rtcore._native._base import Operation, WeakKeyDictionary
 from rtcore._native._rt import CaptureLog, OperandAccess
+from rtcore._observe.history import Key
 from rtcore._observe.naming import CallSite, as_text, call_site
 
 SITE_DEPTH = 3
@@ -20,9 +22,11 @@ SHARED_ON_PURPOSE = "concurrent"
 BY_ADDRESS = object()
 
 Liveness = Callable[[], object]
+Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # the size of an item, a shape and strides
 
 # For the buffers that stand for another library's arrays during one call.
 _sources: WeakKeyDictionary[rt.Buffer, Liveness] = WeakKeyDictionary()
+_warned_of: set[str] = set()
 
 
 class Region(NamedTuple):
@@ -31,9 +35,13 @@ class Region(NamedTuple):
     space: object
     start: int
     stop: int
-    exact: bool = True  # False: only some of these bytes, and nobody knows which
+    exact: bool = True  # False: only some of these bytes
     # In a space that outlives its allocations: gives None once these bytes may have gone to another.
     liveness: Liveness | None = None
+    layout: Layout | None = None  # which bytes those are, where it is strided
+
+    def elements(self) -> Layout:
+        return self.layout or (self.stop - self.start, (), ())
 
 
 class Access(NamedTuple):
@@ -44,17 +52,21 @@ class Access(NamedTuple):
     site: tuple[CallSite, ...] = ()
 
     @property
-    def key(self) -> tuple[int, int, bool, bool]:
-        return self.region.start, self.region.stop, self.region.exact, self.writes
+    def key(self) -> Key:
+        return self.region.start, self.region.stop, self.region.exact, self.writes, self.region.layout or ()
 
     def conflicts_with(self, other: Access) -> bool:
         """Whether two accesses to one space are certain to share a byte that one of them writes."""
         if not (self.writes or other.writes):
             return False
-        one, two = (self.region, other.region) if self.region.exact else (other.region, self.region)
-        if not two.exact:
-            return one.start <= two.start < two.stop <= one.stop
-        return max(one.start, two.start) < min(one.stop, two.stop)
+        one, two = sorted((self.region, other.region), key=lambda each: not (each.exact or each.layout))
+        if not (two.exact or two.layout):
+            return one.layout is None and one.start <= two.start < two.stop <= one.stop
+        if max(one.start, two.start) >= min(one.stop, two.stop):
+            return False
+        if one.exact and two.exact:
+            return True
+        return bool(_memory.layouts_overlap(one.start, one.elements(), two.start, two.elements()))
 
 
 def note_source(buffer: object, source: object) -> None:
@@ -108,11 +120,11 @@ def _liveness_of_array(owner: object) -> Liveness:
 
 def _region_of(access: OperandAccess, capture: object, liveness_of_array: Liveness) -> Region:
     if access.memory is None:
-        return Region(BY_ADDRESS, access.start, access.stop, access.exact, liveness_of_array)
+        return Region(BY_ADDRESS, access.start, access.stop, access.exact, liveness_of_array, access.layout)
     region = _region_in(access.memory, access.start, access.stop - access.start, capture)
     if region.space is BY_ADDRESS and isinstance(access.operand, rt.Buffer) and access.operand in _sources:
-        return region._replace(liveness=_sources[access.operand])
-    return region if access.exact else region._replace(exact=False)
+        region = region._replace(liveness=_sources[access.operand])
+    return region if access.exact else region._replace(exact=False, layout=access.layout)
 
 
 def space_of(memory: object) -> object:
@@ -125,6 +137,21 @@ def _use_of(memory: object) -> Access:
     return Access(Region(space_of(memory), 0, 0), False)
 
 
+def _warn_if_untyped(access: OperandAccess) -> None:
+    if access.untyped is None or access.untyped in _warned_of:
+        return
+    _warned_of.add(access.untyped)
+    (place,) = call_site(1) or (CallSite(__file__, 0, ""),)
+    warnings.warn_explicit(
+        f"Kernel {as_text(access.untyped)!r} has neither types nor PTX, so the race checker takes its "
+        "pointers for reads, and misses races with its writes. Give it types with "
+        'kernel.typed("const float*, float*, ...").',
+        RuntimeWarning,
+        place.file,
+        place.line,
+    )
+
+
 def _work_name(label: str, node: str) -> str:
     return f"kernel {as_text(label)!r}" if node == "kernel" else f"a {label}"
 
@@ -135,6 +162,7 @@ def of_work(operation: Operation[Any], capture: object) -> list[Access]:
     for access in operation.accesses:
         region = None
         if access.writes is not None:
+            _warn_if_untyped(access)
             liveness = _liveness_of_array(access.operand) if access.memory is None else _nobody
             region = _region_of(access, capture, liveness)
             accesses.append(Access(region, access.writes, work, access.role, site))
@@ -164,5 +192,6 @@ def _captured(log: CaptureLog) -> Iterator[Access]:
     for label, node, place, accesses in log.entries:
         site = () if place is None else (CallSite(place[0].co_filename, place[1], place[0].co_name),)
         for access in accesses:
+            _warn_if_untyped(access)
             region = _region_of(access, None, weakref.ref(log))
             yield Access(region, bool(access.writes), _work_name(label, node), access.role, site)

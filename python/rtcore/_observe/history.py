@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import Generic, TypeVar
 
 Entry = TypeVar("Entry")
-Key = tuple[int, int, bool, bool]  # start, stop, exact, writes
+Key = tuple[int, int, bool, bool, tuple[object, ...]]  # start, stop, exact, writes, layout
 
 
 class History(Generic[Entry]):
@@ -67,6 +67,6 @@ class History(Generic[Entry]):
         return found
 
     def _place(self, key: Key) -> tuple[list[Key], int]:
-        start, stop, _, writes = key
+        start, stop, _, writes, _ = key
         keys = self._groups.setdefault(((stop - start).bit_length(), writes), [])
         return keys, bisect_left(keys, key)

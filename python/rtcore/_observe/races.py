@@ -303,7 +303,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "import": _Checker.import_,
     "begin-capture": _Checker.begin_capture,
     "end-capture": _Checker.end_capture,
-    **dict.fromkeys(("instantiate", "update", "upload"), _Checker.ignore),
+    **dict.fromkeys(("instantiate", "update", "set", "upload"), _Checker.ignore),
 }
 
 
