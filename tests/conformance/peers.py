@@ -216,3 +216,40 @@ def on_gpu_with_a_peer(cuda):
     """The body of a fixture: another library's stream, with the GPU current."""
     with cuda, contextlib.closing(DriverStream(cuda)) as stream:
         yield stream
+
+
+class ExchangeTable(ctypes.Structure):
+    """DLPack 1.3's `DLPackExchangeAPI`."""
+
+    Export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, POINTER(c_void_p))
+    CurrentStream = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, c_int32, POINTER(c_void_p))
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("older", c_void_p),
+        ("allocate", c_void_p),
+        ("export", Export),
+        ("to_object", c_void_p),
+        ("describe", c_void_p),
+        ("current_stream", CurrentStream),
+    )
+
+
+def table_producer(stream_handle):
+    """A class of `Producer` that has the C table, and whose current stream is that one."""
+
+    def export(producer, out):
+        capsule = producer.__dlpack__()
+        producer.requests.pop()
+        out[0] = _capsule_pointer(capsule, _NAMES[Versioned][0])
+        return 0
+
+    def current_stream(device_type, device_id, out):
+        out[0] = stream_handle
+        return 0
+
+    table = ExchangeTable(1, 3, None, None, ExchangeTable.Export(export))
+    table.current_stream = ExchangeTable.CurrentStream(current_stream)
+    _shipped.append(table)
+    capsule = _new_capsule(ctypes.addressof(table), b"dlpack_exchange_api", None)
+    return type("TableProducer", (Producer,), {"__dlpack_c_exchange_api__": capsule})
