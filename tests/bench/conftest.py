@@ -1,13 +1,19 @@
 import pytest
 
 from rtcore import bench
-from rtcore.bench import _cache
+from rtcore.bench import _cache, _sampler
 
 
 @pytest.fixture
 def brief():
     """Options under which a measurement ends by count, however slow the machine."""
     return {"max_samples": 4, "noise": 0, "max_time": 600, "warmup": 0, "gate_timeout": 120, "min_clock": 0}
+
+
+@pytest.fixture(autouse=True)
+def _no_verdict_on_the_hosts_speed(monkeypatch):
+    """On a busy machine any call may be slow enough for a note."""
+    monkeypatch.setattr(_sampler, "_HOST_BOUND_MS", 1e9)
 
 
 @pytest.fixture

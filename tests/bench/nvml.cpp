@@ -3,7 +3,7 @@
 
 extern "C" {
 unsigned long long reasons = 0;
-unsigned megahertz = 2000;
+unsigned megahertz = 2000, base_megahertz = 0;
 int init_status = 0, query_status = 0, users = 0;
 char bus_id[64];
 
@@ -23,6 +23,10 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char* id, void** device) {
 int nvmlDeviceGetMaxClockInfo(void* device, int type, unsigned* clock) {
     *clock = 2000;
     return is_usable(device) && type == 1 ? 0 : 2;
+}
+int nvmlDeviceGetDefaultApplicationsClock(void* device, int type, unsigned* clock) {
+    *clock = base_megahertz;
+    return !is_usable(device) || type != 1 ? 2 : base_megahertz ? 0 : 3;
 }
 int nvmlDeviceGetClockInfo(void* device, int type, unsigned* clock) {
     *clock = megahertz;

@@ -4,6 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtcore import bench
+from rtcore.bench import _statistics
+from rtcore.bench._compare import compare_one
 
 TRIALS = 200
 
@@ -124,7 +126,8 @@ def test_runs_are_matched_by_name_parameters_and_mode():
         "fresh",
         "broken",
     ]
-    assert found.notes == ("The devices differ: (one), then (two).", "driver went from 13.0 to 13.1.")
+    assert found.notes[:2] == ("The devices differ: (one), then (two).", "driver went from 13.0 to 13.1.")
+    assert "cannot see the noise between processes" in found.notes[2]
     assert found.table().endswith("1 faster, 0 slower, 1 same, 0 undecided, 1 failed, 1 missing, 1 added")
     assert found.regressed
     assert not bench.compare(old, old).regressed
@@ -140,3 +143,53 @@ def test_bad_arguments():
         bench.compare("old.json", "new.json")
     with pytest.raises(ValueError, match="threshold"):
         bench.compare(steady(1), steady(1), threshold=-0.1)
+
+
+@pytest.mark.parametrize("side", ["old", "new", "added"])
+def test_an_invalid_result_fails_the_comparison(side):
+    good, bad = steady(1, name="k"), steady(0.01, name="k", flags=["no-work"])
+    old, new = {"old": ([bad], [good]), "new": ([good], [bad]), "added": ([], [bad])}[side]
+    found = bench.compare(bench.Results(old), bench.Results(new))
+    assert found.regressed
+    assert [each.verdict for each in found] == ["invalid"] * (side != "added")
+    assert all(text in found.table() for text in ("INVALID: k [hot]", "0 faster", "1 invalid"))
+    assert "%" not in found.table()
+
+
+def in_processes(random, processes, *, between, level=1.0, drift=1.0):
+    """Each process has a speed of its own, about which its samples are very steady."""
+    speeds = np.repeat(random.lognormal(0, between, processes), 20)
+    samples = level * drift * speeds * random.lognormal(0, 0.005, speeds.size)
+    return bench.Result(samples.tolist(), samples_per_process=[20] * processes)
+
+
+@pytest.mark.parametrize(
+    ("counts", "fewest", "most"), [((1, 1), 0.25, 1), ((5, 5), 0, 0.05), ((1, 5), 0, 0.05), ((2, 2), 0, 0.05)]
+)
+def test_several_processes_allow_for_the_noise_between_them(counts, fewest, most):
+    random = np.random.default_rng(0)
+    pairs = [[in_processes(random, count, between=0.06) for count in counts] for _ in range(100)]
+    assert fewest <= np.mean([bench.compare(*pair).verdict == "slower" for pair in pairs]) <= most
+
+
+def test_several_processes_still_show_a_slowdown():
+    random = np.random.default_rng(0)
+    old, new = (in_processes(random, 5, between=0.01, level=level) for level in (1, 1.1))
+    found = bench.compare(bench.Results([old]), bench.Results([new]))
+    assert (found[0].verdict, found.notes) == ("slower", ())
+
+
+@pytest.mark.parametrize("processes", [1, 4])
+@pytest.mark.parametrize(("level", "verdict"), [(1, "same"), (1.1, "slower"), (0.9, "faster")])
+def test_pairing_cancels_the_drift_that_both_sides_felt(processes, level, verdict):
+    random = np.random.default_rng(0)
+    drift = random.lognormal(0, 1, 20 * processes)
+    old, new = (in_processes(random, processes, between=0.002, level=x, drift=drift) for x in (1, level))
+    assert bench.compare(old, new).verdict == "undecided"
+    found = compare_one(old, new, 0.03, paired=True)
+    assert (found.verdict, found.ratio) == (verdict, pytest.approx(level, rel=0.01))
+
+
+@pytest.mark.parametrize(("freedom", "t"), [(1, 12.706), (7, 2.365), (8, 2.306), (20, 2.086), (120, 1.980)])
+def test_students_t(freedom, t):
+    assert np.log(_statistics._t_interval(0, 1, freedom)[1]) == pytest.approx(t, abs=0.003)

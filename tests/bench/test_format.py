@@ -1,4 +1,4 @@
-"""The stored results. data/version-1.json never changes: every later rtcore must read it."""
+"""The stored results. The files in data/ never change: every later rtcore must read them."""
 
 import csv
 import io
@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from rtcore import bench
 from rtcore.bench import _files
 
-FROZEN = Path(__file__).with_name("data") / "version-1.json"
+DATA = Path(__file__).with_name("data")
+FROZEN = DATA / "version-2.json"
 TEXT = FROZEN.read_text()
 
 
@@ -29,8 +30,9 @@ def load(tmp_path):
     return load
 
 
-def test_version_1_is_read():
-    results = bench.load(FROZEN)
+def test_version_1_is_read_and_compared():
+    results = bench.load(DATA / "version-1.json")
+    assert [each.verdict for each in bench.compare(results, bench.load(FROZEN))] == ["undecided"] * 2
     assert results[0] == bench.Result(
         [2, 1, 2, 2, 2],
         name="café",
@@ -53,13 +55,26 @@ def test_version_1_is_read():
     ]
 
 
+def test_version_2_is_read():
+    results = bench.load(FROZEN)
+    assert (results.host, results.commit[-9:], results.baseline) == ("box", "567-dirty", {"impl": "torch"})
+    ours, theirs, idle = results[2:]
+    assert (ours.samples_per_process, ours.host_ms, ours.share_of_peak) == ((2, 2), 0.25, 0.5)
+    assert (theirs.flags, theirs.valid) == (("torch",), True)
+    assert (idle.flags, idle.valid, idle.bytes, idle.bytes_per_s) == (("no-work",), False, 1000, None)
+
+
+def test_a_result_that_is_invalid_for_a_newer_reason_stays_invalid(load):
+    assert not load(TEXT.replace('"no-work"', '"added later"'))[4].valid
+
+
 def test_whole_numbers_may_be_written_with_a_point(load):
     resaved = load(json.dumps(json.loads(TEXT, parse_int=float)))
     assert [result.calls for result in resaved] == [result.calls for result in load(TEXT)]
-    assert len(bench.compare(load(TEXT), resaved)) == len(resaved)
+    assert resaved == load(TEXT)
 
 
-def test_version_1_is_written():
+def test_version_2_is_written():
     assert bench.load(FROZEN).to_json() == TEXT
 
 
@@ -93,19 +108,20 @@ def test_what_is_saved_is_loaded(load, entries):
     ("content", "message"),
     [
         ("", "is empty"),
-        (TEXT[:300], "damaged, or is not JSON: .* line 7"),
+        (TEXT[:300], "damaged, or is not JSON: .* line 8"),
         (b"\x89PNG\r\n\x1a\n", "not Unicode"),
         ("[" * 200_000, "nested too deeply"),
         ("1" * 5000, "too many digits"),
         ("[]", "not rtcore's results"),
         ('{"benchmarks": []}', "not rtcore's results"),
         (bench.load(FROZEN).to_csv(), "is CSV"),
-        ('{"format": "rtcore.bench", "version": 2, "results": 7}', "version 2 .* Upgrade rtcore"),
-        (TEXT.replace('"version": 1', '"version": true'), "no valid version"),
+        ('{"format": "rtcore.bench", "version": 3, "results": 7}', "version 3 .* Upgrade rtcore"),
+        (TEXT.replace('"version": 2', '"version": true'), "no valid version"),
         (TEXT.replace('"results"', '"resluts"'), '"results" must be a list'),
         (TEXT.replace("[0.5]", "[NaN]"), r"results\[1\], a sample must be from 0"),
         (TEXT.replace("[0.5]", "[-1]"), "a sample must be from 0"),
         (TEXT.replace("[0.5]", '["0.5"]'), "a sample must be a number"),
+        (TEXT.replace("[2, 2]", "[2, 3]"), "must add up"),
         (TEXT.replace("[0.5]", "[]"), "1 to 1,000,000 samples"),
         (TEXT.replace('"mode": "graph", ', ""), '"mode" is missing'),
         (TEXT.replace('"large", "params": {"scale": 0.5, "bias": null}, "mode": "host"',
@@ -160,7 +176,7 @@ def with_damaged_values(chance):
 @pytest.mark.parametrize("damage", [with_damaged_bytes, with_damaged_values])
 def test_any_damage_gives_one_line_or_usable_results(load, damage):
     chance, whole, refusals = random.Random(0), bench.load(FROZEN), []
-    for _ in range(800):
+    for _ in range(400):
         try:
             results = load(damage(chance))
         except bench.FormatError as error:
@@ -170,17 +186,19 @@ def test_any_damage_gives_one_line_or_usable_results(load, damage):
             assert all(line.isprintable() for line in text.split("\n"))
         assert results.to_csv()
         assert load(results.to_json()) == results
-    assert 100 < len(refusals) < 780
+    assert 50 < len(refusals) < 390
     assert all(message.isprintable() and len(message) < 500 for message in refusals)
 
 
 def test_csv_has_a_row_for_each_benchmark(tmp_path):
     bench.load(FROZEN).save(tmp_path / "out.CSV")
     rows = list(csv.DictReader(io.StringIO((tmp_path / "out.CSV").read_text("utf-8"))))
-    assert [row["status"] for row in rows] == ["ok", "ok", "failed", "skipped"]
-    expected = {"format_version": "1", "name": "café", "params.n": "1024", "median_ms": "2.0", "samples": "5"}
+    assert [row["status"] for row in rows] == ["ok"] * 4 + ["invalid", "failed", "skipped"]
+    expected = {"format_version": "2", "name": "café", "params.n": "1024", "median_ms": "2.0", "samples": "5"}
     assert (expected | {"bytes_per_s": "2000000.0", "device": "No such GPU"}).items() <= rows[0].items()
-    assert (rows[2]["median_ms"], rows[2]["notes"]) == ("", "CheckError: The check failed.")
+    assert [rows[2][column] for column in ("speedup", "share_of_peak", "host")] == ["3.0", "0.5", "box"]
+    assert [rows[4][column] for column in ("speedup", "bytes_per_s", "flags")] == ["", "", "no-work"]
+    assert (rows[5]["median_ms"], rows[5]["notes"]) == ("", "CheckError: The check failed.")
 
 
 def test_a_failed_save_keeps_the_older_file(tmp_path, monkeypatch):

@@ -1,7 +1,10 @@
 """Tables, CSV and plots, and that names stay text in them."""
 
 import csv
+import dataclasses
+import html
 import io
+import re
 import sys
 from xml.etree import ElementTree
 
@@ -41,7 +44,7 @@ def test_names_stay_on_their_line_in_tables(awkward, awkward_names):
     count = len(awkward_names)
     for table, lines in [
         (awkward.table(), 3 + 4 * count),
-        (bench.compare(awkward, awkward).table(), 3 + 3 * count),
+        (bench.compare(awkward, awkward).table(), 4 + 3 * count),
     ]:
         assert len(table.splitlines()) == lines
         assert all(line.isprintable() for line in table.split("\n"))
@@ -60,8 +63,9 @@ def test_no_csv_cell_is_a_formula(awkward, awkward_names, tmp_path):
     assert (len(rows), len({len(row) for row in rows})) == (1 + 3 * len(awkward_names), 1)
     assert not [cell for row in rows for cell in row if cell.lstrip().startswith(tuple("=+-@"))]
     names = [row[1] for row in rows[1::2]]
-    assert names[:6] == ['say "hi", twice', "'=1+1", "'  +SUM(A1)", "'-2", "'@cmd", "'\t=1"]
-    assert "two\r\nlines" in names
+    assert names[:6] == ['say "hi", twice', "'=1+1", "'  +SUM(A1)", "'-2", "'@cmd", r"\t=1"]
+    assert r"two\r\nlines" in names
+    assert all(cell.isprintable() for row in rows for cell in row)
 
 
 def test_a_negative_number_stays_a_number():
@@ -71,12 +75,21 @@ def test_a_negative_number_stays_a_number():
 def test_names_stay_text_in_a_plot(awkward, awkward_names, tmp_path):
     import matplotlib
 
-    with matplotlib.rc_context({"svg.fonttype": "none", "text.usetex": True}):
-        figure = awkward.plot(tmp_path / "plot.svg")
-    figure.savefig(io.BytesIO(), format="raw", dpi=20)
-    texts = [node.text for node in ElementTree.parse(tmp_path / "plot.svg").iterfind(".//{*}text")]
-    for name in filter(str.isprintable, awkward_names):
-        assert any(text.startswith(name) for text in texts)
+    # One case, as each has a panel, and panels are slow to draw.
+    lines = [
+        bench.Result([1], name=awkward_names[7], params={"n": n, name: name})
+        for name in awkward_names
+        for n in (1, 2)
+    ]
+    rows = [bench.Result([1], name=f"{name} alone") for name in awkward_names]
+    results = dataclasses.replace(awkward, results=lines + rows)
+    for drawn, copies in [(results, 2), (bench.compare(bench.Results(rows), bench.Results(rows)), 1)]:
+        with matplotlib.rc_context({"svg.fonttype": "none", "text.usetex": True}):
+            figure = drawn.plot(tmp_path / "plot.svg")
+        figure.savefig(io.BytesIO(), format="raw", dpi=20)
+        texts = [node.text for node in ElementTree.parse(tmp_path / "plot.svg").iterfind(".//{*}text")]
+        for name in filter(str.isprintable, awkward_names):
+            assert sum(text.startswith(name) for text in texts) >= copies
 
 
 @pytest.fixture(scope="module")
@@ -94,10 +107,8 @@ def test_a_plot_shows_the_medians(mixed, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert [label.get_text() for label in rows.get_yticklabels()] == ["launch [hot]"]
     assert rows.lines[1].get_xydata().tolist() == [[2e-6, 0]]
-    assert [text.get_text() for text in lines.get_legend().texts] == [
-        "copy to=here [hot]",
-        "copy to=there [hot]",
-    ]
+    assert [text.get_text() for text in lines.get_legend().texts] == ["to=here [hot]", "to=there [hot]"]
+    assert lines.get_title("left") == "copy"
     assert lines.lines[0].get_xydata().tolist() == [[1 << 10, 500 << 10], [1 << 20, 500 << 20]]
     assert [label.get_text() for label in lines.get_xticklabels()] == ["1 Mi", "1 Ki"]
     assert (lines.get_xscale(), lines.get_ylabel().split()[0]) == ("log", "bandwidth")
@@ -136,3 +147,63 @@ def test_without_matplotlib_a_plot_says_what_to_install(mixed, monkeypatch):
     monkeypatch.delattr(bench, "_plot", raising=False)
     with pytest.raises(rt.UnsupportedError, match="pip install matplotlib"):
         mixed.plot()
+
+
+@pytest.fixture(scope="module")
+def contest():
+    def result(name, ms, flags=(), **params):
+        return bench.Result([ms] * 20, name=name, params=params, flags=flags, bytes=1000)
+
+    results = [
+        *(result("mm", 4 * n, ["torch", "host-clock"], impl="torch", n=n) for n in (1, 2)),
+        result("mm", 1, impl="ours", n=1, block=8),
+        result("mm", 0.01, ["no-work"], impl="ours", n=2, block=8),
+        *(result("add", n, impl="ours", n=n) for n in (1, 2)),
+    ]
+    return bench.Results(results, baseline={"impl": "torch"})
+
+
+def test_speedups_labels_and_invalid_results_in_tables(contest):
+    headings, _, *rows = (line.strip("| ").split(" | ") for line in contest.to_markdown().splitlines())
+    wanted = ("speed-up", "95% interval", "timed by", "status")
+    cells = [[dict(zip(headings, row, strict=False)).get(column, "") for column in wanted] for row in rows]
+    assert cells[1:5] == [
+        ["baseline", "", "torch, host clock", ""],
+        ["4.00x", "4.00x to 4.00x", "", ""],
+        ["", "", "", "INVALID (no-work)"],
+        ["", "", "", ""],
+    ]
+    assert all(text in contest.table() for text in ("4.00x to 4.00x", "INVALID (no-work)", "host clock"))
+    assert "INVALID (no-work)" in str(contest[3])
+
+
+def test_each_case_has_a_panel_and_an_invalid_result_has_no_point(contest):
+    mm, add = contest.plot().axes
+    assert (mm.get_title("left"), add.get_title("left")) == ("mm", "add")
+    assert [text.get_text() for text in mm.get_legend().texts] == [
+        "impl=torch [hot] (torch, host clock)",
+        "impl=ours block=8 [hot]",
+        "INVALID: impl=ours block=8 [hot]",
+    ]
+    assert mm.lines[1].get_xydata().tolist() == [[1, 1e6]]
+    (alone,) = bench.Results([contest[3]]).plot().axes
+    assert ([text.get_text() for text in alone.texts], list(alone.lines)) == (["INVALID"], [])
+
+
+def test_a_comparisons_plot(contest):
+    slower = [dataclasses.replace(each, samples_ms=[1.5 * each.min_ms] * 20) for each in contest[2:4]]
+    new = bench.Results(slower, failures=[bench.Omission(name="broken", reason="")])
+    (axes,) = bench.compare(contest, new).plot().axes
+    assert [text.get_text() for text in axes.texts] == ["+50.0% slower", "INVALID", "FAILED"]
+    assert axes.lines[-1].get_xydata().tolist() == [[1.5, 0]]
+
+
+def test_names_stay_text_in_markdown(awkward, awkward_names):
+    for shown in (awkward, bench.compare(awkward, awkward)):
+        markdown = shown.to_markdown()
+        active = re.sub(r"\\.|^- \*\*\w+:\*\*|^### |&#8203;", "", markdown, flags=re.MULTILINE)
+        assert not re.search(r"[<>*_`$&\[\]#\\]", active)
+        assert not re.search(r"@\w", markdown)
+        assert len({line.count("|") for line in active.splitlines() if line.startswith("|")}) == 1
+        rendered = html.unescape(re.sub(r"\\(.)", r"\1", markdown)).replace("\u200b", "")
+        assert all(name in rendered for name in awkward_names if name.isprintable())

@@ -1,5 +1,8 @@
 import enum
 import itertools
+import socket
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -29,7 +32,7 @@ def test_cases_run_over_their_axes(dev, brief, capsys):
     assert (results.device["id"], results.device["name"]) == (str(dev), dev.attributes.name)
     assert rt.versions().items() <= results.versions.items()
     assert capsys.readouterr() == (results.table() + "\n", "")
-    assert results.table().startswith(f"fills on {dev} ({dev.attributes.name})\nbenchmark ")
+    assert results.table().startswith(f"fills on {dev} ({dev.attributes.name}), host {results.host}")
 
 
 def test_benchmarks_take_turns(cpu, brief):
@@ -156,3 +159,91 @@ def test_find_wants_exactly_one():
         results.find("k")
     with pytest.raises(LookupError, match=r"0 results match .* k n=1 \[hot\]"):
         results.find("k", n=3)
+
+
+@pytest.mark.parametrize(
+    ("only", "chosen"),
+    [
+        ("n=1", "a1 b1"),
+        ("n=10", "a10 b10"),
+        (["n=1", "n=100"], "a1 a100 b1 b100"),
+        (["a ", "n=10"], "a10"),
+        (["a ", "b ", "n=1"], "a1 b1"),
+        ("=10", "a10 a100 b10 b100"),
+    ],
+)
+def test_only_takes_exact_parameters_and_parts_of_labels(cpu, brief, only, chosen):
+    suite = bench.Suite(**brief | {"max_samples": 1})
+    for name in "ab":
+        suite.case(name, n=[1, 10, 100])(lambda device, n: rt.Stream.record)
+    assert [f"{x.name}{x.params['n']}" for x in suite.run(cpu, only=only, table=False)] == chosen.split()
+
+
+def test_a_failure_points_at_the_users_line(dev, brief, increment):
+    def refused(stream):
+        stream.launch(increment, 1, 1)
+
+    suite = bench.Suite(**brief)
+    suite.case("refused")(lambda device: refused)
+    suite.case("quits")(lambda device: lambda stream: sys.exit(0))
+    first, second = suite.run(dev, table=False).failures
+    assert first.reason.endswith(f"({__file__}:{refused.__code__.co_firstlineno + 1})")
+    assert second.reason.startswith("SystemExit")
+
+
+def test_a_trap_on_the_cpu_costs_only_its_own_benchmark(cpu, brief):
+    trap, suite = cpu.compile("__global__ void trap() { __trap(); }")["trap"], bench.Suite(**brief)
+    suite.case("k", traps=[0, 1, None])(lambda device, traps: lambda s: s.launch(trap, traps or 0, 1))
+    results = suite.run(cpu, table=False)
+    assert (len(results), [failure.params for failure in results.failures]) == (2, [{"traps": 1}])
+
+
+def test_a_baseline_must_be_among_the_benchmarks(cpu, brief):
+    suite = bench.Suite(baseline={"dtype": np.float32}, **brief)
+    suite.case("k", dtype=["int8"])(lambda device, dtype: rt.Stream.record)
+    with pytest.raises(ValueError, match="baseline's parameters, dtype=float32"):
+        suite.run(cpu)
+    suite.case("k", dtype=[np.float32])(lambda device, dtype: rt.Stream.record)
+    assert "speed-up" in suite.run(cpu, table=False).table()
+
+
+def test_results_record_the_host_and_the_commit(cpu, brief, tmp_path, monkeypatch):
+    def git(*words):
+        identity = [
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        return subprocess.check_output(["git", *identity, *words], text=True).strip()
+
+    def commit():
+        results = suite.run(cpu, table=False)
+        assert results.host == socket.gethostname()
+        return results.commit
+
+    suite = bench.Suite(**brief)
+    suite.case("k")(lambda device: rt.Stream.record)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    assert commit() == ""
+    (tmp_path / "tracked").write_text("1")
+    git("init", "-q"), git("add", ".")
+    assert commit() == ""
+    git("commit", "-qm", "first")
+    assert commit() == git("rev-parse", "HEAD")
+    (tmp_path / "tracked").write_text("22")
+    assert commit() == git("rev-parse", "HEAD") + "-dirty"
+    monkeypatch.setenv("PATH", "")
+    assert commit() == ""
+
+
+def test_a_suite_with_no_file_cannot_be_isolated(cpu):
+    suite = bench.Suite()
+    suite.case("k")(print)
+    with pytest.raises(ValueError, match="no file"):
+        suite.run(cpu, isolate=True)
+    with pytest.raises(ValueError, match="needs isolate"):
+        suite.run(cpu, timeout=1)

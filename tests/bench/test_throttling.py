@@ -54,6 +54,10 @@ def watched(brief):
     return brief | {"min_clock": 0.9}
 
 
+def normal(device):
+    return device.attributes.clock_rate_khz // 1000
+
+
 def throttling(nvml, samples, **state):
     """A reset that puts the GPU in `state` for those samples, counted from 0."""
     resets = iter(range(-2, 1000))
@@ -65,17 +69,17 @@ def throttling(nvml, samples, **state):
     [
         (0, 2000, 0),
         (IDLE, 300, 0),
-        (LOCKED, 1000, 0),
-        (POWER_CAP, 1900, 0),
-        (POWER_CAP, 1700, 2),
-        (SOFTWARE_HEAT | IDLE, 1700, 2),
+        (LOCKED, 500, 0),
+        (POWER_CAP, 950, 0),  # for a normal clock of 1,000
+        (POWER_CAP, 850, 2),
+        (SOFTWARE_HEAT | IDLE, 850, 2),
         (SLOWDOWN, 2000, 2),
         (HARDWARE_HEAT, 2000, 2),
         (POWER_BRAKE, 2000, 2),
     ],
 )
 def test_throttled_samples_are_dropped_and_counted(cuda, nvml, watched, reasons, megahertz, dropped):
-    reset = throttling(nvml, {1, 2}, reasons=reasons, megahertz=megahertz)
+    reset = throttling(nvml, {1, 2}, reasons=reasons, megahertz=megahertz * normal(cuda) // 1000)
     result = bench.measure(rt.Stream.record, device=cuda, reset=reset, **watched)
     assert (result.throttled, len(result.samples_ms), result.notes) == (dropped, 4, ())
     assert ("dropped as throttled" in str(result)) == bool(dropped)
@@ -95,12 +99,17 @@ def test_it_is_the_throttled_sample_that_goes(cuda, nvml, watched, monkeypatch):
 
 
 def test_a_gpu_that_never_recovers_gives_no_time(cuda, nvml, watched):
-    nvml.set(reasons=POWER_CAP, megahertz=1200)
+    nvml.set(reasons=POWER_CAP, megahertz=normal(cuda) * 6 // 10)
     with pytest.raises(bench.ThrottledError, match="min_clock"):
         bench.measure(rt.Stream.record, device=cuda, **watched | {"max_time": 0.02})
     assert bench.measure(rt.Stream.record, device=cuda, **watched | {"min_clock": 0.5}).throttled == 0
     assert bench.measure(rt.Stream.record, device=cuda, **watched | {"min_clock": 0}).throttled is None
     assert bench.measure(rt.Stream.record, device=cuda, mode="host", **watched).throttled is None
+
+
+def test_a_card_that_holds_its_base_clock_is_not_throttled(cuda, nvml, watched):
+    nvml.set(reasons=POWER_CAP, megahertz=normal(cuda) // 2, base_megahertz=normal(cuda) // 3)
+    assert bench.measure(rt.Stream.record, device=cuda, **watched).throttled == 0
 
 
 def test_each_gpu_is_found_by_its_place_on_the_bus(cuda, nvml, watched):

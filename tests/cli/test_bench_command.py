@@ -151,3 +151,9 @@ def test_ctrl_c(rtcore, suite_file):
     interrupts = suite_file(SUITE.replace("x = device.zeros(n)", "raise KeyboardInterrupt"))
     status, _, err = rtcore("bench", interrupts, "-d", "cpu")
     assert (status, err) == (130, "rtcore: interrupted\n")
+
+
+def test_untimed_work_fails_the_command_and_k_can_be_repeated(rtcore, suite_file):
+    idle = suite_file(SUITE + "suite.case('idle', n=[8, 80])(lambda device, n: lambda stream: None)")
+    status, out, _ = rtcore("bench", idle, "-d", "cpu", "-k", "idle", "-k", "n=8")
+    assert (status, out.count("INVALID (no-work)")) == (1, 1)

@@ -58,7 +58,7 @@ def test_a_missing_damaged_or_newer_file_gets_one_line(rtcore, rtcore_process):
     save("old.json", a=1)
     whole = Path("old.json").read_text()
     Path("cut.json").write_text(whole[:150])
-    Path("newer.json").write_text(whole.replace('"version": 1', '"version": 2'))
+    Path("newer.json").write_text(whole.replace('"version": 2', '"version": 3'))
     for name, message in [
         ("ab\nsent.json", r"ab\nsent.json: No such file"),
         (".", "Is a directory"),
@@ -68,3 +68,23 @@ def test_a_missing_damaged_or_newer_file_gets_one_line(rtcore, rtcore_process):
         assert rtcore("compare", "old.json", name).is_error(2, message)
         assert rtcore("compare", name, "old.json").is_error(2, message)
     assert rtcore_process("compare", "old.json", "cut.json").is_error(2, "cut.json is damaged")
+
+
+def test_show_and_compare_print_markdown_and_draw(rtcore):
+    save("old.json", a=1)
+    results = bench.load("old.json")
+    assert rtcore("show", "old.json") == (0, results.table() + "\n", "")
+    assert rtcore("show", "old.json", "--json").out == results.to_json()
+    for words, shown in [(["show"], results), (["compare", "old.json"], bench.compare(results, results))]:
+        plot = Path(f"{words[0]}.svg")
+        assert rtcore(*words, "old.json", "--markdown", "--plot", plot) == (0, shown.to_markdown(), "")
+        assert "<svg" in plot.read_text("utf-8")
+        assert rtcore(*words, "old.json", "--plot", "old.json").is_error(2, "must end in .png")
+        assert rtcore(*words, "old.json", "--markdown", "--json").status == 2
+
+
+def test_an_invalid_result_fails(rtcore):
+    save("old.json", a=1)
+    bench.Results([bench.Result([0.01] * 20, name="a", flags=["unjoined-stream"])]).save("new.json")
+    outcome = rtcore("compare", "old.json", "new.json", "--json")
+    assert (outcome.status, outcome.json["invalid"][0]["flags"]) == (1, ["unjoined-stream"])

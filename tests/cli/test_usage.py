@@ -6,7 +6,7 @@ import pytest
 
 import rtcore as rt
 
-COMMANDS = ["info", "bench", "compare", "compile"]
+COMMANDS = ["info", "bench", "compare", "show", "compile"]
 
 
 def test_help(rtcore):

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import rtcore as rt
-from rtcore._cli import bench, compare, compile, info
+from rtcore._cli import bench, compare, compile, info, show
 from rtcore._cli.outcome import CommandError, Status, print_diagnostic, show_json, show_log
-from rtcore.bench import FormatError
-from rtcore.bench._text import show
+from rtcore.bench import FormatError, _text
+from rtcore.bench._plan import SuiteError
 
-_COMMANDS = {"info": info, "bench": bench, "compare": compare, "compile": compile}
+_COMMANDS = {"info": info, "bench": bench, "compare": compare, "show": show, "compile": compile}
 _STATUSES = """exit status:
   0    success
-  1    a regression, a failed benchmark, or source that does not compile
+  1    a regression, a failed or invalid benchmark, or source that does not compile
   2    bad usage, or a file that is missing, damaged or too new
-  3    the device or a library is unavailable
+  3    the device, a library or the host is unavailable
   130  interrupted"""
 
 
@@ -72,7 +72,7 @@ def _run_or_report(words: list[str]) -> int:
         return _run(words)
     except BrokenPipeError:
         raise
-    except (CommandError, rt.Error, OSError) as error:
+    except (CommandError, SuiteError, rt.Error, OSError) as error:
         message, status = _classify(error)
         log = error.log if isinstance(error, CommandError) else ""
     show_log(log)
@@ -94,7 +94,7 @@ def _run(words: list[str]) -> int:
         if arguments.json:
             show_json("version", {"rtcore": version("rtcore")})
         else:
-            show(f"rtcore {version('rtcore')}")
+            _text.show(f"rtcore {version('rtcore')}")
         return Status.OK
     if arguments.command is None:
         parser.error(f"give a command: {', '.join(_COMMANDS)}")
@@ -107,7 +107,7 @@ def _classify(error: Exception) -> tuple[str, Status]:
     if isinstance(error, OSError):
         place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
         return f"{place}{error.strerror or error}", Status.BAD_INPUT
-    if isinstance(error, FormatError):
+    if isinstance(error, FormatError | SuiteError):
         return str(error), Status.BAD_INPUT
     if isinstance(error, rt.DeviceUnavailableError | rt.UnsupportedError):
         return str(error), Status.UNAVAILABLE

@@ -4,15 +4,15 @@ import argparse
 import math
 
 from rtcore import bench
+from rtcore._cli import output
 from rtcore._cli.outcome import CommandError, Status, show_json
 from rtcore.bench._compare import THRESHOLD
 from rtcore.bench._result import Named
-from rtcore.bench._text import show
 
 SUMMARY = "compare two files of results, and exit with status 1 on a regression"
 
 
-def _percentage(text: str) -> float:
+def percentage(text: str) -> float:
     try:
         percent = float(text.removesuffix("%"))
     except ValueError:
@@ -26,10 +26,14 @@ def _percentage(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help="the baseline, from 'rtcore bench -o FILE.json'")
     parser.add_argument("new", metavar="NEW", help="the run to judge")
+    add_gate_arguments(parser)
+    output.add_arguments(parser)
+
+
+def add_gate_arguments(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--threshold",
-        type=_percentage,
-        default=THRESHOLD,
+        type=percentage,
         metavar="PERCENT",
         help=f"the smallest change that counts (default: {THRESHOLD:.0%}%)",
     )
@@ -38,15 +42,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def threshold_of(arguments: argparse.Namespace) -> float:
+    return THRESHOLD if arguments.threshold is None else float(arguments.threshold)
+
+
 def run(arguments: argparse.Namespace) -> Status:
-    found = bench.compare(bench.load(arguments.old), bench.load(arguments.new), threshold=arguments.threshold)
-    if not (found.comparisons or found.failed):
-        raise CommandError(f"{arguments.old} and {arguments.new} have no benchmark in common")
+    output.check_arguments(arguments)
+    old, new = bench.load(arguments.old), bench.load(arguments.new)
+    found = bench.compare(old, new, threshold=threshold_of(arguments))
+    status = report(found, arguments.old, arguments.new, arguments)
+    return output.write([arguments.plot], None, found) or status
+
+
+def report(found: bench.Comparisons, old: str, new: str, arguments: argparse.Namespace) -> Status:
+    if not (found.comparisons or found.regressed):
+        raise CommandError(f"{old} and {new} have no benchmark in common")
     unsure = bool(found.missing) or any(comparison.verdict == "undecided" for comparison in found)
     if arguments.json:
-        show_json("compare", {"threshold": arguments.threshold, **_describe(found)})
+        show_json("compare", {"threshold": threshold_of(arguments), **_describe(found)})
     else:
-        show(found.table())
+        output.show_table(found, arguments)
     return Status.FAILED if found.regressed or (arguments.strict and unsure) else Status.OK
 
 
@@ -71,5 +86,6 @@ def _describe(found: bench.Comparisons) -> dict[str, object]:
         "failed": [{**_identity(failure), "reason": failure.reason} for failure in found.failed],
         "missing": list(map(_identity, found.missing)),
         "added": list(map(_identity, found.added)),
+        "invalid": [{**_identity(each), "run": side, "flags": each.flags} for side, each in found._invalid()],
         "notes": found.notes,
     }

@@ -1,15 +1,16 @@
 """A timing harness for kernels, copies and graphs, on any device.
 
-`measure` times one function, a `Suite` times many over parameter axes, and `compare` says whether two
-results differ.
+`measure` times one function, a `Suite` times many over parameter axes, `tune` finds the fastest of them,
+and `compare` says whether two results differ.
 """
 
+from rtcore.bench._cases import Skip, Work
 from rtcore.bench._compare import Comparison, Comparisons, compare
 from rtcore.bench._errors import BlockedError, CheckError, FormatError, ThrottledError
 from rtcore.bench._measure import measure
 from rtcore.bench._result import Omission, Result
 from rtcore.bench._results import Results, load
-from rtcore.bench._suite import Skip, Suite, Work
+from rtcore.bench._suite import Suite
 
 __all__ = [
     "BlockedError",

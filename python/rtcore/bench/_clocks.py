@@ -1,4 +1,4 @@
-"""Whether a GPU's clock is throttled, according to NVML.
+"""Whether a GPU's clock is throttled, according to NVML, and what its memory's clock allows.
 
 NVML comes with the driver. It is called through ctypes because cuda.bindings 13.0 does not wrap it.
 """
@@ -6,7 +6,7 @@ NVML comes with the driver. It is called through ctypes because cuda.bindings 13
 import ctypes
 
 import rtcore as rt
-from rtcore._native._base import reraise_interrupt
+from rtcore._native._base import reraise_interrupt, suppress
 
 LIBRARY = "libnvidia-ml.so.1"
 
@@ -39,6 +39,12 @@ class Clock:
             # NVML numbers GPUs its own way, and ignores CUDA_VISIBLE_DEVICES.
             self._call("nvmlDeviceGetHandleByPciBusId_v2", _bus_id(device), ctypes.byref(self._handle))
             self.top_mhz = self._megahertz("nvmlDeviceGetMaxClockInfo")
+            # nvbench goes by the driver's "typical" clock. For a T4 that is the peak, and only NVML knows
+            # the base clock. A GeForce has no such setting.
+            self.normal_mhz = device.attributes.clock_rate_khz // 1000 or self.top_mhz
+            with suppress(ClockUnavailableError):
+                base_mhz = self._megahertz("nvmlDeviceGetDefaultApplicationsClock")
+                self.normal_mhz = min(self.normal_mhz, base_mhz or self.normal_mhz)
             self._megahertz("nvmlDeviceGetClockInfo")
             self._reasons()
         except BaseException:
@@ -55,7 +61,7 @@ class Clock:
             return True
         if not reasons & SOFTWARE_REASONS:
             return False
-        return self._megahertz("nvmlDeviceGetClockInfo") < min_clock * self.top_mhz
+        return self._megahertz("nvmlDeviceGetClockInfo") < min_clock * self.normal_mhz
 
     def _reasons(self) -> int:
         reasons = ctypes.c_ulonglong()
@@ -75,6 +81,23 @@ class Clock:
             explain.restype = ctypes.c_char_p
             text = (explain(status) or b"").decode(errors="replace")
             raise ClockUnavailableError(f"{function} failed: {text} (NVML status {status})")
+
+
+def peak_bandwidth(device: rt.Device) -> float | None:
+    """The bytes a second that a GPU's memory bus can carry, at two transfers a cycle."""
+    from cuda.bindings import driver
+
+    names = driver.CUdevice_attribute
+    with suppress(rt.Error):
+        kilohertz, bits = (
+            rt.check(driver.cuDeviceGetAttribute(name, device.handle))
+            for name in (
+                names.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+                names.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+            )
+        )
+        return float(2 * kilohertz * 1000 * bits / 8) or None
+    return None
 
 
 def _bus_id(device: rt.Device) -> bytes:

@@ -2,29 +2,30 @@
 
 import collections
 import dataclasses
-import math
+import os
 from collections.abc import Iterator, Sequence
-from typing import Literal, get_args, overload
+from typing import TYPE_CHECKING, Literal, overload
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rtcore.bench import _text
+from rtcore.bench import _statistics, _text
 from rtcore.bench._options import check_float
 from rtcore.bench._result import Omission, Result, describe
 from rtcore.bench._results import Results
 
-Verdict = Literal["faster", "slower", "same", "undecided"]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Verdict = Literal["faster", "slower", "same", "undecided", "invalid"]
 
 THRESHOLD = 0.03
-_MIN_BLOCKS, _MAX_BLOCKS, _BLOCK_SAMPLES = 10, 12, 3
-_Z_95 = 1.96
-_SHORTEST_MS = 1e-9  # stands for zero, which has no logarithm
+_ONE_PROCESS = (
+    "Each side was sampled in one process, so this cannot see the noise between processes, which may pass "
+    "for a change. For a gate, use 'rtcore bench NEW --against OLD', or save both with '--processes 5'."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """The `verdict` on `new` against `old`: "faster", "slower", "same" or "undecided".
+    """The `verdict` on `new` against `old`: "faster", "slower", "same", "undecided" or "invalid".
 
     `ratio` is the new median over the old. `interval` holds the true ratio with at least 95% confidence,
     and is None with too few samples.
@@ -43,6 +44,8 @@ class Comparison:
             raise TypeError("a Comparison is of two bench.Result, and comes from bench.compare")
 
     def __str__(self) -> str:
+        if self.verdict == "invalid":
+            return f"{self.new.label}: invalid"
         return f"{self.new.label}: {self.verdict}, {_change(self.ratio)} ({_span(self.interval)})"
 
     def __repr__(self) -> str:
@@ -54,7 +57,8 @@ class Comparisons:
     """The `Comparison`s of the benchmarks that two runs share.
 
     `failed` lists the new run's failures, `missing` the other old results with no new time, and `added` the
-    new results with no old time. `notes` say where the device or the versions differ.
+    new results with no old time. `notes` say where the machines or the versions differ, and what the
+    comparison cannot see.
     """
 
     __module__ = "rtcore.bench"
@@ -80,32 +84,65 @@ class Comparisons:
 
     @property
     def regressed(self) -> bool:
-        """Whether a benchmark is slower, or failed in the new run."""
-        return bool(self.failed) or any(comparison.verdict == "slower" for comparison in self)
+        """Whether a benchmark is slower or invalid, or failed in the new run."""
+        return bool(self.failed or self._invalid()) or any(each.verdict == "slower" for each in self)
 
     def table(self) -> str:
         """The text that `rtcore compare` prints."""
+        return self._report().text()
+
+    def to_markdown(self) -> str:
+        """The table in Markdown, for a pull request."""
+        return self._report().markdown()
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draws each change and its interval with matplotlib, and saves the figure if given a path."""
+        from rtcore.bench import _plot
+
+        rows = [_plot.Change(each.new.label, each.verdict, each.ratio, each.interval) for each in self]
+        rows += [_plot.Change(result.label, "invalid") for result in self.added if not result.valid]
+        rows += [_plot.Change(failure.label, "failed") for failure in self.failed]
+        return _plot.plot_changes(rows, self._summary(), path)
+
+    def _invalid(self) -> list[tuple[str, Result]]:
+        sides = [("old", each.old) for each in self] + [("new", each.new) for each in self]
+        sides += [("new", result) for result in self.added]
+        return [(side, result) for side, result in sides if not result.valid]
+
+    def _report(self) -> _text.Report:
         headings = ("benchmark", "parameters", "mode", "old", "new", "change", "95% interval", "verdict")
         rows = [
             [
                 *(each.new.name, describe(each.new.params), each.new.mode),
                 *(_text.duration(each.old.median_ms), _text.duration(each.new.median_ms)),
-                *(_change(each.ratio), _span(each.interval), each.verdict),
+                *(("", "") if each.verdict == "invalid" else (_change(each.ratio), _span(each.interval))),
+                each.verdict,
+                " then ".join(dict.fromkeys(side._timed_by or "events" for side in (each.old, each.new)))
+                * bool(each.old._timed_by or each.new._timed_by),
             ]
             for each in self
         ]
-        lines = _text.table(headings, rows, left={"benchmark", "parameters", "mode", "verdict"})
-        lines += [f"note: {_text.visible(note)}" for note in self.notes]
-        lines += [f"added: {result.label}" for result in self.added]
-        lines += [f"missing: {result.label}" for result in self.missing]
-        lines += [f"FAILED: {failure.label}: {_text.visible(failure.reason)}" for failure in self.failed]
-        return "\n".join([*lines, self._summary()])
+        remarks = [("note", note) for note in self.notes]
+        remarks += [("added", result.label) for result in self.added]
+        remarks += [("missing", result.label) for result in self.missing]
+        remarks += [
+            ("INVALID", " ".join([f"{result.label}, in the {side} run.", *result.notes]))
+            for side, result in self._invalid()
+        ]
+        remarks += [("FAILED", f"{failure.label}: {failure.reason}") for failure in self.failed]
+        left = {"benchmark", "parameters", "mode", "verdict", "timed by"}
+        return _text.Report("", (*headings, "timed by"), rows, left, remarks, self._summary())
 
     def _summary(self) -> str:
-        verdicts = collections.Counter(comparison.verdict for comparison in self)
-        others = {"failed": self.failed, "missing": self.missing, "added": self.added}
-        counts = [f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict)]
-        return ", ".join(counts + [f"{len(entries)} {word}" for word, entries in others.items() if entries])
+        verdicts = collections.Counter[str](comparison.verdict for comparison in self)
+        others = {
+            "invalid": verdicts["invalid"] + sum(not result.valid for result in self.added),
+            "failed": len(self.failed),
+            "missing": len(self.missing),
+            "added": len(self.added),
+        }
+        counts = [f"{verdicts[verdict]} {verdict}" for verdict in ("faster", "slower", "same", "undecided")]
+        return ", ".join(counts + [f"{count} {word}" for word, count in others.items() if count])
 
     def __str__(self) -> str:
         return self.table()
@@ -124,70 +161,63 @@ def compare(
     """Compares two results, or two runs benchmark by benchmark.
 
     The verdict is "slower" or "faster" when the whole 95% interval of the ratio lies beyond `threshold`,
-    "same" when it lies within it, and otherwise "undecided".
+    "same" when it lies within it, and otherwise "undecided". It is "invalid" if either result is.
     """
     threshold = check_float(threshold, "threshold", 0, 100)
     if isinstance(old, Result) and isinstance(new, Result):
-        return _compare_one(old, new, threshold)
+        return compare_one(old, new, threshold)
     if isinstance(old, Results) and isinstance(new, Results):
-        return _compare_runs(old, new, threshold)
+        return compare_runs(old, new, threshold)
     raise TypeError(
         f"compare takes two of bench.Result or two of bench.Results, not {type(old).__name__} and "
         f"{type(new).__name__}. bench.load(path) reads a file, and bench.Result(samples_ms) wraps samples."
     )
 
 
-def _compare_one(old: Result, new: Result, threshold: float) -> Comparison:
-    ratio = max(new.median_ms, _SHORTEST_MS) / max(old.median_ms, _SHORTEST_MS)
-    interval = _interval(_log_block_medians(old), _log_block_medians(new))
-    if interval is None:
-        return Comparison(old, new, "undecided", ratio, None)
-    low, high = min(interval[0], ratio), max(interval[1], ratio)
+def compare_one(old: Result, new: Result, threshold: float, paired: bool = False) -> Comparison:
+    """`paired` is for results that were sampled in turns."""
+    ratio, interval = (_statistics.estimate_paired if paired else _statistics.estimate)(old, new)
     verdict: Verdict = "undecided"
-    if low > 1 + threshold:
-        verdict = "slower"
-    elif high < 1 / (1 + threshold):
-        verdict = "faster"
-    elif low >= 1 / (1 + threshold) and high <= 1 + threshold:
-        verdict = "same"
-    return Comparison(old, new, verdict, ratio, (low, high))
+    if not (old.valid and new.valid):
+        verdict = "invalid"
+    elif interval is not None:
+        low, high = interval
+        if low > 1 + threshold:
+            verdict = "slower"
+        elif high < 1 / (1 + threshold):
+            verdict = "faster"
+        elif low >= 1 / (1 + threshold) and high <= 1 + threshold:
+            verdict = "same"
+    return Comparison(old, new, verdict, ratio, interval)
 
 
-def _log_block_medians(result: Result) -> NDArray[np.float64]:
-    """Neighbouring samples share the machine's mood, so each stretch of a run counts as one observation."""
-    samples = np.array(result.samples_ms)
-    wanted = max(_MIN_BLOCKS, min(samples.size // _BLOCK_SAMPLES, _MAX_BLOCKS))
-    blocks = np.array_split(samples, min(wanted, samples.size))
-    logarithms = np.log(np.maximum([np.median(block) for block in blocks], _SHORTEST_MS))
-    return np.asarray(logarithms, np.float64)
-
-
-def _interval(old: NDArray[np.float64], new: NDArray[np.float64]) -> tuple[float, float] | None:
-    """The shifts that a Mann-Whitney test would not reject (Hodges-Lehmann), for any distribution."""
-    shifts = np.sort(np.subtract.outer(new, old), axis=None)
-    # The most that the statistic can deviate. The usual formula fails when one run is noisier than the other.
-    deviation = math.sqrt(shifts.size * max(old.size, new.size) / 4)
-    excluded = math.floor((shifts.size - 1) / 2 - _Z_95 * deviation)
-    return None if excluded < 0 else (math.exp(shifts[excluded]), math.exp(shifts[-1 - excluded]))
-
-
-def _compare_runs(old: Results, new: Results, threshold: float) -> Comparisons:
+def compare_runs(old: Results, new: Results, threshold: float, paired: bool = False) -> Comparisons:
     before = {result._key: result for result in old}
     accounted = {entry._key for entry in [*new, *new.failures]}
+    comparisons = tuple(
+        compare_one(before[result._key], result, threshold, paired) for result in new if result._key in before
+    )
     notes = []
     if old.device.get("name") != new.device.get("name"):
         notes.append(
             f"The devices differ: {old.device_label or 'unknown'}, then {new.device_label or 'unknown'}."
         )
+    if old.host and new.host and old.host != new.host:
+        notes.append(f"The hosts differ: {old.host}, then {new.host}.")
     notes += [
         f"{library} went from {version or 'absent'} to {new.versions[library] or 'absent'}."
         for library, version in old.versions.items()
         if new.versions.get(library, version) != version
     ]
+    notes += [
+        f"{failure.label} failed in the old run: {failure.reason}"
+        for failure in old.failures
+        if any(failure._key == result._key for result in new)
+    ]
+    if any(not (each.old.samples_per_process or each.new.samples_per_process) for each in comparisons):
+        notes.append(_ONE_PROCESS)
     return Comparisons(
-        tuple(
-            _compare_one(before[result._key], result, threshold) for result in new if result._key in before
-        ),
+        comparisons,
         failed=new.failures,
         missing=tuple(result for result in old if result._key not in accounted),
         added=tuple(result for result in new if result._key not in before),

@@ -1,5 +1,6 @@
 """Why a benchmark gives no time, or a file no results."""
 
+import inspect
 import os
 import sysconfig
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Iterable
 from rtcore._errors import Error
 
 _OWN_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
+COMPILED_CODE = (".pyx", ".pxi", ".pxd")  # whose frames have relative paths
 
 
 class CheckError(Error):
@@ -38,7 +40,11 @@ def users_frame(innermost_first: Iterable[traceback.FrameSummary]) -> traceback.
     """The nearest line that the user wrote, or failing that the nearest in another installed package."""
     paths = sysconfig.get_paths()
     packages = (paths["purelib"] + os.sep, paths["platlib"] + os.sep)
-    frames = [frame for frame in innermost_first if not frame.filename.startswith(_OWN_CODE)]
+    frames = [
+        frame
+        for frame in innermost_first
+        if not (frame.filename.startswith(_OWN_CODE) or frame.filename.endswith(COMPILED_CODE))
+    ]
     written = [
         frame for frame in frames if not frame.filename.startswith((*packages, paths["stdlib"] + os.sep))
     ]
@@ -46,9 +52,20 @@ def users_frame(innermost_first: Iterable[traceback.FrameSummary]) -> traceback.
     return next(iter(written + installed), None)
 
 
-def explain(error: BaseException) -> str:
-    """An exception on one line, with the last of the user's lines that it passed."""
+def explain(error: BaseException, case: object = None) -> str:
+    """An exception on one line, with the last of the user's lines that it passed, or else `case`'s first."""
     text = " ".join(" ".join([str(error), *map(str, getattr(error, "__notes__", ()))]).split())
-    frame = users_frame(reversed(traceback.extract_tb(error.__traceback__)))
-    place = f" ({frame.filename}:{frame.lineno})" if frame else ""
-    return f"{type(error).__name__}{': ' if text else ''}{text[:2000]}{place}"
+    frames = [
+        frame
+        for each in (error, error.__cause__)
+        if each is not None
+        for frame in reversed(traceback.extract_tb(each.__traceback__))
+    ]
+    if inspect.isfunction(case):
+        frames.append(traceback.FrameSummary(case.__code__.co_filename, case.__code__.co_firstlineno, ""))
+    return f"{type(error).__name__}{': ' if text else ''}{text[:2000]}{place_among(frames)}"
+
+
+def place_among(innermost_first: Iterable[traceback.FrameSummary]) -> str:
+    frame = users_frame(innermost_first)
+    return f" ({frame.filename}:{frame.lineno})" if frame else ""

@@ -83,9 +83,9 @@ class SampleGate:
 
     def _record_location(self, frame: FrameType | None) -> None:
         stack = reversed(traceback.extract_stack(frame) if frame else [])
-        # Past the harness's own frames come those of its caller.
-        here = os.path.dirname(__file__)
-        if call := users_frame(takewhile(lambda call: os.path.dirname(call.filename) != here, stack)):
+        # Past the sampler's frames come those of the harness's caller.
+        sampler = os.path.join(os.path.dirname(__file__), "_sampler.py")
+        if call := users_frame(takewhile(lambda call: call.filename != sampler, stack)):
             self._location = f" at {call.filename}:{call.lineno}" + (f" ({call.line})" if call.line else "")
 
     def _explanation(self) -> str:

@@ -1,6 +1,7 @@
-"""The stored format of results. docs/benchmarking.md describes it.
+"""The stored format of results. docs/benchmark-results.md describes it.
 
-Readers pass over fields that they do not know, so the version changes only when a meaning does.
+Readers pass over fields that they do not know, so the version changes only when a meaning does. In
+version 2 a result may be invalid, or come from several processes.
 """
 
 import dataclasses
@@ -15,9 +16,10 @@ from rtcore.bench._result import Omission, Result
 from rtcore.bench._text import visible
 
 FORMAT = "rtcore.bench"
-VERSION = 1
+VERSION = 2
 # Written for other tools. The reader works them out again from the samples.
 STATISTICS = ("median_ms", "q1_ms", "q3_ms", "p99_ms", "min_ms", "noise", "bytes_per_s", "flops_per_s")
+_FACTS = ("name", "created", "host", "commit", "device", "versions", "baseline")
 
 Entry = TypeVar("Entry", Result, Omission)
 Built = TypeVar("Built")
@@ -31,7 +33,7 @@ def statistics(result: Result) -> dict[str, float | None]:
 def _fields(entry: Result | Omission) -> dict[str, Any]:
     fields = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
     if isinstance(entry, Result):
-        fields |= statistics(entry)
+        fields |= statistics(entry) | {"share_of_peak": entry.share_of_peak}
         fields["samples_ms"] = fields.pop("samples_ms")  # last, as it is long
     return fields
 
@@ -39,7 +41,7 @@ def _fields(entry: Result | Omission) -> dict[str, Any]:
 def encode(run: Mapping[str, Any]) -> str:
     """Takes the fields of a `Results`, and writes one benchmark to a line."""
     head = {"format": FORMAT, "version": VERSION}
-    head |= {name: run[name] for name in ("name", "created", "device", "versions")}
+    head |= {name: run[name] for name in _FACTS}
     lines = [f'"{name}": {json.dumps(value)}' for name, value in head.items()]
     for name in ("results", "failures", "skipped"):
         entries = ",".join(f"\n    {json.dumps(_fields(entry))}" for entry in run[name])
@@ -64,9 +66,7 @@ def decode(data: bytes, origin: str, build: Callable[..., Built]) -> Built:
             _entries(document.get("results"), "results", Result, "samples_ms"),
             failures=_entries(document.get("failures", []), "failures", Omission, "reason"),
             skipped=_entries(document.get("skipped", []), "skipped", Omission, "reason"),
-            **{
-                name: document[name] for name in ("name", "created", "device", "versions") if name in document
-            },
+            **{name: document[name] for name in _FACTS if name in document},
         )
     except (TypeError, ValueError) as error:
         reraise_interrupt(error)
@@ -111,6 +111,8 @@ def _entries(entries: object, where: str, kind: type[Entry], content: str) -> li
                     raise ValueError(f'"{name}" is missing')
             fields = {name: entry[name] for name in known if name in entry}
             fields |= {name: _as_int(fields[name]) for name in ("calls", "throttled") if name in fields}
+            if isinstance(counts := fields.get("samples_per_process"), list):
+                fields["samples_per_process"] = list(map(_as_int, counts))
             built.append(kind(**fields))
         except (TypeError, ValueError) as error:
             reraise_interrupt(error)

@@ -4,11 +4,13 @@ import dataclasses
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 Mode = Literal["hot", "cold", "graph", "host"]
 MODES: tuple[Mode, ...] = get_args(Mode)
+
+Inputs = Mapping[Any, Callable[..., object]] | Sequence[tuple[Any, Callable[..., object]]]
 
 MAX_SAMPLES = 1_000_000
 MAX_CALLS = 1_000_000
@@ -71,11 +73,18 @@ class Options:
     flops: float | None = None
     gate: bool = True
     gate_timeout: float = 1.0
-    min_clock: float = 0.9
+    min_clock: float = 0.75
+    inputs: Inputs = ()
+    outputs: Sequence[Any] = ()
+    reference: Callable[..., object] | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    clock: Literal["device", "host"] = "device"
+    library: Literal["torch"] | None = None
 
     def __post_init__(self) -> None:
         check_mode(self.mode)
-        for name in ("reset", "check"):
+        for name in ("reset", "check", "reference"):
             if getattr(self, name) is not None:
                 check_function(getattr(self, name), name)
         check_float(self.noise, "noise", 0)
@@ -85,7 +94,7 @@ class Options:
         check_float(self.warmup, "warmup", 0, 3600)
         check_float(self.gate_timeout, "gate_timeout", 0.001, 3600)
         check_float(self.min_clock, "min_clock", 0, 1)
-        for name in ("bytes", "flops"):
+        for name in ("bytes", "flops", "rtol", "atol"):
             if getattr(self, name) is not None:
                 check_float(getattr(self, name), name, 0, MAX_WORK)
         if not isinstance(self.gate, bool):
@@ -96,6 +105,34 @@ class Options:
             and self.mode == "cold"
         ):
             raise ValueError("a cold sample has one call, as a second would find the cache warm")
+        if not (isinstance(self.clock, str) and self.clock in ("device", "host")):
+            raise ValueError("clock must be 'device' or 'host'")
+        if self.library is not None and not (isinstance(self.library, str) and self.library == "torch"):
+            raise ValueError("library must be 'torch' or None. For another library, pass clock='host'.")
+        if self.clock == "host" and self.mode == "graph":
+            raise ValueError("work that is timed by the host's clock cannot be captured in a graph")
+        self._check_operands()
+
+    @property
+    def input_pairs(self) -> list[tuple[Any, Callable[..., object]]]:
+        """A NumPy array cannot be a key, so `inputs` may also be a list of pairs."""
+        return list(self.inputs.items() if isinstance(self.inputs, Mapping) else self.inputs)
+
+    def _check_operands(self) -> None:
+        if not isinstance(self.inputs, Mapping | list | tuple) or not all(
+            isinstance(pair, tuple | list) and len(pair) == 2 for pair in self.input_pairs
+        ):
+            raise TypeError("inputs must map each buffer to a function, or be a list of such pairs")
+        if not isinstance(self.outputs, list | tuple):
+            raise TypeError(f"outputs must be a list of buffers, not {type(self.outputs).__name__}")
+        for _, make in self.input_pairs:
+            check_function(make, "each value of inputs")
+        for name, arrays in (("inputs", [pair[0] for pair in self.input_pairs]), ("outputs", self.outputs)):
+            for array in arrays:
+                if not hasattr(array, "__dlpack__"):
+                    raise TypeError(f"{name} must be buffers, tensors or arrays, not {type(array).__name__}")
+        if (self.inputs or self.outputs or self.reference) and not (self.outputs and self.reference):
+            raise ValueError("outputs and reference must be given together, and inputs needs both")
 
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:

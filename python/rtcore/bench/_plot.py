@@ -1,6 +1,7 @@
 """Plots of results. Only this module needs matplotlib."""
 
 import io
+import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +28,8 @@ _STYLE = {
 }
 _MARKERS = "osD^v<>"
 _LONGEST_LABEL = 70
-_MAX_ROWS = 200
+_MAX_INCHES = 400
+_VERDICT_COLORS = {"faster": "C2", "slower": "C3", "same": "C0", "undecided": "C7"}
 _LOGARITHMIC_FROM = 20
 
 
@@ -37,7 +39,7 @@ class _Quantity(NamedTuple):
     work: str  # the attribute that a rate divides by time; empty for time itself
 
     def fits(self, result: Result) -> bool:
-        return not self.work or bool(getattr(result, self.work) and result.q1_ms > 1e-12)
+        return not (self.work and result.valid) or bool(getattr(result, self.work) and result.q1_ms > 1e-12)
 
     def quartiles(self, result: Result) -> list[float]:
         times = [result.q1_ms / 1e3, result.median_ms / 1e3, result.q3_ms / 1e3]
@@ -52,36 +54,100 @@ _QUANTITIES = {
 }
 
 
+class _Panel(NamedTuple):
+    title: str
+    axis: str | None  # with none, each result has a row
+    quantity: _Quantity
+    results: list[Result]
+
+    @property
+    def inches(self) -> float:
+        return 3.2 if self.axis else 1.0 + 0.3 * len(self.results)
+
+
+class Change(NamedTuple):
+    """A row of a comparison's plot."""
+
+    label: str
+    verdict: str
+    ratio: float = 1.0
+    interval: tuple[float, float] | None = None
+
+
 def plot(
-    results: Sequence[Result],
-    name: str,
-    device_label: str,
-    path: str | os.PathLike[str] | None,
-    x: str | None,
-    y: str | None,
+    results: Sequence[Result], title: str, path: str | os.PathLike[str] | None, x: str | None, y: str | None
 ) -> Figure:
     panels = _panels(results, x, y)
-    heights = [3.6 if axis else 0.9 + 0.3 * len(members) for (axis, _), members in panels.items()]
+    heights = [panel.inches for panel in panels]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(9, sum(heights) + 0.5), layout="constrained")
-        figure.suptitle(" on ".join(filter(None, [_short(name), _short(device_label)])))
+        figure = _figure(title, sum(heights))
         parts = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-        for part, ((axis, quantity), members) in zip(parts, panels.items(), strict=True):
-            if axis is None:
-                _draw_rows(part.subplots(), members, quantity)
+        for part, panel in zip(parts, panels, strict=True):
+            axes = part.subplots()
+            axes.set_title(_short(panel.title), loc="left", fontsize="medium", fontweight="bold")
+            if panel.axis is None:
+                _draw_rows(axes, panel.results, panel.quantity, bool(panel.title))
             else:
-                _draw_lines(part.subplots(), members, axis, quantity)
-        if path is not None:
-            image = io.BytesIO()
-            figure.savefig(image, format=os.path.splitext(os.fsdecode(path))[1][1:] or "png", dpi=110)
-            _files.write(path, image.getvalue())
+                _draw_lines(axes, panel.results, panel.axis, panel.quantity)
+        _save(figure, path)
     return figure
 
 
-def _panels(
-    results: Sequence[Result], x: str | None, y: str | None
-) -> dict[tuple[str | None, _Quantity], list[Result]]:
-    """Results share a panel when they have the same quantity and the same axis, or none."""
+def plot_changes(changes: Sequence[Change], title: str, path: str | os.PathLike[str] | None) -> Figure:
+    if not changes:
+        raise ValueError("there is no comparison to plot")
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = _figure(title, 0.8 + 0.3 * len(changes))
+        axes = figure.subplots()
+        axes.axvline(1, color="black", linewidth=0.8)
+        for row, change in enumerate(changes):
+            color = _VERDICT_COLORS.get(change.verdict)
+            if color is not None:
+                axes.plot(change.interval or [], [row] * len(change.interval or []), color=color, linewidth=2)
+                axes.plot(change.ratio, row, "o", color=color)
+            words = f"{change.ratio - 1:+.1%} {change.verdict}" if color else change.verdict.upper()
+            axes.text(
+                1.02, row, words, color=color or "C3", va="center", transform=axes.get_yaxis_transform()
+            )
+        axes.set_yticks(range(len(changes)), [_short(change.label) for change in changes])
+        axes.set_ylim(len(changes) - 0.5, -0.5)
+        # Half the time lies as far to the left as twice the time does to the right. One wild interval is
+        # cut off, so that it cannot squeeze the rest.
+        drawn = [change for change in changes if change.verdict in _VERDICT_COLORS]
+        points = max((abs(math.log(change.ratio)) for change in drawn), default=0)
+        ends = max((abs(math.log(end)) for change in drawn for end in change.interval or ()), default=0)
+        reach = max(0.06, 1.1 * points, min(1.1 * ends, points + 0.4))
+        axes.set_xscale("log")
+        axes.set_xlim(math.exp(-reach), math.exp(reach))
+        if reach < 0.7:
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(7))
+        else:
+            axes.xaxis.set_major_locator(ticker.LogLocator(2, numticks=9))
+        axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:.3g}x"))
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+        axes.set_xlabel("new time over old, with its 95% interval (left is faster)")
+        axes.grid(alpha=0.3)
+        _save(figure, path)
+    return figure
+
+
+def _figure(title: str, inches: float) -> Figure:
+    if inches > _MAX_INCHES:
+        raise ValueError("there are too many results for one plot: choose an axis with x=, or run fewer")
+    figure = Figure(figsize=(9, inches + 0.5), layout="constrained")
+    figure.suptitle(_short(title, 2 * _LONGEST_LABEL))
+    return figure
+
+
+def _save(figure: Figure, path: str | os.PathLike[str] | None) -> None:
+    if path is not None:
+        image = io.BytesIO()
+        figure.savefig(image, format=os.path.splitext(os.fsdecode(path))[1][1:] or "png", dpi=110)
+        _files.write(path, image.getvalue())
+
+
+def _panels(results: Sequence[Result], x: str | None, y: str | None) -> list[_Panel]:
+    """One for each case. Cases of a single result share theirs, as one point alone shows nothing."""
     if y is not None and y not in _QUANTITIES:
         raise ValueError(f"y must be one of {', '.join(_QUANTITIES)}, not {y!r}")
     cases: dict[str, list[Result]] = {}
@@ -93,14 +159,21 @@ def _panels(
             y not in (None, "time")
         )
         raise ValueError(f"there is no result to plot{''.join(needs)}")
-    panels: dict[tuple[str | None, _Quantity], list[Result]] = {}
-    for members in cases.values():
-        best = next(quantity for quantity in _QUANTITIES.values() if all(map(quantity.fits, members)))
-        axis = _first_numeric_axis(members) if x is None else x
-        panels.setdefault((axis, best if y is None else _QUANTITIES[y]), []).extend(members)
-    if sum(len(members) if axis is None else 10 for (axis, _), members in panels.items()) > _MAX_ROWS:
-        raise ValueError("there are too many results for one plot: choose an axis with x=, or run fewer")
-    return panels
+    panels: dict[tuple[str | None, _Quantity], _Panel] = {}
+    for name, members in cases.items():
+        valid = [result for result in members if result.valid]
+        best = next(each for each in _QUANTITIES.values() if all(map(each.fits, valid)))
+        quantity = _QUANTITIES[y] if y is not None else best if valid else _QUANTITIES["time"]
+        axis = (x or _first_numeric_axis(members)) if valid else None
+        case = name if axis or len(members) > 1 else None
+        panels.setdefault((case, quantity), _Panel(case or "", axis, quantity, [])).results.extend(members)
+    return list(panels.values())
+
+
+def _series_name(result: Result, axis: str | None) -> str:
+    """Within a panel that has the case's name for its title."""
+    others = describe({name: value for name, value in result.params.items() if name != axis})
+    return " ".join(filter(None, [others, f"[{result.mode}]", result._timed_by and f"({result._timed_by})"]))
 
 
 def _are_numbers(values: Sequence[object]) -> bool:
@@ -120,18 +193,25 @@ def _draw_lines(axes: Axes, results: list[Result], axis: str, quantity: _Quantit
     numeric = _are_numbers(values)
     places = {value: float(value or 0) if numeric else float(index) for index, value in enumerate(values)}
     series: dict[str, list[list[float]]] = {}
+    invalid: dict[str, list[float]] = {}
     for result in results:
-        others = describe({name: value for name, value in result.params.items() if name != axis})
-        label = " ".join(filter(None, [result.name, others, f"[{result.mode}]"]))
-        series.setdefault(label, []).append([places[result.params[axis]], *quantity.quartiles(result)])
+        label, place = _series_name(result, axis), places[result.params[axis]]
+        if result.valid:
+            series.setdefault(label, []).append([place, *quantity.quartiles(result)])
+        else:
+            invalid.setdefault(f"INVALID: {label}", []).append(place)
+    results = [result for result in results if result.valid]
     lines = []
     for index, points in enumerate(series.values()):
         across, low, median, high = zip(*sorted(points), strict=True)
         lines += axes.plot(across, median, marker=_MARKERS[index % len(_MARKERS)], markersize=4)
         axes.fill_between(across, low, high, color=lines[-1].get_color(), alpha=0.18, linewidth=0)
+    for marks in invalid.values():  # on the axis, as they have no value
+        floor = axes.get_xaxis_transform()
+        lines += axes.plot(marks, [0] * len(marks), "x", color="C3", transform=floor, clip_on=False)
     # A label given to the legend would be left out if it began with an underscore.
     legend = axes.legend(lines, ["-"] * len(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for text, label in zip(legend.get_texts(), series, strict=True):
+    for text, label in zip(legend.get_texts(), [*series, *invalid], strict=True):
         text.set(text=_short(label), fontsize="small")
     if numeric and _is_wide(list(places.values())):
         axes.set_xscale("log")
@@ -150,13 +230,18 @@ def _draw_lines(axes: Axes, results: list[Result], axis: str, quantity: _Quantit
     axes.grid(alpha=0.3)
 
 
-def _draw_rows(axes: Axes, results: list[Result], quantity: _Quantity) -> None:
+def _draw_rows(axes: Axes, results: list[Result], quantity: _Quantity, one_case: bool) -> None:
     for row, result in enumerate(results):
+        if not result.valid:
+            axes.text(0.01, row, "INVALID", color="C3", va="center", transform=axes.get_yaxis_transform())
+            continue
         low, median, high = quantity.quartiles(result)
         axes.plot([low, high], [row, row], color="C0", alpha=0.4, linewidth=4)
         axes.plot(median, row, "o", color="C0")
-    axes.set_yticks(range(len(results)), [_short(result.label) for result in results])
+    labels = [("" if one_case else f"{result.name} ") + _series_name(result, None) for result in results]
+    axes.set_yticks(range(len(results)), list(map(_short, labels)))
     axes.set_ylim(len(results) - 0.5, -0.5)
+    results = [result for result in results if result.valid]
     if _is_wide([quantity.quartiles(result)[1] for result in results]):
         axes.set_xscale("log")
     else:
@@ -176,11 +261,11 @@ def _label_quantity(axis: Axis, quantity: _Quantity) -> None:
 
 def _with_headroom(results: list[Result], quantity: _Quantity) -> float:
     """matplotlib's own margin is a share of the data's spread, which leaves like values on the edge."""
-    return 1.08 * max(quantity.quartiles(result)[2] for result in results) or 1.0
+    return 1.08 * max((quantity.quartiles(result)[2] for result in results), default=0) or 1.0
 
 
 def _is_wide(values: list[float]) -> bool:
-    return 0 < min(values) <= max(values) / _LOGARITHMIC_FROM
+    return bool(values) and 0 < min(values) <= max(values) / _LOGARITHMIC_FROM
 
 
 def _number(value: float) -> str:
@@ -190,6 +275,6 @@ def _number(value: float) -> str:
     return f"{value:g}"
 
 
-def _short(text: object) -> str:
+def _short(text: object, longest: int = _LONGEST_LABEL) -> str:
     shown = _text.visible(text)
-    return shown if len(shown) <= _LONGEST_LABEL else f"{shown[:45]}...{shown[-22:]}"
+    return shown if len(shown) <= longest else f"{shown[: longest - 25]}...{shown[-22:]}"

@@ -3,10 +3,22 @@
 import shutil
 import sys
 from time import monotonic
-from typing import Self
+from typing import Protocol, Self
 
 _BAR_WIDTH = 24
 _REDRAW_SECONDS = 0.1
+
+
+class Progress(Protocol):
+    """Where a run reports how far it has got."""
+
+    @property
+    def is_due(self) -> bool: ...
+
+    def draw(self, share: float, label: str) -> None: ...
+
+    def attend(self) -> None:
+        """Called often while a worker process is waited for."""
 
 
 class ProgressBar:
@@ -34,6 +46,9 @@ class ProgressBar:
         bar = "#" * int(share * _BAR_WIDTH)
         # In ASCII each character takes one column, so the line cannot wrap.
         self._write(f"[{bar:.<{_BAR_WIDTH}}] {share:4.0%} {label.encode('ascii', 'replace').decode()}")
+
+    def attend(self) -> None:
+        pass
 
     def _write(self, line: str) -> None:
         print(f"\r{line[: self._width]:{self._width}}\r", end="", file=self._file, flush=True)

@@ -1,10 +1,11 @@
 """What the benchmarks of one run share."""
 
+import functools
 from typing import Self
 
 import rtcore as rt
 from rtcore.bench._cache import Flusher
-from rtcore.bench._clocks import Clock, ClockUnavailableError
+from rtcore.bench._clocks import Clock, ClockUnavailableError, peak_bandwidth
 
 
 class DeviceResources:
@@ -23,6 +24,10 @@ class DeviceResources:
         self._flusher = None
         if self._clock is not None:
             self._clock.close()
+
+    @functools.cached_property
+    def peak_bytes_per_s(self) -> float | None:
+        return peak_bandwidth(self.device) if self.device.kind == "cuda" else None
 
     def make_flusher(self) -> Flusher:
         if self._flusher is None:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+import statistics
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, get_args
 
 import numpy as np
 
-from rtcore.bench import _text
+from rtcore.bench import _flags, _text
 from rtcore.bench._options import MAX_CALLS, MAX_SAMPLES, MAX_WORK, Mode, check_float, check_int, check_mode
 
 Parameter = str | int | float | bool | None
@@ -96,6 +97,10 @@ class Result(Named):
 
     `stopped_by` is "noise", "count" or "time". `throttled` counts the samples that were dropped, and is
     None where the clock was not watched. `bytes` and `flops` are the stated work of one call.
+
+    `flags` are stable codes for what `notes` say in words. A result is not `valid` if its time leaves out
+    work. `host_ms` is the host's time for a call, beside the device's. `samples_per_process` divides the
+    samples among the processes that took them, and `peak_bytes_per_s` is a GPU's memory bandwidth.
     """
 
     __module__ = "rtcore.bench"
@@ -108,6 +113,11 @@ class Result(Named):
     bytes: float | None = None
     flops: float | None = None
     notes: Sequence[str] = ()
+    flags: Sequence[str] = ()
+    valid: bool = True
+    host_ms: float | None = None
+    peak_bytes_per_s: float | None = None
+    samples_per_process: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,18 +126,57 @@ class Result(Named):
             raise ValueError(f"a result has 1 to {MAX_SAMPLES:,} samples, not {len(samples):,}")
         if self.stopped_by not in get_args(Stop):
             raise ValueError(f"stopped_by must be one of {', '.join(get_args(Stop))}")
-        notes = _as_tuple(self.notes, "notes")
-        if not all(isinstance(note, str) for note in notes):
-            raise TypeError("notes must be strings")
         settle = functools.partial(object.__setattr__, self)
+        for name in ("notes", "flags"):
+            settle(name, _as_tuple(getattr(self, name), name))
+            if not all(isinstance(text, str) for text in getattr(self, name)):
+                raise TypeError(f"{name} must be strings")
+        if not isinstance(self.valid, bool):
+            raise TypeError(f"valid must be True or False, not {type(self.valid).__name__}")
+        settle("valid", self.valid and not any(flag in _flags.INVALID for flag in self.flags))
+        counts = tuple(
+            check_int(count, "each of samples_per_process", 1, MAX_SAMPLES)
+            for count in _as_tuple(self.samples_per_process, "samples_per_process")
+        )
+        if counts and sum(counts) != len(samples):
+            raise ValueError(f"samples_per_process must add up to the {len(samples):,} samples")
+        settle("samples_per_process", counts if len(counts) > 1 else ())
         settle("samples_ms", tuple(_sample(sample) for sample in samples))
-        settle("notes", notes)
         settle("calls", check_int(self.calls, "calls", 1, MAX_CALLS))
         if self.throttled is not None:
             settle("throttled", check_int(self.throttled, "throttled", 0, 2**53))
-        for name in ("bytes", "flops"):
+        for name in ("bytes", "flops", "host_ms", "peak_bytes_per_s"):
             if getattr(self, name) is not None:
                 settle(name, check_float(getattr(self, name), name, 0, MAX_WORK))
+
+    @staticmethod
+    def _joined(parts: "Sequence[Result]") -> "Result":
+        """One result from those of several processes."""
+        if len(parts) == 1:
+            return parts[0]
+        samples = [part.samples_ms[: MAX_SAMPLES // len(parts)] for part in parts]
+        host_times = [part.host_ms for part in parts if part.host_ms is not None]
+        throttled = [part.throttled for part in parts if part.throttled is not None]
+        return dataclasses.replace(
+            parts[-1],
+            samples_ms=[sample for each in samples for sample in each],
+            samples_per_process=list(map(len, samples)),
+            notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+            flags=list(dict.fromkeys(flag for part in parts for flag in part.flags)),
+            host_ms=statistics.median(host_times) if host_times else None,
+            throttled=sum(throttled) if throttled else None,
+        )
+
+    @property
+    def _timed_by(self) -> str:
+        """Empty for the usual pair of events around rtcore's own work."""
+        return ", ".join(label for flag, label in _flags.LABELS.items() if flag in self.flags)
+
+    @property
+    def _invalidity(self) -> str:
+        """The mark of an invalid result, with its causes."""
+        causes = ", ".join(flag for flag in self.flags if flag in _flags.INVALID)
+        return "" if self.valid else f"INVALID ({causes})" if causes else "INVALID"
 
     @functools.cached_property
     def _quantiles(self) -> list[float]:
@@ -165,22 +214,34 @@ class Result(Named):
 
     @property
     def bytes_per_s(self) -> float | None:
-        """The bandwidth at the median time, if `bytes` was stated."""
+        """The bandwidth at the median time, if `bytes` was stated and the result is valid."""
         return self._per_second(self.bytes)
 
     @property
     def flops_per_s(self) -> float | None:
-        """FLOP/s at the median time, if `flops` was stated."""
+        """FLOP/s at the median time, if `flops` was stated and the result is valid."""
         return self._per_second(self.flops)
 
+    @property
+    def share_of_peak(self) -> float | None:
+        """On a GPU, `bytes_per_s` over its memory's peak bandwidth. Data in the cache can take it past 1."""
+        rate, peak = self.bytes_per_s, self.peak_bytes_per_s
+        return rate / peak if rate is not None and peak and peak >= 1 else None
+
     def _per_second(self, work: float | None) -> float | None:
-        return None if work is None or self.median_ms < 1e-12 else work * 1e3 / self.median_ms
+        if work is None or not self.valid or self.median_ms < 1e-12:
+            return None
+        return work * 1e3 / self.median_ms
 
     def __str__(self) -> str:
         parts = [
             f"{self.label}: {_text.duration(self.median_ms)}",
+            self._invalidity,
+            f"timed by {self._timed_by}" if self._timed_by else "",
+            "" if self.host_ms is None else f"host {_text.duration(self.host_ms)}",
             f"noise {self.noise:.1%}" if math.isfinite(self.noise) else "",
             _text.rate(self.bytes_per_s, "B/s"),
+            "" if self.share_of_peak is None else f"{self.share_of_peak:.1%} of peak",
             _text.rate(self.flops_per_s, "FLOP/s"),
             f"{len(self.samples_ms)} sample(s)" + (f" of {self.calls} calls" if self.calls > 1 else ""),
             f"{self.throttled} more dropped as throttled" if self.throttled else "",

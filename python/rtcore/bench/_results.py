@@ -1,7 +1,6 @@
 """The results of one run, and the ways to show and keep them."""
 
 import dataclasses
-import datetime
 import math
 import os
 import platform
@@ -13,20 +12,27 @@ import numpy as np
 import rtcore as rt
 from rtcore._native._base import reraise_interrupt
 from rtcore.bench import _csv, _files, _json, _text
-from rtcore.bench._result import Named, Omission, Result, describe, refuse_duplicates
+from rtcore.bench._baseline import is_baseline, speedups
+from rtcore.bench._result import Named, Omission, Parameter, Result, describe, refuse_duplicates
+from rtcore.bench._statistics import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HEADINGS = (
-    *("benchmark", "parameters", "mode", "median", "q1", "q3", "p99", "noise"),
-    *("bandwidth", "compute", "samples", "calls", "throttled", "stop"),
+    *("benchmark", "parameters", "mode", "median", "q1", "q3", "p99", "noise", "host"),
+    *("bandwidth", "of peak", "compute", "speed-up", "95% interval"),
+    *("samples", "processes", "calls", "throttled", "stop", "timed by", "status"),
 )
+_FLUSH_LEFT = {"benchmark", "parameters", "mode", "stop", "timed by", "status"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Results:
-    """The `Result`s of a run, with the benchmarks that failed or were skipped, and what it all ran on."""
+    """The `Result`s of a run, with the benchmarks that failed or were skipped, and what it all ran on.
+
+    `commit` is the git commit of the suite's file, and `baseline` the parameters that speed-ups are over.
+    """
 
     __module__ = "rtcore.bench"
 
@@ -38,16 +44,19 @@ class Results:
     device: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     versions: Mapping[str, str | None] = dataclasses.field(default_factory=dict, hash=False)
     created: str = ""
+    host: str = ""
+    commit: str = ""
+    baseline: Mapping[str, Parameter] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         for field, kind in (("results", Result), ("failures", Omission), ("skipped", Omission)):
             object.__setattr__(self, field, tuple(getattr(self, field)))
             if not all(isinstance(entry, kind) for entry in getattr(self, field)):
                 raise TypeError(f"{field} must be a list of bench.{kind.__name__}")
-        for field in ("name", "created"):
+        for field in ("name", "created", "host", "commit"):
             if not isinstance(getattr(self, field), str):
                 raise TypeError(f"{field} must be a string")
-        for field in ("device", "versions"):
+        for field in ("device", "versions", "baseline"):
             facts = getattr(self, field)
             if not isinstance(facts, Mapping):
                 raise TypeError(f"{field} must be a mapping")
@@ -89,22 +98,37 @@ class Results:
         name = self.device.get("name")
         return _text.visible(f"{self.device.get('id', '')} ({name})".strip() if name else "")
 
-    def table(self) -> str:
-        """The text that `Suite.run` prints."""
-        title = " on ".join(filter(None, [_text.visible(self.name), self.device_label]))
-        rows = list(map(_row, self.results))
-        lines = [title] if title else []
-        lines += _text.table(_HEADINGS, rows, left={"benchmark", "parameters", "mode", "stop"})
+    @property
+    def _title(self) -> str:
+        return " on ".join(filter(None, [self.name, self.device_label]))
+
+    def _report(self) -> _text.Report:
+        gains = speedups(self.results, self.baseline)
+        rows = [
+            _row(result, gains.get(result._key), is_baseline(result.params, self.baseline))
+            for result in self.results
+        ]
         noted: dict[str, list[str]] = {}
         for result in self.results:
             for note in result.notes:
                 noted.setdefault(note, []).append(result.label)
+        remarks = []
         for note, labels in noted.items():
             others = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
-            lines.append(f"note: {labels[0]}{others}: {_text.visible(note)}")
-        lines += [f"skipped: {skip.label}: {_text.visible(skip.reason)}" for skip in self.skipped]
-        lines += [f"FAILED: {failure.label}: {_text.visible(failure.reason)}" for failure in self.failures]
-        return "\n".join(lines)
+            remarks.append(("note", f"{labels[0]}{others}: {note}"))
+        remarks += [("skipped", f"{skip.label}: {skip.reason}") for skip in self.skipped]
+        remarks += [("FAILED", f"{failure.label}: {failure.reason}") for failure in self.failures]
+        origin = [self.host and f"host {self.host}", self.commit and f"commit {_short_commit(self.commit)}"]
+        title = ", ".join(filter(None, [self._title, *origin]))
+        return _text.Report(title, _HEADINGS, rows, _FLUSH_LEFT, remarks)
+
+    def table(self) -> str:
+        """The text that `Suite.run` prints."""
+        return self._report().text()
+
+    def to_markdown(self) -> str:
+        """The table in Markdown, for a pull request."""
+        return self._report().markdown()
 
     def to_json(self) -> str:
         """Everything, raw samples included, in the format that `load` reads."""
@@ -112,7 +136,7 @@ class Results:
 
     def to_csv(self) -> str:
         """A row of statistics for each benchmark, for a spreadsheet."""
-        return _csv.encode(self.results, self.failures, self.skipped, self.device, self.versions)
+        return _csv.encode(vars(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes CSV if the name ends in .csv, and otherwise JSON. If that fails, an older file is kept."""
@@ -126,14 +150,14 @@ class Results:
         x: str | None = None,
         y: Literal["time", "bandwidth", "flops"] | None = None,
     ) -> "Figure":
-        """Draws medians and quartiles with matplotlib, and saves the figure if given a path.
+        """Draws each case's medians and quartiles with matplotlib, and saves the figure if given a path.
 
         `x` names an axis, by default each case's first numeric one. `y` is by default a rate where the
         work was stated, and otherwise time.
         """
         from rtcore.bench import _plot
 
-        return _plot.plot(self.results, self.name, self.device_label, path, x, y)
+        return _plot.plot(self.results, self._title, path, x, y)
 
     def __str__(self) -> str:
         return self.table()
@@ -158,22 +182,33 @@ def describe_versions() -> dict[str, str | None]:
     return {**rt.versions(), "python": platform.python_version(), "numpy": np.__version__}
 
 
-def describe_run(device: rt.Device) -> dict[str, Any]:
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return {"device": describe_device(device), "versions": describe_versions(), "created": now}
+def _short_commit(commit: str) -> str:
+    digits, dash, state = commit.partition("-")
+    return digits[:10] + dash + state
 
 
-def _row(result: Result) -> list[object]:
+def _row(result: Result, gain: Estimate | None, is_base: bool) -> list[object]:
     return [
         result.name,
         describe(result.params),
         result.mode,
         *map(_text.duration, (result.median_ms, result.q1_ms, result.q3_ms, result.p99_ms)),
         f"{result.noise:.1%}" if math.isfinite(result.noise) else "",
+        "" if result.host_ms is None else _text.duration(result.host_ms),
         _text.rate(result.bytes_per_s, "B/s"),
+        "" if result.share_of_peak is None else f"{result.share_of_peak:.1%}",
         _text.rate(result.flops_per_s, "FLOP/s"),
+        "baseline" if is_base else _times(gain.ratio) if gain else "",
+        " to ".join(map(_times, gain.interval or ())) if gain else "",
         len(result.samples_ms),
+        len(result.samples_per_process) or "",
         result.calls if result.calls > 1 else "",
         result.throttled or "",
         result.stopped_by,
+        result._timed_by,
+        result._invalidity,
     ]
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:#.3g}x" if ratio < 99.95 else f"{ratio:,.0f}x"

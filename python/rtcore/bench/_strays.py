@@ -1,4 +1,4 @@
-"""Finding work that a function queues on another stream, where the pair of events does not see it."""
+"""Finding work that a function queues on another stream, where the timer does not see it."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,30 +12,54 @@ from rtcore._observe.ordering import Timestamp, VectorClock
 
 
 class StrayWatch:
-    """Follows this thread's calls while `following`. Work is timed if it forks from `stream` and joins it."""
+    """Follows some of a benchmark's calls.
 
-    def __init__(self, stream: rt.Stream) -> None:
-        self._thread = threading.get_ident()
-        self._clocks: dict[object, VectorClock] = {}
-        self._records: dict[rt.Event, Timestamp] = {}
-        self._elsewhere: list[Timestamp] = []
-        self._timed = self._clock(stream)
-        self._timed.tick = 1  # the sample's start
+    Behind a gate, work is timed if it forks from `stream` and joins it. With no gate it need not fork, and
+    the function may wait for it instead of joining.
+    """
+
+    def __init__(self, stream: rt.Stream, gated: bool) -> None:
+        self._stream, self._gated = stream, gated
+        self._on_this_thread = False
+        self._calls = self._calls_with_other_threads = 0
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        call = _Call(self._stream)
         try:
-            with Guard(partial(_base.add_observer, self), partial(_base.remove_observer, self)):
+            with Guard(partial(_base.add_observer, call), partial(_base.remove_observer, call)):
                 yield
         finally:
-            self._records.clear()
+            call.records.clear()
+        threads = call.threads_that_strayed(self._gated)
+        self._on_this_thread |= threading.get_ident() in threads
+        self._calls += 1
+        self._calls_with_other_threads += bool(threads)
 
     @property
     def found(self) -> bool:
-        return any(
-            self._timed not in work.behind or self._timed.knows_done(work.clock) < work.tick
-            for work in self._elsewhere
-        )
+        # Another thread may be about its own business, unless its work comes with every call.
+        return self._on_this_thread or 1 < self._calls == self._calls_with_other_threads
+
+
+class _Call:
+    """The observer of one call."""
+
+    def __init__(self, stream: rt.Stream) -> None:
+        self.records: dict[rt.Event, Timestamp] = {}
+        self._clocks: dict[object, VectorClock] = {}
+        self._elsewhere: list[tuple[int, Timestamp]] = []
+        self._timed = self._clock(stream)
+        self._timed.tick = 1  # the sample's start
+
+    def threads_that_strayed(self, gated: bool) -> set[int]:
+        def is_timed(work: Timestamp) -> bool:
+            joined = self._timed.knows_done(work.clock) >= work.tick
+            if gated:
+                return joined and self._timed in work.behind
+            return joined or _instrument.completed(work.clock.timeline) >= work.tick
+
+        return {thread for thread, work in self._elsewhere if not is_timed(work)}
 
     def _clock(self, stream: object) -> VectorClock:
         timeline = _instrument.timeline_behind(stream)
@@ -43,21 +67,19 @@ class StrayWatch:
 
     def __call__(self, operation: "Operation[Any]", proceed: Callable[[], Any]) -> Any:
         result = proceed()
-        if threading.get_ident() != self._thread:
-            return result
         stream = operation.stream
         if operation.kind == "record":
-            self._records[result] = self._clock(stream).now()
+            self.records[result] = self._clock(stream).now()
         elif operation.kind == "order":
             (awaited,) = operation.subjects
             timestamp = (
-                self._records.get(awaited) if isinstance(awaited, rt.Event) else self._clock(awaited).now()
+                self.records.get(awaited) if isinstance(awaited, rt.Event) else self._clock(awaited).now()
             )
             if timestamp is not None:
                 self._clock(stream).follow(timestamp)
         elif operation.kind in ("work", "graph"):
             clock = self._clock(stream)
-            if clock is not self._timed and not stream.capturing:
-                clock.tick += 1
-                self._elsewhere.append(clock.now())
+            if clock is not self._timed and clock.timeline is not None and not stream.capturing:
+                clock.tick = _instrument.submitted(clock.timeline)
+                self._elsewhere.append((threading.get_ident(), clock.now()))
         return result

@@ -1,73 +1,65 @@
 """Many benchmarks over parameter axes, interleaved."""
 
-import dataclasses
-import enum
-import itertools
-import math
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from time import perf_counter
-from typing import Any, TypeVar, overload
-
-import numpy as np
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
 import rtcore as rt
-from rtcore._native._base import contextmanager, reraise_interrupt
-from rtcore.bench import _options, _text
-from rtcore.bench._errors import explain
+from rtcore._native._base import innermost_device, reraise_interrupt
+from rtcore.bench import _cases, _options, _text
+from rtcore.bench._baseline import is_baseline
+from rtcore.bench._cases import MAX_BENCHMARKS, Benchmark, Grid
+from rtcore.bench._jobs import InProcess, InWorkers, Job
 from rtcore.bench._measure import chosen_device
-from rtcore.bench._options import Mode, Options
+from rtcore.bench._options import Mode
+from rtcore.bench._plan import TIMEOUT, Plan, Source, SuiteError
 from rtcore.bench._progress import ProgressBar
-from rtcore.bench._resources import DeviceResources
-from rtcore.bench._result import Named, Omission, Parameter, Result, refuse_duplicates
-from rtcore.bench._results import Results, describe_run
-from rtcore.bench._sampler import Sampler
-
-MAX_BENCHMARKS = 10_000
-_SLICE_SAMPLES = 5
-_SLICE_SECONDS = 0.05
+from rtcore.bench._provenance import git_commit
+from rtcore.bench._result import Named, describe, refuse_duplicates
+from rtcore.bench._results import Results
 
 Setup = TypeVar("Setup", bound=Callable[..., object])
 
 
-class Skip(Exception):
-    """A case raises this, with a reason, for parameters or a device that it does not suit."""
-
-    __module__ = "rtcore.bench"
+class RunReached(BaseException):
+    """Ends a worker's import of a script at the script's own isolated run, which would start another."""
 
 
-class Work:
-    """What a case returns: the function to time, with any of `measure`'s options, such as `check`."""
+class _Origin(NamedTuple):
+    """The top-level line that made a suite, directly or through functions."""
 
-    __module__ = "rtcore.bench"
-
-    def __init__(self, fn: Callable[[rt.Stream], object], **options: Any) -> None:
-        _options.check_function(fn, "fn")
-        self.fn = fn
-        self.options = _options.checked(options)
-
-    def __repr__(self) -> str:
-        return f"<rtcore.bench.Work {self.fn!r}, options: {', '.join(self.options) or 'none'}>"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Benchmark:
-    identity: Named
-    setup: Callable[..., object]
-    arguments: dict[str, object]
+    path: str
+    line: int
+    module: str
+    package: str | None
 
 
 class Suite:
-    """Cases over parameter axes. `options` are `measure`'s, as defaults for every case."""
+    """Cases over parameter axes. `options` are `measure`'s, as defaults for every case.
+
+    `baseline` gives the parameters, such as {"impl": "torch"}, that each case's speed-ups are over.
+    """
 
     __module__ = "rtcore.bench"
 
-    def __init__(self, name: str = "", **options: Any) -> None:
+    _in_worker: ClassVar[bool] = False
+
+    def __init__(
+        self, name: str = "", *, baseline: Mapping[str, object] | None = None, **options: Any
+    ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if not isinstance(baseline, Mapping | None):
+            raise TypeError(
+                f"baseline must be a dict such as {{'impl': 'torch'}}, not {type(baseline).__name__}"
+            )
+        labels = {axis: _cases.label_of(axis, value) for axis, value in (baseline or {}).items()}
         self.name = name
+        self._baseline = Named(params=labels).params
         self._options = _options.checked(options)
-        self._benchmarks: list[_Benchmark] = []
+        self._benchmarks: list[Benchmark] = []
+        self._origin = _find_origin()
 
     @overload
     def case(self, setup: Setup, /) -> Setup: ...
@@ -83,21 +75,10 @@ class Suite:
         """
         if callable(name):
             return self.case(None, mode=mode, **axes)(name)
-        modes = list(mode) if isinstance(mode, Iterable) and not isinstance(mode, str) else [mode]
-        if not modes:
-            raise ValueError("a case needs at least one mode")
-        points = [_points(axis, values) for axis, values in axes.items()]
-        if len(self._benchmarks) + len(modes) * math.prod(map(len, points)) > MAX_BENCHMARKS:
-            raise ValueError(f"a suite holds at most {MAX_BENCHMARKS:,} benchmarks")
+        grid = Grid(mode, axes, MAX_BENCHMARKS - len(self._benchmarks))
 
         def add(setup: Setup) -> Setup:
-            _options.check_function(setup, "a case")
-            title = getattr(setup, "__name__", type(setup).__name__) if name is None else name
-            added = []
-            for each_mode, *point in itertools.product(modes, *points):
-                labels = {axis: label for axis, (label, _) in zip(axes, point, strict=True)}
-                values = {axis: value for axis, (_, value) in zip(axes, point, strict=True)}
-                added.append(_Benchmark(Named(name=title, params=labels, mode=each_mode), setup, values))
+            added = grid.benchmarks(setup, name)
             refuse_duplicates(benchmark.identity for benchmark in [*self._benchmarks, *added])
             self._benchmarks += added
             return setup
@@ -113,137 +94,119 @@ class Suite:
         self,
         device: rt.Device | str | None = None,
         *,
-        only: str = "",
+        only: str | Iterable[str] = "",
         table: bool = True,
         progress: bool | None = None,
+        isolate: bool = False,
+        timeout: float | None = None,
         **options: Any,
     ) -> Results:
-        """Measures the benchmarks whose label contains `only`, in turns, and prints a table.
+        """Measures the benchmarks in turns, and prints a table.
 
-        One that raises gets no time and is listed in `failures`, and the others go on. The progress bar is
-        on standard error, by default if that is a terminal. `options` override the suite's and the cases'.
+        One that raises gets no time and is listed in `failures`, and the others go on.
+
+        Args:
+            only: Part of a label, or a parameter such as "n=64", or a list of those.
+            progress: Whether to draw a bar on standard error; by default, if that is a terminal.
+            isolate: Run in a worker process, which imports the suite's file again. A crash, hang, exit or
+                device fault then fails only the benchmark that caused it.
+            timeout: With `isolate`, the seconds that a benchmark's set-up, or one of its turns, may take.
+            options: These override the suite's and the cases'.
         """
-        overrides = _options.checked(options)
-        chosen = [benchmark for benchmark in self._benchmarks if only in benchmark.identity.label]
-        if not chosen:
-            raise ValueError(f"no benchmark's label contains {only!r}" if only else "the suite has no cases")
-        device = chosen_device(device)
-        with DeviceResources(device) as resources, ProgressBar(progress) as bar:
-            runs = [_Run(benchmark, resources, self._options, overrides) for benchmark in chosen]
-            _interleave(runs, bar)
-        results = Results(
-            [run.result for run in runs if run.result],
-            name=self.name,
-            failures=[run.failure for run in runs if run.failure],
-            skipped=[run.skip for run in runs if run.skip],
-            **describe_run(device),
-        )
+        overrides, patterns = _options.checked(options), _cases.patterns_of(only)
+        if not isinstance(isolate, bool):
+            raise TypeError(f"isolate must be True or False, not {type(isolate).__name__}")
+        if timeout is not None and not isolate:
+            raise ValueError("timeout needs isolate=True, as only another process can be stopped")
+        job: Job
+        if isolate:
+            job = InWorkers(self._plan(device, patterns, overrides, timeout))
+        else:
+            job = self._in_process(device, patterns, overrides)
+        try:
+            with ProgressBar(progress) as bar:
+                job.run(bar)
+        except KeyboardInterrupt:
+            for results in job.results() if table else ():
+                _text.show(results.table())
+            raise
+        (results,) = job.results()
         if table:
             _text.show(results.table())
         return results
+
+    def _choose(self, patterns: Sequence[str]) -> list[Benchmark]:
+        try:
+            chosen = _cases.select(self._benchmarks, patterns)
+        except ValueError as error:
+            reraise_interrupt(error)
+            raise SuiteError(str(error)) from None
+        baseline = self._baseline
+        if baseline and not any(is_baseline(each.identity.params, baseline) for each in self._benchmarks):
+            raise SuiteError(f"no benchmark has the baseline's parameters, {describe(baseline)}")
+        return chosen
+
+    def _in_process(
+        self, device: rt.Device | str | None, patterns: Sequence[str], overrides: Mapping[str, Any]
+    ) -> InProcess:
+        chosen = self._choose(patterns)
+        folder = os.path.dirname(self._origin.path) if self._is_importable() and self._origin else "."
+        facts = {"name": self.name, "baseline": self._baseline, "commit": git_commit(folder)}
+        return InProcess(chosen, chosen_device(device), self._options, overrides, facts)
+
+    def _plan(
+        self, device: object, patterns: Sequence[str], overrides: Mapping[str, Any], timeout: float | None
+    ) -> Plan:
+        if self._in_worker:
+            raise RunReached
+        self._choose(patterns)
+        if self._origin is None or not self._is_importable():
+            raise ValueError(
+                "An isolated run imports the suite's file again, and this suite has no file. Keep it in a "
+                "variable at the top level of a .py file."
+            )
+        for name in ("reset", "check", "reference"):
+            if overrides.get(name) is not None:
+                raise ValueError(
+                    f"{name} cannot be sent to a worker process: give it to the suite or the Work"
+                )
+        device = innermost_device() if device is None else device
+        if not isinstance(device, rt.Device | str | None):
+            raise TypeError(f"device must be a device or its name, not {type(device).__name__}")
+        source = Source(
+            self._origin.path,
+            signature=self._signature,
+            package=self._origin.package,
+            search_path=list(map(str, sys.path)),
+            argv=sys.argv,
+        )
+        seconds = TIMEOUT if timeout is None else _options.check_float(timeout, "timeout", 0.001)
+        return Plan([source], None if device is None else str(device), patterns, overrides, seconds)
+
+    @property
+    def _signature(self) -> list[Any]:
+        """What tells it from the file's other suites."""
+        return [self._origin and self._origin.line, self.name, self.labels]
+
+    def _is_importable(self) -> bool:
+        """A suite made in a test or a notebook has only the launcher's file above it."""
+        if self._origin is None:
+            return False
+        module = sys.modules.get(self._origin.module)
+        if os.path.abspath(getattr(module, "__file__", None) or "") != self._origin.path:
+            return True  # it was run from its path, and its variables cannot be seen
+        return any(value is self for value in tuple(vars(module).values()))
 
     def __repr__(self) -> str:
         return f"<rtcore.bench.Suite {self.name!r}, {len(self._benchmarks)} benchmarks>"
 
 
-class _Run:
-    """One benchmark on its way to a result, a failure or a skip. It has a sampler while under way."""
-
-    def __init__(
-        self,
-        benchmark: _Benchmark,
-        resources: DeviceResources,
-        defaults: dict[str, Any],
-        overrides: dict[str, Any],
-    ) -> None:
-        self.identity = benchmark.identity
-        self.sampler: Sampler | None = None
-        self.result: Result | None = None
-        self.failure: Omission | None = None
-        self.skip: Omission | None = None
-        self._benchmark, self._resources, self._defaults, self._overrides = (
-            benchmark,
-            resources,
-            defaults,
-            overrides,
-        )
-
-    def prepare(self) -> None:
-        device = self._resources.device
-        with self._recording_failure(), device.stream() as stream:
-            made = self._benchmark.setup(device, **self._benchmark.arguments)
-            if not (isinstance(made, Work) or callable(made)):
-                raise TypeError(f"a case returns a function or a bench.Work, not {type(made).__name__}")
-            work = made if isinstance(made, Work) else Work(made)
-            options = Options(self.identity.mode, **(self._defaults | work.options | self._overrides))
-            self.sampler = Sampler(work.fn, options, self._resources, stream)
-            self.sampler.prepare()
-
-    def run_slice(self, sampler: Sampler, after_another: bool) -> None:
-        with self._recording_failure(), sampler.stream:
-            if after_another:
-                sampler.rewarm()
-            ends = perf_counter() + _SLICE_SECONDS
-            for _ in range(_SLICE_SAMPLES):
-                sampler.sample()
-                if sampler.stopped_by or perf_counter() >= ends:
-                    break
-            if sampler.stopped_by:
-                self.result, self.sampler = sampler.finish(self.identity.name, self.identity.params), None
-
-    @contextmanager
-    def _recording_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Skip as skip:
-            self.skip, self.sampler = Omission(**vars(self.identity), reason=str(skip)), None
-        except Exception as error:
-            reraise_interrupt(error)
-            self.failure, self.sampler = Omission(**vars(self.identity), reason=explain(error)), None
-
-
-def _interleave(runs: list[_Run], bar: ProgressBar) -> None:
-    """Short turns in a changing order, so that a drifting machine slows every benchmark alike."""
-    for run in runs:
-        if bar.is_due:
-            bar.draw(0, f"preparing {run.identity.label}")
-        run.prepare()
-    shuffler, latest = random.Random(0), runs[-1]
-    while turns := [run for run in runs if run.sampler]:
-        shuffler.shuffle(turns)
-        for run in turns:
-            if bar.is_due:
-                done = sum(other.sampler.progress if other.sampler else 1 for other in runs)
-                bar.draw(done / len(runs), run.identity.label)
-            if run.sampler:
-                run.run_slice(run.sampler, run is not latest)
-            latest = run
-
-
-def _points(axis: str, values: object) -> list[tuple[Parameter, object]]:
-    """An axis's values, each with the label that results know it by."""
-    if isinstance(values, Mapping):
-        points = [(_label(axis, label), value) for label, value in values.items()]
-    elif isinstance(values, Iterable) and not isinstance(values, str | bytes):
-        points = [(_label(axis, value), value) for value in itertools.islice(values, MAX_BENCHMARKS + 1)]
-    else:
-        hint = ". Options go to Suite(...) or Work(...)." if hasattr(Options, axis) else ""
-        raise TypeError(f"the axis {axis!r} must be a list of values, not {type(values).__name__}{hint}")
-    if not points:
-        raise ValueError(f"the axis {axis!r} has no values")
-    return points
-
-
-def _label(axis: str, value: object) -> Parameter:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if isinstance(value, Parameter):
-        return value
-    text = str(getattr(value, "__name__", value))
-    if " at 0x" in text:  # it would match nothing in the next run
-        raise TypeError(f"a value of the axis {axis!r} has no lasting name: give a dict of label: value")
-    return text
+def _find_origin() -> _Origin | None:
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        frame = frame.f_back
+    names = frame.f_globals
+    path = names.get("__file__")
+    if frame.f_code.co_name != "<module>" or not isinstance(path, str) or path.startswith("<"):
+        return None
+    return _Origin(os.path.abspath(path), frame.f_lineno, names.get("__name__", ""), names.get("__package__"))

@@ -1,5 +1,7 @@
-"""Names, quantities and tables as plain text."""
+"""Names, quantities and tables as plain text or Markdown."""
 
+import dataclasses
+import re
 import sys
 import unicodedata
 from collections.abc import Container, Sequence
@@ -43,8 +45,7 @@ def _width(text: str) -> int:
     )
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[object]], left: Container[str]) -> list[str]:
-    """Aligned lines, without the columns that are empty. The columns named in `left` are flush left."""
+def _aligned(headings: Sequence[str], rows: Sequence[Sequence[object]], left: Container[str]) -> list[str]:
     columns = []
     for index, heading in enumerate(headings):
         cells = [visible(row[index]) for row in rows]
@@ -53,3 +54,40 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]], left: Conta
             padded = [(cell, " " * (width - _width(cell))) for cell in [heading, "-" * width, *cells]]
             columns.append([cell + gap if heading in left else gap + cell for cell, gap in padded])
     return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
+
+
+def _literal(text: object) -> str:
+    """Markdown that shows as `text`. GitHub would notify "@name" and link "#1" even after a backslash."""
+    escaped = re.sub(r"[\\`*_\[\]<>|~$&!#]|:(?=[\w/])|(?<=www)\.", r"\\\g<0>", visible(text))
+    return re.sub("[@#]", r"\g<0>&#8203;", escaped)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A table, with a title above it, and remarks and a summary below. Empty columns are left out."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    left: Container[str]  # the headings of the columns that are flush left
+    remarks: Sequence[tuple[str, str]]  # a kind, such as "note", and a text
+    summary: str = ""
+
+    def text(self) -> str:
+        lines = [visible(self.title), *_aligned(self.headings, self.rows, self.left)]
+        lines += [f"{kind}: {visible(remark)}" for kind, remark in self.remarks]
+        return "\n".join(filter(None, [*lines, self.summary]))
+
+    def markdown(self) -> str:
+        columns = [
+            [heading, ":--" if heading in self.left else "--:", *cells]
+            for index, heading in enumerate(self.headings)
+            if any(cells := [_literal(row[index]) for row in self.rows])
+        ]
+        blocks = [
+            self.title and f"### {_literal(self.title)}",
+            "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)),
+            "\n".join(f"- **{kind}:** {_literal(remark)}" for kind, remark in self.remarks),
+            self.summary,
+        ]
+        return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,0 +1,181 @@
+"""Running a plan on another machine, through the user's own ssh. `_agent` is the other end."""
+
+import base64
+import dataclasses
+import os
+import shlex
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+from typing import IO
+
+from rtcore._errors import DeviceUnavailableError, UnsupportedError
+from rtcore._native._base import reraise_interrupt, suppress
+from rtcore.bench import _channel, _json, _plan
+from rtcore.bench._process import explain_failed_start, last_line
+from rtcore.bench._progress import Progress
+from rtcore.bench._provenance import git_commit
+from rtcore.bench._results import Results
+
+MAX_SENT_BYTES = 1 << 30
+_CHUNK_BYTES = 1 << 18
+_NOT_SENT = {".git", "__pycache__"}
+_HEARTBEAT_SECONDS, _STOP_SECONDS = 5.0, 15.0
+_SSH_FAILED = 255
+_SSH_OPTIONS = (
+    "ConnectTimeout=20",
+    "ServerAliveInterval=10",
+    "ClearAllForwardings=yes",
+    "RemoteCommand=none",
+)
+# A module in the home folder must not stand in for one that rtcore imports.
+_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from rtcore.bench._agent import main; main()"
+
+
+class OnHost:
+    """`paths` are the files and folders to send besides the suites."""
+
+    def __init__(self, plan: _plan.Plan, host: str, python: str, paths: Sequence[str]) -> None:
+        if not host or host.startswith("-") or not host.isprintable() or " " in host:
+            raise _plan.SuiteError(f"{host!r} is not the name of a host")
+        self._plan, self._host, self._python = plan, host, python
+        self._files = _files_under([*(source.path for source in plan.sources), *paths])
+        self._results: list[Results] = []
+
+    def results(self) -> list[Results]:
+        return self._results
+
+    def run(self, progress: Progress) -> None:
+        with tempfile.TemporaryFile() as log:
+            ssh = self._start_ssh(log)
+            assert ssh.stdin is not None and ssh.stdout is not None
+            greeted = False
+            try:
+                with suppress(EOFError, ConnectionError):
+                    if greeted := any(line.endswith(_channel.GREETING) for line in ssh.stdout):
+                        with (
+                            Connection(os.dup(ssh.stdout.fileno()), writable=False) as incoming,
+                            Connection(os.dup(ssh.stdin.fileno()), readable=False) as outgoing,
+                        ):
+                            self._converse(incoming, outgoing, progress)
+                        return
+            finally:
+                _hang_up(ssh, _STOP_SECONDS if greeted or sys.exception() is None else 0)
+            log.seek(0)
+            stderr = log.read().decode(errors="replace")
+        if greeted:
+            cause = last_line(stderr) or f"ssh exited with status {ssh.returncode}"
+            raise DeviceUnavailableError(f"The link to {self._host} was lost: {cause}")
+        if ssh.returncode == _SSH_FAILED:
+            raise DeviceUnavailableError(f"{self._host} cannot be reached: {last_line(stderr)}")
+        cause = explain_failed_start(self._python, stderr, f"status {ssh.returncode}")
+        raise UnsupportedError(f"On {self._host}, {cause}")
+
+    def _start_ssh(self, log: IO[bytes]) -> "subprocess.Popen[bytes]":
+        # ssh starts in the home folder, and the quotes would keep the shell from expanding a tilde.
+        python = f".{self._python[1:]}" if self._python.startswith("~/") else self._python
+        options = [f"-o{option}" for option in _SSH_OPTIONS]
+        command = ["ssh", "-T", *options, "--", self._host, shlex.join([python, "-c", _PROGRAM])]
+        # ssh inherits the mask. It needs the terminal for a password, yet must outlive Ctrl-C there.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        except OSError as error:
+            reraise_interrupt(error)
+            raise UnsupportedError(f"ssh cannot be run: {error.strerror}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _converse(self, incoming: Connection, outgoing: Connection, progress: Progress) -> None:
+        theirs, ours = _receive(incoming), version("rtcore")
+        if (theirs.get("rtcore"), theirs.get("protocol")) != (ours, _channel.PROTOCOL):
+            raise UnsupportedError(
+                f"On {self._host}, {self._python} has a different rtcore: {theirs.get('rtcore')}, "
+                f"where this is {ours}. Install the same one in both."
+            )
+        for path in self._files:
+            if progress.is_due:
+                progress.draw(0, f"sending {os.path.basename(path)}")
+            with open(path, "rb") as file:
+                _channel.send(outgoing, file=path, executable=os.access(path, os.X_OK))
+                while chunk := file.read(_CHUNK_BYTES):
+                    outgoing.send_bytes(chunk)
+                outgoing.send_bytes(b"")
+        _channel.send(outgoing, plan=dataclasses.asdict(self._plan), folder=os.getcwd())
+        try:
+            self._follow(incoming, outgoing, progress, float("inf"))
+        except KeyboardInterrupt:
+            with suppress(EOFError, OSError, ValueError):
+                _channel.send(outgoing, stop=True)
+                self._follow(incoming, outgoing, progress, _STOP_SECONDS)
+            raise
+
+    def _follow(self, incoming: Connection, outgoing: Connection, progress: Progress, seconds: float) -> None:
+        began = beat = time.monotonic()
+        while (now := time.monotonic()) < began + seconds:
+            if not incoming.poll(1.0):
+                message = {}
+            elif "results" in (message := _receive(incoming)):
+                self._results = list(map(self._with_commit, message["results"], self._plan.sources))
+                return
+            _plan.raise_refusal(message, f"On {self._host}: ")
+            if "share" in message and progress.is_due:
+                progress.draw(message["share"], message["label"])
+            if "output" in message:
+                os.write(2, base64.b64decode(message["output"]))
+            if now > beat + _HEARTBEAT_SECONDS:
+                beat = now
+                with suppress(ConnectionError):  # its last words may still be on their way
+                    _channel.send(outgoing)
+
+    def _with_commit(self, text: str, source: _plan.Source) -> Results:
+        results = _json.decode(text.encode(), f"The answer from {self._host}", Results)
+        return dataclasses.replace(results, commit=git_commit(os.path.dirname(os.path.abspath(source.path))))
+
+
+def _receive(incoming: Connection) -> _channel.Message:
+    try:
+        return _channel.receive(incoming)
+    except OSError as error:  # the link broke within a message
+        reraise_interrupt(error)
+        raise EOFError from None
+
+
+def _hang_up(ssh: "subprocess.Popen[bytes]", patience: float) -> None:
+    """The other end cleans up when its input ends, and ssh exits after it."""
+    assert ssh.stdin is not None and ssh.stdout is not None
+    try:
+        ssh.stdin.close()
+        ssh.stdout.close()
+        with suppress(subprocess.TimeoutExpired):
+            ssh.wait(patience)
+    finally:
+        ssh.terminate()
+        ssh.wait()
+
+
+def _files_under(paths: Sequence[str]) -> list[str]:
+    files, total = dict[str, None](), 0
+    for path in paths:
+        for file in _walk(path):
+            status = os.stat(file)
+            if not stat.S_ISREG(status.st_mode):
+                raise _plan.SuiteError(f"{file} cannot be sent, as it is not a plain file")
+            files[os.path.abspath(file)] = None
+            if (total := total + status.st_size) > MAX_SENT_BYTES:
+                raise _plan.SuiteError(f"{path} takes the files to send past {MAX_SENT_BYTES >> 30} GiB")
+    return list(files)
+
+
+def _walk(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield path
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = [name for name in subfolders if name not in _NOT_SENT]
+        yield from filter(os.path.isfile, (os.path.join(folder, name) for name in names))

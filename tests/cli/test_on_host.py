@@ -1,0 +1,146 @@
+"""`rtcore bench --on`, against a real sshd on loopback, with keys and settings of its own."""
+
+import getpass
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from cli.test_workers import HANG, is_running, write
+
+from conformance.support import eventually
+from rtcore import bench
+from rtcore.bench import _progress, _remote
+
+SSHD = shutil.which("sshd", path=f"/usr/sbin:/usr/local/sbin:{os.environ.get('PATH', '')}")
+PYTHON = ["--python", sys.executable]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A folder with an `ssh` that knows the hosts "box" and "nowhere", and the host's temporary folder."""
+    if SSHD is None or shutil.which("ssh") is None:
+        pytest.skip("needs ssh and sshd, from OpenSSH")
+    folder = tmp_path_factory.mktemp("ssh")
+    (folder / "tmp").mkdir()
+    for key in ("host", "user"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)  # which a system makes when it starts its own
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        (folder / "known").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+        (folder / "sshd_config").write_text(
+            f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
+            "PidFile none\nStrictModes no\nUsePAM no\nAuthenticationMethods publickey\nPermitUserRC no\n"
+            f"SetEnv TMPDIR={folder}/tmp HOME={folder} RTCORE_DEVICE=cpu\n"
+            'ForceCommand echo Welcome; eval "$SSH_ORIGINAL_COMMAND"\n'
+        )
+        (folder / "ssh_config").write_text(
+            f"Host box\nPort {port}\nHost *\nPort {closed.getsockname()[1]}\nHostName 127.0.0.1\n"
+            f"User {getpass.getuser()}\nIdentityFile {folder}/user\nIdentitiesOnly yes\nIdentityAgent none\n"
+            f"UserKnownHostsFile {folder}/known\nBatchMode yes\nKexAlgorithms curve25519-sha256\n"
+        )
+        real = shlex.join([shutil.which("ssh"), "-F", str(folder / "ssh_config")])
+        (folder / "ssh").write_text(f'#!/bin/bash\necho $$ > {folder}/ssh.pid\nexec {real} "$@"\n')
+        (folder / "ssh").chmod(0o755)
+        with subprocess.Popen([SSHD, "-D", "-f", folder / "sshd_config", "-E", folder / "log"]) as sshd:
+            try:
+                eventually(lambda: sshd.poll() is not None or is_listening(port))
+                assert sshd.poll() is None, (folder / "log").read_text()
+                yield folder
+            finally:
+                sshd.terminate()
+
+
+@pytest.fixture(autouse=True)
+def _own_ssh_and_nothing_left(server, monkeypatch):
+    monkeypatch.setenv("PATH", f"{server}:{os.environ['PATH']}")
+    yield
+    eventually(lambda: not os.listdir(server / "tmp"))
+    assert not any(is_running(pid.read_text().strip()) for pid in server.glob("ssh.pid"))
+
+
+def test_a_suite_runs_there_with_its_files(rtcore, tmp_path, monkeypatch):
+    awkward = "it's $(touch ran) `x` é"
+    Path(awkward, "data").mkdir(parents=True)
+    Path(awkward, "data", "big").write_bytes(b"1" * 700_000)
+    Path(awkward, "helper.py").write_text("N = 3")
+    Path("unsent").touch()
+    (python := tmp_path / f"{awkward} python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"')
+    python.chmod(0o755)
+    body = """
+import helper
+print("over ssh:", "SSH_CONNECTION" in os.environ, os.path.exists("unsent"))
+size = os.path.getsize(FOLDER + "/data/big")
+suite.case("fine", size=[size], n=[helper.N])(lambda device, size, n: rt.Stream.record)
+suite.case("crash")(lambda device: ctypes.string_at(0))
+"""
+    suite = write(f"{awkward}/suite.py", body, FOLDER=awkward)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr(_progress, "_REDRAW_SECONDS", 0)
+    sent = ["--send", f"{awkward}/data", f"{awkward}/helper.py"]
+    status, _, err = rtcore("bench", suite, "--on", "box", "--python", python, "-o", "a.json", *sent)
+    results = bench.load("a.json")
+    assert (status, results[0].params, len(results[0].samples_ms)) == (1, {"size": 700_000, "n": 3}, 10)
+    assert results.failures[0].reason.endswith(f"SIGSEGV ({tmp_path / suite}:11)")
+    assert all(text in err for text in ("over ssh: True False", "0% preparing fine"))
+
+
+def test_listing_there_and_a_suite_that_fails_there(rtcore):
+    write("suite.py", "suite.case('k', n=[1, 2])(print)")
+    assert rtcore("bench", "suite.py", "--on", "box", *PYTHON, "--list", "-k", "n=2").out == "k n=2 [hot]\n"
+    write("suite.py", "import unsent")
+    assert rtcore("bench", "suite.py", "--on", "box", *PYTHON).is_error(2, "On box: ")
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["--on", "nowhere"], 3, "nowhere cannot be reached: ssh: connect to host 127.0.0.1"),
+        (["--on=-oProxyCommand=true"], 2, "not the name of a host"),
+        (["--on", "box; true"], 2, "not the name of a host"),
+        (["--on", "box", "--send", "absent"], 2, "absent: No such file"),
+        (["--on", "box", "--python", "no such; true"], 3, "On box, no such; true did not start"),
+        (["--on", "box", "--python", "BARE"], 3, "has no rtcore"),
+        (["--on", "box", *PYTHON], 3, "has a different rtcore"),
+    ],
+)
+def test_a_host_that_cannot_be_used_gets_one_line(rtcore, tmp_path, monkeypatch, words, status, message):
+    (bare := tmp_path / "bare").write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"')
+    bare.chmod(0o755)
+    monkeypatch.setattr(_remote, "version", lambda name: "99")
+    outcome = rtcore("bench", *(bare if word == "BARE" else word for word in words))
+    assert outcome.is_error(status, message), outcome
+
+
+@pytest.mark.parametrize("how", ["link", "ctrl-c"])
+def test_a_run_that_is_cut_off_leaves_no_process(server, tmp_path, how):
+    write(tmp_path / "suite.py", HANG, PIDS=str(pids := tmp_path / "pids"))
+    command = [sys.executable, "-m", "rtcore", "bench", "suite.py", "--on", "box", *PYTHON, "-o", "a.json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, process_group=0, **pipes) as process:
+        eventually(pids.exists)
+        if how == "link":
+            os.kill(int((server / "ssh.pid").read_text()), signal.SIGKILL)
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate()
+    if how == "link":
+        assert (process.returncode, err.count("\n"), "The link to box was lost" in err) == (3, 1, True)
+    else:
+        assert (process.returncode, err) == (130, "rtcore: interrupted\n")
+        assert "interrupted" in bench.load(tmp_path / "a.json").find("case", hangs=False).flags
+    eventually(lambda: not any(map(is_running, pids.read_text().split())))
