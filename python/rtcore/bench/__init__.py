@@ -11,6 +11,7 @@ from rtcore.bench._measure import measure
 from rtcore.bench._result import Omission, Result
 from rtcore.bench._results import Results, load
 from rtcore.bench._suite import Suite
+from rtcore.bench._tune import tune
 
 __all__ = [
     "BlockedError",
@@ -28,4 +29,5 @@ __all__ = [
     "compare",
     "load",
     "measure",
+    "tune",
 ]
