@@ -34,12 +34,16 @@ def test_it_holds_the_package_and_what_others_build_against(files):
     assert Path(rt.get_include(), "rtcore/backend.h").is_file()
 
 
+def test_pytest_finds_the_plugin(files, pytestconfig):
+    assert pytestconfig.pluginmanager.has_plugin("pytest_rtcore")
+
+
 def test_it_carries_no_test_driver(files, extensions):
     built = {"_" + path.stem.lstrip("_") for path in (CHECKOUT / "src").rglob("*.pyx")} | {"_cpu"}
     assert len(extensions) <= 16 and {path.parent.name for path in extensions} == {"_native"}
     assert sorted(path.name.partition(".")[0] for path in extensions) == sorted(built)
     for name in files:
-        assert re.match(r"rtcore/|rtcore-.*\.dist-info/|(\.\./)+bin/rtcore$", name)
+        assert re.match(r"(pytest_)?rtcore/|rtcore-.*\.dist-info/|(\.\./)+bin/rtcore$", name)
         if name.startswith("rtcore/"):
             assert not re.search(rb"(?i)simcuda", (PACKAGE.parent / name).read_bytes()), name
 
