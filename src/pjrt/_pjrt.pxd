@@ -139,6 +139,7 @@ cdef class Array:
     cdef Form form
     cdef Completion completion  # None once it is known to have succeeded
     cdef bint frozen  # it shares memory that must not be written
+    cdef uint64_t origin_start, origin_stop  # the memory that it shares, or was copied from in a capture
 
     cdef Handle open(self)
     cdef Handle ready(self, object timeout)

@@ -3,7 +3,7 @@
 cimport cython
 
 from rtcore._native cimport _pjrt_abi as abi
-from rtcore._native._base cimport Deadline, check_caller, new, process, start_deadline
+from rtcore._native._base cimport Deadline, new, start_deadline
 from rtcore._native._pjrt_abi cimport invoke
 
 from rtcore._errors import ClosedError
@@ -53,8 +53,7 @@ cdef class Array:
     cdef Handle open(self):
         if self.handle is None:
             raise ClosedError("The array is closed.")
-        if process.unusual:
-            check_caller()
+        check_caller_of(self.home)
         return self.handle
 
     cdef Handle ready(self, object timeout):
@@ -133,5 +132,9 @@ cdef class Array:
     def _share(self):
         """The same array, which can be closed separately."""
         cdef Array twin = new_array(self.home, self.form, self.open(), self.completion)
-        twin.frozen = self.frozen
+        twin.frozen, twin.origin_start, twin.origin_stop = self.frozen, self.origin_start, self.origin_stop
         return twin
+
+    @property
+    def _origin(self):
+        return self.origin_start, self.origin_stop

@@ -9,7 +9,7 @@ from libcpp.vector cimport vector
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._pjrt_abi cimport invoke
-from rtcore._native._base cimport check_caller, process
+from rtcore._native._base cimport process
 
 from rtcore._errors import ClosedError
 
@@ -49,7 +49,7 @@ cdef class Executable:
         if self.compiled is None:
             raise ClosedError("The executable is closed.")
         if process.unusual:
-            check_caller()
+            check_caller_of(self.replicas[0])
         return self.compiled
 
     def __call__(self, *arrays, device=None):
@@ -93,6 +93,8 @@ cdef class Executable:
         # Other threads may close the arguments while the GIL is released.
         cdef list held = []
         cdef void** pointers = on_stack
+        if process.captures:
+            refuse_captured_inputs(lists)
         if needed > STACK_POINTERS:
             pointers = <void**>PyMem_Malloc(needed * sizeof(void*))
             if pointers == NULL:

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from rtcore._native cimport _pjrt_abi as abi
 from rtcore._native._pjrt_abi cimport invoke
-from rtcore._native._base cimport Deadline, check_caller, start_deadline
+from rtcore._native._base cimport Deadline, start_deadline
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def upload(Device device not None, Form form not None, host):
     """`host` is a NumPy array in C order. It has been read when this returns."""
     cdef abi.Client_BufferFromHostBuffer args
     cdef void* error
-    check_caller()
+    check_caller_of(device)
     args.client, args.device = device.client.native, device.native
     args.data, args.type = start_of(host, form.nbytes), form.code
     args.dims, args.num_dims = form.dims.data(), form.dims.size()
@@ -95,7 +95,7 @@ def view(Device device not None, Form form not None, uintptr_t address, owner, b
     cdef abi.Client_CreateViewOfDeviceBuffer args
     cdef abi.Buffer_MemoryLayout layout
     cdef void* error
-    check_caller()
+    check_caller_of(device)
     memory.device = device.native
     check(device.table, invoke(device.table.api, &memory), memory.call)
     lay_out(&layout, form)
@@ -112,7 +112,7 @@ def view(Device device not None, Form form not None, uintptr_t address, owner, b
         collect()
     check(device.table, error, args.call)
     cdef Array array = adopt_buffer(device, form, args.buffer, args.call, None)
-    array.frozen = readonly
+    array.frozen, array.origin_start, array.origin_stop = readonly, address, address + form.nbytes
     return array
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import numpy as np
 
@@ -119,13 +119,31 @@ def is_view(array: Array) -> bool:
     return getattr(array, "_is_view", False)
 
 
+def is_host_buffer_in_callback(source: object) -> TypeGuard[Buffer]:
+    """A callback is in its stream's order already, and may not wait."""
+    return isinstance(source, Buffer) and _pjrt.is_in_callback() and source._on_host
+
+
+def _first_element_of(source: object, host: NDArray[Any]) -> tuple[int, int]:
+    """Its addresses, from which a capture can tell whether it writes the source."""
+    if isinstance(source, Array):
+        return source._origin
+    start = source.ptr if isinstance(source, Buffer) and not source.movable else host.ctypes.data
+    return start, start + host.itemsize
+
+
 def upload(source: object, device: Device) -> Array:
     if isinstance(source, Array) and source.device._is_sibling(device) and not is_view(source):
         return source._share() if source.device is device else _pjrt.copy_to(source, device)
+    if is_host_buffer_in_callback(source):
+        source = source.array
     host = source.numpy() if isinstance(source, Buffer) else np.asarray(source)
     form = _elements.row_major_form(host.dtype, host.shape)
     # NumPy repacks, since plugins differ in the strides that they can follow.
-    return _pjrt.upload(device, form, np.asarray(host, form.dtype, order="C"))
+    array = _pjrt.upload(device, form, np.asarray(host, form.dtype, order="C"))
+    if _pjrt.is_capture_open() and host.size:
+        _pjrt.note_origin(array, *_first_element_of(source, host))
+    return array
 
 
 _pjrt.configure(Array)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from rtcore._errors import ClosedError
-from rtcore._native import _base, _pjrt
+from rtcore._native import _pjrt
 from rtcore._native._base import Closing
 from rtcore.pjrt import _array, _executable, _options, _programs, _sharing, _validation
 from rtcore.pjrt._array import Array
@@ -39,7 +39,7 @@ class Client(Closing):
         devices = self._devices
         if not devices:
             raise ClosedError("The client is closed.")
-        _base.check_usable()
+        _pjrt.check_usable(devices[0])
         return devices
 
     @property

@@ -44,14 +44,26 @@ def _of_numpy(host: NDArray[Any]) -> _Memory:
     return _Memory(host.view(), HOST, host.ctypes.data, not host.flags.writeable, form if is_dense else None)
 
 
+def _contiguous_buffer(source: Any) -> rtcore.Buffer:
+    buffer = rtcore.from_dlpack(source)
+    if not buffer.contiguous:
+        raise ValueError(
+            f"an array of shape {buffer.shape} with strides {buffer.strides} is not contiguous in C order. "
+            "Make a contiguous copy first."
+        )
+    return buffer
+
+
 def _describe(source: Any) -> _Memory:
     if isinstance(source, np.ndarray):
         return _of_numpy(source)
+    if _array.is_host_buffer_in_callback(source):
+        return _of_numpy(source.array)
     if isinstance(source, Array):
         address, pin = _pjrt.hold_array(source)
         return _Memory(source._share(), source.__dlpack_device__(), address, True, source._form, pin)
     try:
-        buffer = rtcore.from_dlpack(source)
+        buffer = _contiguous_buffer(source)
     except ValueError as strided:
         reraise_interrupt(strided)
         if not hasattr(source, "__dlpack_device__") or source.__dlpack_device__() != HOST:
