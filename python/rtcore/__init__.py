@@ -40,7 +40,7 @@ if _typing.TYPE_CHECKING:
     from rtcore._compiler.program import Program
     from rtcore._observe.races import check_races
     from rtcore._observe.tracing import trace
-    from rtcore._serving import Pipeline, Row
+    from rtcore._serving import GraphRunner, Pipeline, Ragged, Row
 
 __all__ = [
     "Allocator",
@@ -58,6 +58,7 @@ __all__ = [
     "Executable",
     "Graph",
     "GraphError",
+    "GraphRunner",
     "InlineDispatcher",
     "Kernel",
     "KernelError",
@@ -69,6 +70,7 @@ __all__ = [
     "PoolAllocator",
     "Program",
     "RaceError",
+    "Ragged",
     "Row",
     "Stream",
     "Temporaries",
@@ -98,8 +100,10 @@ __all__ = [
 # Imported on first use, to keep `import rtcore` light.
 _LAZY = {
     "Compiler": "rtcore._compiler.compiler",
+    "GraphRunner": "rtcore._serving",
     "Pipeline": "rtcore._serving",
     "Program": "rtcore._compiler.program",
+    "Ragged": "rtcore._serving",
     "Row": "rtcore._serving",
     "check_races": "rtcore._observe.races",
     "trace": "rtcore._observe.tracing",

@@ -1,4 +1,10 @@
-"""The compiled part of `Pipeline`."""
+"""The compiled parts of `GraphRunner` and `Pipeline`."""
 
+include "field.pxi"
 include "request.pxi"
+include "staging.pxi"
+include "runner.pxi"
+include "statistics.pxi"
+include "slot.pxi"
 include "scheduler.pxi"
+include "pipeline.pxi"

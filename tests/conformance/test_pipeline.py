@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import rtcore as rt
 import simcuda
-from conformance.pipeline_model import WIDTH, counts, is_answer, kernels, make, row, rows
-from conformance.support import eventually, needs_simulator
+from conformance.pipeline_model import WIDTH, counts, is_answer, kernels, make, row, rows, start
+from conformance.support import Gate, eventually, needs_simulator
 from rtcore._native import _base
 
 INT = rt.Row((), "int32")
@@ -215,6 +215,16 @@ async def yielding(stream, n, x, y):
         ({"depth": True}, TypeError, "integer"),
         ({"max_queue": -1}, ValueError, "max_queue"),
         ({"max_queue": None}, TypeError, "max_queue"),
+        ({"max_delay": -1}, ValueError, "max_delay"),
+        ({"max_delay": float("nan")}, ValueError, "max_delay"),
+        ({"max_delay": "1"}, TypeError, "max_delay"),
+        ({"priority": 0.5}, TypeError, "priority"),
+        ({"keep": np.ones(2)}, TypeError, "keep must be a list"),
+        ({"max_rows": 4}, ValueError, "max_rows is for ragged"),
+        ({"inputs": {"x": rt.Ragged((), "int32")}}, ValueError, "needs max_rows"),
+        ({"inputs": {"x": rt.Ragged((), "int32")}, "max_rows": 0}, ValueError, "max_rows must be"),
+        ({"inputs": {"x": rt.Ragged((), "int32"), "x_offsets": INT}}, ValueError, "is taken"),
+        ({"outputs": {"y": rt.Ragged((), "int32")}}, ValueError, "needs a ragged input"),
     ],
 )
 def test_bad_settings_are_refused(cpu, change, error, text):
@@ -246,6 +256,10 @@ def test_bad_settings_are_refused(cpu, change, error, text):
         (2, "float32", "1", TypeError),
         (2, "float32", None, TypeError),
         (2, "int8", [1, 2], ValueError),
+        (2, "i1,f4", (1,), ValueError),
+        (2, "i1,f4", (300, 0.0), OverflowError),
+        (2, "i1,f4", (0.5, 0.0), TypeError),
+        (2, "i1,(2,)f4", (1, [1, 2, 3]), ValueError),
     ],
 )
 def test_bad_rows_are_refused(shape, dtype, pad, error):
@@ -260,6 +274,27 @@ def test_rows_are_values():
     assert {pickle.loads(pickle.dumps(layout))} == {layout}
     assert layout != rt.Row((2, 3), "float32")
     assert rt.Row(np.array(3), "int8").shape == (3,)
+
+
+@pytest.mark.parametrize("kind", [rt.Row, rt.Ragged])
+@pytest.mark.parametrize(
+    ("dtype", "pad"),
+    [
+        ([("slot", "i4"), ("gain", "f4")], (-1, 0.5)),
+        (np.dtype([("a", "i1"), ("b", "f8", (2,)), ("c", [("d", "u2")])], align=True), (1, [2, 3], (4,))),
+    ],
+)
+def test_a_structured_row_takes_the_pad_that_it_prints(kind, dtype, pad):
+    layout = kind(2, dtype, pad=pad)
+    assert layout.pad == np.array(pad, dtype)
+    assert eval(repr(layout), {"rtcore": rt}) == layout == kind(2, dtype, pad=layout.pad)
+    assert rt.Row(2, dtype, pad=pad) != rt.Ragged(2, dtype, pad=pad)
+
+
+def test_its_streams_have_its_priority(dev):
+    seen, granted = set(), dev.stream(priority=-1).priority
+    with make(dev, after=lambda stream: seen.add(stream.priority), priority=-1, buckets=1):
+        assert seen == {granted}
 
 
 def test_it_describes_itself(dev, pipe):
@@ -452,6 +487,33 @@ def test_a_bad_request_is_refused_before_anything_is_queued(pipe, inputs, error,
     assert counts(pipe, "requests", "batches") == before
 
 
+def test_a_pinned_buffer_is_read_once_its_queued_work_is_done(dev, s, pipe):
+    async def main():
+        with Gate(s):
+            s.copy(pinned, source)
+            with pytest.raises(TimeoutError):
+                pipe.run(x=pinned, timeout=0.01)
+            with pytest.raises(TimeoutError):
+                await pipe.infer(x=pinned[1], timeout=0.01)
+            tasks = await start(pipe.infer(x=pinned[1]), pipe.run_async(x=[pinned[0], pinned[1]]))
+        assert all(map(is_answer, await asyncio.gather(*tasks), [row(1), rows(2)]))
+
+    pinned, source = dev.pinned((2, WIDTH), "int32"), dev.upload(rows(2))
+    asyncio.run(main())
+    assert is_answer(pipe.run(x=pinned), rows(2))
+
+
+def test_host_tensors_are_inputs(dev):
+    torch = pytest.importorskip("torch")
+    values = torch.arange(6, dtype=torch.bfloat16).reshape(3, 2)
+    with echo(dev, rt.Row(2, torch.bfloat16)) as pipeline:
+        for x in (values, list(values), values.T.contiguous().T):
+            assert pipeline.run(x=x)["y"].astype("float32").tolist() == values.tolist()
+        assert asyncio.run(pipeline.infer(x=values[1]))["y"].astype("float32").tolist() == [2, 3]
+        with pytest.raises(TypeError, match="must be bfloat16, not float32"):
+            pipeline.run(x=values.float())
+
+
 def test_a_buffer_is_not_an_input(dev, pipe):
     for x in (dev.upload(rows(1)), [dev.upload(row(0))]):
         with pytest.raises(TypeError, match=r"\.numpy\(\)"):
@@ -467,6 +529,15 @@ def test_stats(dev):
     json.dumps(stats)
     latency = stats.pop("latency_ms")
     assert 0 < latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"]
+    histograms = stats.pop("histograms")
+    assert list(histograms) == ["queue", "device", "total"]
+    for histogram in histograms.values():
+        bounds, cumulative = zip(*histogram["buckets"].items(), strict=True)
+        assert (list(bounds), list(cumulative)) == (sorted(set(bounds)), sorted(cumulative))
+        assert (bounds[0], bounds[-1], cumulative[-1], histogram["count"]) == (1e-5, 100, 3, 3)
+    queue, device, total = (histogram["sum"] for histogram in histograms.values())
+    assert queue + device == pytest.approx(total)
+    assert latency["max"] / 1e3 < total <= 3 * latency["max"] / 1e3
     assert stats == {
         **dict.fromkeys(["failed", "cancelled", "timed_out", "rejected", "queued", "in_flight"], 0),
         "requests": 3,

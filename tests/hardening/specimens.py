@@ -43,6 +43,9 @@ class Specimens:
             rt.Event: lambda: dev.default_stream.record(),
             rt.Executable: lambda: self.make(rt.Graph).instantiate(),
             rt.Graph: self._graph,
+            rt.GraphRunner: lambda: rt.GraphRunner(
+                dev.stream(), anything, inputs={"x": rt.Row(3, "int32")}, outputs={}, buckets=1, ahead=1
+            ),
             rt.Kernel: lambda: self.make(rt.Module)["add"],
             rt.Module: lambda: dev.load(program(dev)),
             rt.Pipeline: lambda: pipeline_model.make(dev, buckets=(1,), depth=1),
@@ -126,6 +129,8 @@ class Specimens:
             "Device.upload": lambda: ((), {"alignment": None}),
             "Device.zeros": lambda: ((), {"alignment": None}),
             "Executable.__call__": lambda: ((make(pjrt.Array),), {}),
+            "GraphRunner": lambda: ((), {"buckets": (1,), "ahead": 1}),
+            "GraphRunner.submit": lambda: ((), {"x": row(0)[None]}),
             "Pipeline": lambda: ((), {"buckets": (1,), "depth": 1}),
             "Pipeline.infer": lambda: ((), {"x": row(0)}),
             "Pipeline.run": lambda: ((), {"x": row(0)[None]}),

@@ -61,6 +61,11 @@ class Cases:
         layout = {"inputs": {"x": row}, "outputs": {"y": row}, "buckets": (1,)}
         return rt.Pipeline(self.dev, lambda s, n, x, y: s.copy(y, x), **layout)
 
+    def paused(self):
+        with self.pipeline() as pipe:
+            yield from self.block(pipe.paused)
+            pipe.run(x=np.ones((1, 4), "f4"))  # it raises if this thread's pause still holds
+
     def locked(self):
         buffer = self.dev.empty(4, movable=True)
         yield from self.block(buffer.locked)
@@ -100,12 +105,13 @@ class Cases:
 
     def context_managers(self):
         case, trace = functools.partial, functools.partial(rt.trace, os.devnull, timeout=0)
-        closing = (rt.Buffer, rt.Temporaries, pjrt.Array, pjrt.Client, pjrt.Executable)
+        closing = (rt.Buffer, rt.GraphRunner, rt.Temporaries, pjrt.Array, pjrt.Client, pjrt.Executable)
         return {
             **{name_of(cls): case(self.closing, case(self.make, cls)) for cls in closing},
             "rtcore.Buffer.locked": self.locked,
             "rtcore.Device": case(self.block, lambda: self.dev),
             "rtcore.Pipeline": case(self.closing, self.pipeline),
+            "a pause": self.paused,
             "rtcore.Stream": case(self.block, lambda: self.stream),
             "rtcore.Stream.capture": case(self.block, self.stream.capture, self.fill),
             "rtcore.Timer": case(self.block, self.stream.timer),

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
+import time
 from collections.abc import Iterable, Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, cast
+from typing import Any, Self, TypedDict, cast
 
 import numpy as np
 
 import rtcore as rt
 from rtcore._core.awaiting import expect
 from rtcore._native._base import Closing
-from rtcore._native._serving import Field, PipelineCore
-from rtcore._serving.row import Row, to_count, to_counts
-from rtcore._serving.slots import Forward, adapt, build_slot
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from rtcore._native._serving import PipelineCore, unfinished_buffers
+from rtcore._serving.graphs import record
+from rtcore._serving.model import Forward, Model
+from rtcore._serving.row import Ragged, Row, to_count
 
 MAX_DEPTH = 64
-MAX_BUCKETS = 1024
-MAX_BUCKET_ROWS = 2**31 - 1
+MAX_DELAY_SECONDS = 3600
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+class Histogram(TypedDict):
+    """Seconds. `buckets` maps each upper bound to the number of requests that took no longer."""
+
+    buckets: dict[float, int]
+    sum: float
+    count: int
 
 
 class Stats(TypedDict):
@@ -42,33 +48,26 @@ class Stats(TypedDict):
     rows: int
     padded_rows: int
     latency_ms: dict[str, float | None]
+    histograms: dict[str, Histogram]
 
 
-def _check_rows(rows: Mapping[str, Row], what: str) -> dict[str, Row]:
-    if not isinstance(rows, Mapping):
-        raise TypeError(f"{what}s must map names to rt.Row, not be a {type(rows).__name__}")
-    for name, row in rows.items():
-        if not isinstance(name, str):
-            raise TypeError(f"the name of an {what} must be a string, not {type(name).__name__}")
-        if not isinstance(row, Row):
-            raise TypeError(f"{what} {name!r} must be an rt.Row, not {type(row).__name__}")
-    return {sys.intern(str.__str__(name)): row for name, row in rows.items()}
+def _to_delay(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"max_delay must be a number of seconds, not {type(seconds).__name__}")
+    if not 0 <= float(seconds) <= MAX_DELAY_SECONDS:
+        raise ValueError(f"max_delay must be 0 to {MAX_DELAY_SECONDS} seconds, not {seconds}")
+    return float(seconds)
 
 
-def _check_names(inputs: Mapping[str, Row], outputs: Mapping[str, Row]) -> None:
-    if not inputs:
-        raise ValueError("a pipeline needs at least one input")
-    for name in inputs:
-        if name == "timeout" or name.startswith("_"):
-            raise ValueError(
-                f"{name!r} cannot be an input: 'timeout' and names that start with '_' are options"
-            )
-        if name in outputs:
-            raise ValueError(f"{name!r} cannot be both an input and an output")
+async def _wait_for_buffers(buffers: list[rt.Buffer], timeout: float | None) -> float | None:
+    """Returns what is left of the timeout."""
+    import asyncio
 
-
-def _fields(rows: Mapping[str, Row]) -> tuple[Field, ...]:
-    return tuple(Field(name, row.dtype, row.shape, row._pad_bytes()) for name, row in rows.items())
+    started = time.monotonic()
+    async with asyncio.timeout(None if timeout is None else min(timeout, 1e9)):
+        for buffer in buffers:
+            await buffer
+    return None if timeout is None else max(min(timeout, 1e9) - (time.monotonic() - started), 0)
 
 
 class Pipeline(PipelineCore, Closing):
@@ -77,6 +76,10 @@ class Pipeline(PipelineCore, Closing):
     `forward(stream, n, *inputs, *outputs)` queues the model's work on device buffers of `n` rows. It runs
     only here, twice per bucket and slot: to warm up, and to be captured. Up to `depth` batches are in flight,
     and up to `max_queue` more requests wait. Any number of threads and event loops can share a pipeline.
+
+    It holds `forward` and `keep`, and its streams have the given `priority`. A part-filled batch may wait
+    `max_delay` seconds for more rows. With `Ragged` inputs, `buckets` and `n` count elements, and a batch
+    has up to `max_rows` requests.
     """
 
     __module__ = "rtcore"
@@ -87,32 +90,32 @@ class Pipeline(PipelineCore, Closing):
         device: rt.Device,
         forward: Forward,
         *,
-        inputs: Mapping[str, Row],
-        outputs: Mapping[str, Row],
+        inputs: Mapping[str, Row | Ragged],
+        outputs: Mapping[str, Row | Ragged],
         buckets: Iterable[int] = (1, 4, 16),
         depth: int = 2,
         max_queue: int = 1024,
+        keep: Iterable[object] = (),
+        priority: int = 0,
+        max_delay: float = 0.0,
+        max_rows: int | None = None,
     ) -> None:
         if hasattr(self, "_device"):
             raise TypeError("a pipeline is set up only once")
         if not isinstance(device, rt.Device):
             raise TypeError(f"device must come from rt.device(), not be a {type(device).__name__}")
-        inputs, outputs = _check_rows(inputs, "input"), _check_rows(outputs, "output")
-        _check_names(inputs, outputs)
-        sizes = tuple(sorted(set(to_counts(buckets, "buckets", "a bucket", MAX_BUCKETS, MAX_BUCKET_ROWS))))
-        if not sizes:
-            raise ValueError("a pipeline needs at least one bucket")
+        model = Model("pipeline", forward, inputs, outputs, buckets, keep, max_rows)
         depth = to_count(depth, "depth", 1, MAX_DEPTH)
-        max_queue = to_count(max_queue, "max_queue", 0, sys.maxsize)
-        forward = adapt(forward, [*inputs, *outputs])
-        slots = [build_slot(device, forward, inputs, outputs, sizes) for _ in range(depth)]
+        max_queue, max_delay = to_count(max_queue, "max_queue", 0, sys.maxsize), _to_delay(max_delay)
+        streams = [device.stream(priority=priority) for _ in range(depth)]
+        slots = [(stream, record(model, stream, 1).stagings[0]) for stream in streams]
         try:
-            self._set_up(device, _fields(inputs), _fields(outputs), sizes, max_queue, slots)
-            self._inputs, self._outputs = MappingProxyType(inputs), MappingProxyType(outputs)
+            self._set_up(device, model.layout, max_queue, max_delay, slots, model.kept)
+            self._inputs, self._outputs = model.inputs, model.outputs
         except BaseException:
             self._drain(None)  # the traceback would keep the threads
             raise
-        self._device, self._buckets, self._depth, self._max_queue = device, sizes, depth, max_queue
+        self._device, self._buckets, self._depth, self._max_queue = device, model.buckets, depth, max_queue
 
     def _require_initialized(self) -> Self:
         if not hasattr(self, "_device"):
@@ -125,12 +128,12 @@ class Pipeline(PipelineCore, Closing):
         return self._require_initialized()._device
 
     @property
-    def inputs(self) -> Mapping[str, Row]:
+    def inputs(self) -> Mapping[str, Row | Ragged]:
         """The inputs' rows, by name."""
         return self._require_initialized()._inputs
 
     @property
-    def outputs(self) -> Mapping[str, Row]:
+    def outputs(self) -> Mapping[str, Row | Ragged]:
         """The outputs' rows, by name."""
         return self._require_initialized()._outputs
 
@@ -149,17 +152,19 @@ class Pipeline(PipelineCore, Closing):
         """How many requests can wait for a slot."""
         return self._require_initialized()._max_queue
 
-    async def run_async(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, NDArray[Any]]:
+    async def run_async(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, Any]:
         """`run` for a task. Cancelling it drops the request."""
         return await self._submit_and_wait(inputs, False, timeout)
 
-    async def infer(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, NDArray[Any]]:
-        """Runs one row: at once if a slot is free, and otherwise in a batch with the others that wait."""
+    async def infer(self, /, *, timeout: float | None = None, **inputs: Any) -> dict[str, Any]:
+        """Runs one row, in a batch with any others that wait."""
         return await self._submit_and_wait(inputs, True, timeout)
 
     async def _submit_and_wait(
         self, inputs: dict[str, Any], single: bool, timeout: float | None
-    ) -> dict[str, NDArray[Any]]:
+    ) -> dict[str, Any]:
+        if buffers := unfinished_buffers(inputs):
+            timeout = await _wait_for_buffers(buffers, timeout)
         wakeup, finished = expect()
         request = self._submit(inputs, single, timeout, wakeup)
         timer = None
@@ -174,19 +179,18 @@ class Pipeline(PipelineCore, Closing):
         finally:
             if timer is not None:
                 timer.cancel()
-        return request.result()
+        return self._resume(request, finished)
 
     def stats(self) -> Stats:
         """Counts since the start, and percentiles of the latency of the latest 4096 completed requests."""
-        counts, batches, latencies = self._snapshot()
+        counts, batches, latencies, histograms = self._snapshot()
         latency_ms: dict[str, float | None] = dict.fromkeys(_PERCENTILES)
         if latencies:
             found = np.percentile(latencies, list(_PERCENTILES.values()), method="inverted_cdf") / 1e6
             latency_ms.update(zip(_PERCENTILES, found.tolist(), strict=True))
         by_bucket = dict(zip(self._buckets, batches, strict=True))
-        return cast(
-            Stats, dict(counts, batches=sum(batches), batches_by_bucket=by_bucket, latency_ms=latency_ms)
-        )
+        stats = dict(counts, batches=sum(batches), batches_by_bucket=by_bucket)
+        return cast(Stats, dict(stats, latency_ms=latency_ms, histograms=histograms))
 
     def close(self, timeout: float | None = None) -> None:
         """Refuses new requests, waits for the accepted ones, and lets go of the slots.

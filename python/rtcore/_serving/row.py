@@ -1,4 +1,4 @@
-"""The description of one row of a pipeline's input or output."""
+"""The descriptions of a model's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rtcore._native._base import reraise_interrupt
+from rtcore._native._memory import as_dtype
 from rtcore._native._serving import convert_numbers
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
+    from numpy.typing import DTypeLike, NDArray
 
 MAX_DIMENSIONS = 31  # NumPy 1 has 32, and a batch adds one
 MAX_ROW_BYTES = 1 << 40
@@ -41,6 +42,8 @@ def to_counts(values: Any, what: str, each: str, most: int, high: int) -> tuple[
 
 def _to_dtype(spec: DTypeLike) -> np.dtype[Any]:
     """NumPy knows the names of bfloat16 and its kin only once ml_dtypes has been imported."""
+    if type(spec).__module__ == "torch":
+        return as_dtype(spec)
     try:
         return np.dtype(spec)
     except TypeError as error:
@@ -55,23 +58,37 @@ def _to_dtype(spec: DTypeLike) -> np.dtype[Any]:
     return np.dtype(spec)
 
 
-def _to_pad(pad: object, dtype: np.dtype[Any]) -> Any:
+def _convert_pad(pad: Any, dtype: np.dtype[Any], what: str) -> NDArray[Any]:
+    """A structured dtype takes a tuple with a value for each field."""
     if type(pad) is int and pad == 0:
-        return np.zeros((), dtype)[()]
-    element = convert_numbers(pad, dtype, "pad")
+        return np.zeros((), dtype)
+    if dtype.names is None or not isinstance(pad, tuple):
+        return convert_numbers(pad, dtype, what)
+    if len(pad) != len(dtype.names):
+        raise ValueError(f"{what} must have a value for each of {len(dtype.names)} fields, not {len(pad)}")
+    record = np.zeros((), dtype)
+    for name, value in zip(dtype.names, pad, strict=True):
+        field, place = dtype[name], f"field {name!r} of {what}"
+        if field.base.names is not None and isinstance(value, list):
+            array = np.array([_convert_pad(each, field.base, place) for each in value])
+        else:
+            array = _convert_pad(value, field.base, place)
+        if array.shape not in ((), field.shape):
+            raise ValueError(f"{place} must have the shape {field.shape}, not {array.shape}")
+        record[name] = array
+    return record
+
+
+def _to_pad(pad: object, dtype: np.dtype[Any]) -> Any:
+    element = _convert_pad(pad, dtype, "pad")
     if element.shape:
         raise ValueError(f"pad must be one value, not an array of shape {element.shape}")
     return element[()]
 
 
-class Row:
-    """The shape and dtype of one row of a pipeline's input or output.
+class Description:
+    """What `Row` and `Ragged` have in common."""
 
-    `pad` fills the rows of an input that a batch leaves over in its bucket. It also fills a whole output
-    before `forward` runs.
-    """
-
-    __module__ = "rtcore"
     __slots__ = ("_dtype", "_pad", "_shape")
 
     def __init__(self, shape: int | Iterable[int], dtype: DTypeLike, *, pad: Any = 0) -> None:
@@ -88,7 +105,7 @@ class Row:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape, without the batch's axis."""
+        """The shape, without the first axis."""
         return self._shape
 
     @property
@@ -103,14 +120,16 @@ class Row:
 
     @property
     def nbytes(self) -> int:
-        """The size of one row."""
+        """The size of one item of that shape."""
         return math.prod(self._shape) * self._dtype.itemsize
 
     def _pad_bytes(self) -> bytes:
-        return np.array(self._pad, self._dtype).tobytes()
+        element = np.zeros((), self._dtype)  # so that the gaps between fields are equal too
+        element[...] = self._pad
+        return element.tobytes()
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Row):
+        if not isinstance(other, Description) or isinstance(other, Ragged) != isinstance(self, Ragged):
             return NotImplemented
         return (self._shape, self._dtype, self._pad_bytes()) == (
             other._shape,
@@ -122,4 +141,27 @@ class Row:
         return hash((self._shape, self._dtype, self._pad_bytes()))
 
     def __repr__(self) -> str:
-        return f"rtcore.Row({self._shape}, {str(self._dtype)!r}, pad={self._pad!s})"
+        dtype = repr(str(self._dtype)) if self._dtype.names is None else str(self._dtype)
+        name = "Ragged" if isinstance(self, Ragged) else "Row"
+        return f"rtcore.{name}({self._shape}, {dtype}, pad={self._pad!s})"
+
+
+class Row(Description):
+    """The shape and dtype of one row of an input or output of a pipeline or a graph runner.
+
+    `pad` fills the rows of an input that a batch leaves over in its bucket. It also fills a whole output
+    before `forward` runs.
+    """
+
+    __module__ = "rtcore"
+    __slots__ = ()
+
+
+class Ragged(Description):
+    """The shape and dtype of one element of a pipeline's input or output whose requests differ in length.
+
+    A batch's requests are packed end to end. `pad` is as for a `Row`.
+    """
+
+    __module__ = "rtcore"
+    __slots__ = ()
