@@ -2,21 +2,17 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
+
+from server_common.hub import CheckpointError, find, name_of
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ("config.json", "sentence_bert_config.json", "tokenizer.json", "model.safetensors")
-
-
-class CheckpointError(Exception):
-    """The model cannot be found, read or run by this encoder."""
 
 
 @dataclass(frozen=True)
@@ -27,23 +23,7 @@ class Checkpoint:
     config: dict[str, Any]
     max_tokens: int
     weights: dict[str, NDArray[np.float32]]
-    tokenizer: CompiledTokenizer
-
-
-def _find(model: str, file: str) -> Path:
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        if not (folder / file).is_file():
-            raise CheckpointError(f"{folder} has no {file}. A model's folder needs {', '.join(FILES)}.")
-        return folder / file
-    if model.startswith((".", "/", "~")):
-        raise CheckpointError(f"There is no folder {folder}.")
-    try:
-        return Path(hf_hub_download(model, file))
-    except Exception as error:
-        raise CheckpointError(
-            f"{model} is not a folder, and the hub did not give its {file}: {error}"
-        ) from error
+    tokenizer: Tokenizer
 
 
 def _check_config(config: dict[str, Any]) -> None:
@@ -61,7 +41,7 @@ def _check_config(config: dict[str, Any]) -> None:
 
 def load(model: str = DEFAULT_MODEL) -> Checkpoint:
     """`model` is a folder that holds FILES, or else a name on the hub."""
-    config_file, sentence_file, tokenizer_file, weights_file = (_find(model, file) for file in FILES)
+    config_file, sentence_file, tokenizer_file, weights_file = (find(model, file) for file in FILES)
     try:
         config = json.loads(config_file.read_bytes())
         _check_config(config)
@@ -69,11 +49,11 @@ def load(model: str = DEFAULT_MODEL) -> Checkpoint:
             json.loads(sentence_file.read_bytes())["max_seq_length"], config["max_position_embeddings"]
         )
         tokenizer = Tokenizer.from_str(tokenizer_file.read_text("utf-8-sig"))
-        tokenizer.padding = tokenizer.truncation = None
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
         weights = {
             name: array.astype("float32", copy=False) for name, array in load_file(weights_file).items()
         }
-        name = Path(model).expanduser().resolve().name if Path(model).expanduser().is_dir() else model
-        return Checkpoint(name, config, max_tokens, weights, tokenizer.compile())
+        return Checkpoint(name_of(model), config, max_tokens, weights, tokenizer)
     except Exception as error:
         raise CheckpointError(f"{model} cannot be used: {type(error).__name__}: {error}") from error

@@ -1,6 +1,6 @@
-// A BERT encoder with mean pooling, in float32. HIDDEN, HEADS and MAX_TOKENS come from the compile's options.
+// A BERT encoder with mean pooling, in float32. HIDDEN and HEADS come from the compile's options.
 //
-// A graph's launch shapes are fixed, but texts differ in length. So a batch's tokens are packed end to end,
+// A graph's launch shapes are fixed, but texts differ in length. So a batch's tokens come packed end to end,
 // text i has the tokens from starts[i] to starts[i + 1], and kernels stride over as many as there are.
 // Padding costs nothing and needs no mask.
 
@@ -33,19 +33,13 @@ __device__ int text_of(int token, const int* starts) {
     return text;
 }
 
-// One thread.
-extern "C" __global__ void pack(const int* lengths, int texts, int* starts) {
-    starts[0] = 0;
-    for (int i = 0; i < texts; ++i) starts[i + 1] = starts[i] + min(max(lengths[i], 0), MAX_TOKENS);
-}
-
 // Blocks of one warp. `positions` includes the embedding of token type 0.
 extern "C" __global__ void embed(const int* ids, const int* starts, int texts, const float* words,
                                  const float* positions, const float* gain, const float* bias, float epsilon,
                                  float* out) {
     for (int token = blockIdx.x; token < starts[texts]; token += gridDim.x) {
         const int text = text_of(token, starts), position = token - starts[text];
-        const float* word = words + size_t(ids[text * MAX_TOKENS + position]) * HIDDEN;
+        const float* word = words + size_t(ids[token]) * HIDDEN;
         float values[PER_LANE];
         for (int i = 0; i < PER_LANE; ++i) {
             const int at = i * WARP + threadIdx.x;

@@ -33,15 +33,15 @@ class Layer(NamedTuple):
 
 
 class Encoder:
-    """Turns rows of token ids, and their lengths, into embeddings of unit length."""
+    """Turns texts' token ids into embeddings of unit length."""
 
     def __init__(self, device: rt.Device, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
-        self.device, self.max_tokens = device, checkpoint.max_tokens
+        self.device = device
         self.hidden, self.heads = config["hidden_size"], config["num_attention_heads"]
         self.wide, self.epsilon = config["intermediate_size"], config["layer_norm_eps"]
         self.vocabulary = config["vocab_size"]
-        options = [f"-DHIDDEN={self.hidden}", f"-DHEADS={self.heads}", f"-DMAX_TOKENS={self.max_tokens}"]
+        options = [f"-DHIDDEN={self.hidden}", f"-DHEADS={self.heads}"]
         self.kernels = device.compile(Path(__file__).with_name("encoder.cu"), options=options)
 
         def tensor(name: str, *shape: int) -> NDArray[Any]:
@@ -79,18 +79,17 @@ class Encoder:
         ]
 
     def forward(
-        self, stream: rt.Stream, n: int, ids: rt.Buffer, length: rt.Buffer, embedding: rt.Buffer
+        self, stream: rt.Stream, n: int, ids: rt.Buffer, ids_offsets: rt.Buffer, embedding: rt.Buffer
     ) -> None:
-        """Queues the encoder for `n` texts. A row of padding has the length 0."""
-        kernels, capacity = self.kernels, n * self.max_tokens
+        """Queues the encoder for up to `n` tokens. The texts beyond the batch's have no tokens."""
+        kernels, starts, texts = self.kernels, ids_offsets, len(embedding)
         cores = self.device.attributes.multiprocessor_count
-        warps = min(capacity, 16 * cores)
-        tiles = min(-(-capacity // TILE_ROWS), cores)
+        warps = min(n, 16 * cores)
+        tiles = min(-(-n // TILE_ROWS), cores)
 
-        starts = stream.empty(n + 1, "int32")
-        tokens = starts[n:]
-        state, mixed, update = (stream.empty((capacity, self.hidden), "float32") for _ in range(3))
-        wide = stream.empty((capacity, max(3 * self.hidden, self.wide)), "float32")
+        tokens = starts[texts:]
+        state, mixed, update = (stream.empty((n, self.hidden), "float32") for _ in range(3))
+        wide = stream.empty((n, max(3 * self.hidden, self.wide)), "float32")
 
         def linear(layer: Affine, x: rt.Buffer, out: rt.Buffer, gelu: bool = False) -> None:
             depth, columns = layer.weight.shape
@@ -100,25 +99,24 @@ class Encoder:
         def add_and_norm(norm: Affine) -> None:
             stream.launch(kernels["add_and_norm"], warps, WARP, state, update, tokens, *norm, self.epsilon)
 
-        stream.launch(kernels["pack"], 1, 1, length, n, starts)
         tables = (self.words, self.positions, *self.norm, self.epsilon)
-        stream.launch(kernels["embed"], warps, WARP, ids, starts, n, *tables, state)
+        stream.launch(kernels["embed"], warps, WARP, ids, starts, texts, *tables, state)
         for layer in self.layers:
             linear(layer.qkv, state, wide)
-            stream.launch(kernels["attend"], (tiles, self.heads), WARP, wide, starts, n, mixed)
+            stream.launch(kernels["attend"], (tiles, self.heads), WARP, wide, starts, texts, mixed)
             linear(layer.mix, mixed, update)
             add_and_norm(layer.first_norm)
             linear(layer.widen, state, wide, gelu=True)
             linear(layer.narrow, wide, update)
             add_and_norm(layer.second_norm)
-        stream.launch(kernels["pool"], n, WARP, state, starts, embedding)
+        stream.launch(kernels["pool"], texts, WARP, state, starts, embedding)
 
     def pipeline(self, **options: Any) -> rt.Pipeline:
-        """A pipeline from `ids` and `length` to `embedding`. It takes `buckets`, `depth` and `max_queue`."""
+        """A pipeline from `ids` to `embedding`. It takes `buckets`, `max_rows`, `depth` and `max_queue`."""
         return rt.Pipeline(
             self.device,
             self.forward,
-            inputs={"ids": rt.Row(self.max_tokens, "int32"), "length": rt.Row((), "int32", pad=0)},
+            inputs={"ids": rt.Ragged((), "int32")},
             outputs={"embedding": rt.Row(self.hidden, "float32")},
             **options,
         )

@@ -1,31 +1,15 @@
 """The JSON of OpenAI's embeddings API: checking a request, and writing its answer."""
 
 import base64
-import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_BODY_BYTES = 1 << 20
+from server_common.web import SURROGATE, Refusal
+
 MAX_INPUTS = 256
-SURROGATE = re.compile(r"[\ud800-\udfff]")
-
-
-class Refusal(Exception):
-    """A request that is not answered, with its HTTP status and its cause."""
-
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
-
-    def body(self) -> dict[str, Any]:
-        """The error object to send."""
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 @dataclass(frozen=True)
@@ -63,21 +47,10 @@ def _check_inputs(given: object) -> list[str | list[int]]:
     return inputs
 
 
-def parse(body: bytes, model: str, dimensions: int) -> Query:
-    """Checks a request's body against the model that is served."""
-    try:
-        fields = json.loads(body)
-    except RecursionError:
-        raise Refusal(400, "invalid_json", "The body's JSON is nested too deeply.") from None
-    except ValueError as error:
-        raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise Refusal(400, "invalid_json", "The body must be a JSON object.")
+def parse(fields: dict[str, Any], dimensions: int) -> Query:
+    """Checks a request's fields against the model that is served."""
     if "input" not in fields:
         raise Refusal(400, "missing_input", "The body has no input.", "input")
-    wanted = fields.get("model")
-    if wanted is not None and str(wanted).rpartition("/")[2] != model.rpartition("/")[2]:
-        raise Refusal(404, "model_not_found", f"This server has only the model {model}.", "model")
     if fields.get("dimensions") not in (None, dimensions):
         raise Refusal(
             400, "invalid_dimensions", f"This model has only {dimensions} dimensions.", "dimensions"

@@ -1,16 +1,10 @@
 """The embedding server, started as its users start it, against ONNX Runtime over real HTTP."""
 
 import base64
-import http.client
-import json
-import re
-import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -19,28 +13,14 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from conformance.support import eventually
+from examples import servers
 
-EXAMPLE = Path(__file__).parents[2] / "examples/embedding_server"
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 FILES = ("config.json", "sentence_bert_config.json", "tokenizer.json", "model.safetensors")
 LONGEST = " ".join([["the", "quick", "brown", "fox", "jumps", "over", "a", "dog"][i % 8] for i in range(254)])
 
 
-class Server:
-    def __init__(self, port):
-        self.port = port
-
-    def send(self, body, method="POST", path="/v1/embeddings"):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)
-        body = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request(method, path, body, {"Content-Type": "application/json"})
-        return connection
-
-    def ask(self, *request):
-        with closing(self.send(*request)) as connection:
-            response = connection.getresponse()
-            return response.status, json.loads(response.read()), response.headers
-
+class Server(servers.Server):
     def embed(self, texts):
         status, body, _ = self.ask({"input": texts, "model": MODEL})
         assert status == 200, body
@@ -51,20 +31,7 @@ class Server:
         return self.ask(None, "GET", "/stats")[1]
 
 
-@contextmanager
-def serving(*options):
-    command = [sys.executable, EXAMPLE, "--port", "0", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            output = ""
-            while not (ready := re.search(r"at http://127\.0\.0\.1:(\d+)/v1/embeddings\n", output)):
-                output += (line := process.stdout.readline())
-                assert line, output
-            yield Server(int(ready[1]))
-            process.send_signal(signal.SIGINT)
-            assert (process.communicate(timeout=100)[0], process.returncode) == ("", 0)
-        finally:
-            process.kill()
+serving = partial(servers.serving, "embedding_server", kind=Server)
 
 
 @pytest.fixture(scope="module")
@@ -73,10 +40,12 @@ def reference():
     session = onnxruntime.InferenceSession(
         hf_hub_download(ONNX_MODEL, "onnx/model.onnx"), providers=["CPUExecutionProvider"]
     )
-    tokenizer = Tokenizer.from_file(hf_hub_download(ONNX_MODEL, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(ONNX_MODEL, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     def embed(text):
-        ids = np.array([tokenizer.encode(text, padding=None, truncation=None).ids], "int64")
+        ids = np.array([tokenizer.encode(text).ids], "int64")
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         mean = session.run(["last_hidden_state"], inputs)[0][0].mean(axis=0)
         return mean / np.linalg.norm(mean)
@@ -106,7 +75,7 @@ def assert_close(found, expected):
 
 def test_embeddings_match_onnx_runtime(server, reference):
     texts = ["Hello, world!", "Crème brûlée, 寿司 and 🙂", " ", "a\x00b\r\nc", LONGEST]
-    texts += [f"Sentence {i} is {'very ' * i}long." for i in range(14)]  # past the largest bucket
+    texts += [f"Sentence {i} is {'very ' * i}long." for i in range(14)]
     assert_close(server.embed(texts), reference(texts))
     assert_close(server.embed(texts[1]), reference(texts[1:2]))
 
@@ -197,32 +166,26 @@ def test_other_routes_are_refused_in_json(server):
 
 
 def test_it_listens_on_loopback_alone(server):
-    tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
-    listening = re.findall(rf"(\w+):{server.port:04X} 0+:0000 0A", "".join(tables))
-    assert listening == ["0100007F"]
+    assert server.addresses() == ["0100007F"]
 
 
-def test_overload_gets_429_until_a_client_hangs_up(folder, reference):
+def test_overload_gets_429_until_a_client_hangs_up_and_sigterm_stops_it(folder, reference):
     with serving(
         "--device", "cpu", "--model", folder, "--buckets", "1", "--depth", "1", "--max-queue", "1"
     ) as server:
-        # Minutes of work. What has yet to run of it fills the queue.
+        # Many seconds of work. What has yet to run of it fills the queue.
         with closing(server.send({"input": [LONGEST] * 256})):
             eventually(lambda: server.stats()["queued"] == 1)
             status, answer, headers = server.ask({"input": "One more."})
         assert (status, answer["error"]["code"], headers["Retry-After"]) == (429, "overloaded", "1")
         eventually(lambda: server.stats()["cancelled"] == 1)
-        assert_close(server.embed("One more."), reference(["One more."]))
+        texts = ["One more.", LONGEST, "And two", "to share the third batch."]
+        assert_close(server.embed(texts), reference(texts))
+        server.assert_stops_in_spite_of_a_stalled_client()
 
 
 def test_it_says_why_it_cannot_start(folder, tmp_path):
-    def complaint(*options):
-        command = [sys.executable, EXAMPLE, "--device", "cpu", "--port", "0", *options]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-        assert done.returncode == 1
-        assert "Traceback" not in done.stderr
-        return done.stderr
-
+    complaint = partial(servers.complaint, "embedding_server")
     for file in FILES[:-1]:
         (tmp_path / file).symlink_to(folder / file)
     assert "has no model.safetensors" in complaint("--model", tmp_path)

@@ -1,0 +1,1 @@
+"""What the embedding server and the language-model server share."""
