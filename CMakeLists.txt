@@ -84,7 +84,6 @@ endif()
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})
-target_include_directories(_cpu PRIVATE python/rtcore/_compiler/host/include)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 
 # What other packages build against.

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -85,6 +86,16 @@ def _private_compile_cache(tmp_path_factory):
         patch.setenv("RTCORE_CACHE_DIR", str(tmp_path_factory.mktemp("compile-cache")))
         patch.delenv("RTCORE_DEVICE", raising=False)
         yield
+
+
+@pytest.fixture
+def without_llvmlite(monkeypatch, tmp_path_factory):
+    """Nothing can be compiled for the CPU device, and nothing has been."""
+    from rtcore._compiler.host import codegen
+
+    monkeypatch.setenv("RTCORE_CACHE_DIR", str(tmp_path_factory.mktemp("empty-cache")))
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    codegen._llvm.cache_clear()
 
 
 def open_device(kind):

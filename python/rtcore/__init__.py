@@ -38,6 +38,7 @@ from rtcore._native._rt import strided, unchecked
 if _typing.TYPE_CHECKING:
     from rtcore._compiler.compiler import Compiler
     from rtcore._compiler.program import Program
+    from rtcore._observe.kernels import check_kernels
     from rtcore._observe.races import check_races
     from rtcore._observe.tracing import trace
     from rtcore._serving import GraphRunner, Pipeline, Ragged, Row
@@ -79,6 +80,7 @@ __all__ = [
     "TrackingAllocator",
     "UnsupportedError",
     "check",
+    "check_kernels",
     "check_races",
     "copy",
     "current_device",
@@ -105,6 +107,7 @@ _LAZY = {
     "Program": "rtcore._compiler.program",
     "Ragged": "rtcore._serving",
     "Row": "rtcore._serving",
+    "check_kernels": "rtcore._observe.kernels",
     "check_races": "rtcore._observe.races",
     "trace": "rtcore._observe.tracing",
 }
@@ -123,13 +126,15 @@ if not _typing.TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
 
-def _check_races_if_asked() -> None:
+def _check_if_asked() -> None:
     from importlib import import_module
     from os import environ
 
     if environ.get("RTCORE_CHECK_RACES", "").strip() not in ("", "0"):
         import_module("rtcore._observe.races").check_races_from_now_on()
+    if environ.get("RTCORE_CHECK_KERNELS", "").strip() not in ("", "0"):
+        import_module("rtcore._observe.kernels").check_kernels_from_now_on()
 
 
 _wiring.connect()
-_registry.before_first_device.append(_check_races_if_asked)
+_registry.before_first_device.append(_check_if_asked)

@@ -53,12 +53,12 @@ def test_this_machines_latencies_and_bandwidth(rtcore, dev, monkeypatch):
         assert results.find("copy", direction=direction, bytes=4096).bytes == 4096
 
 
+@pytest.mark.usefixtures("without_llvmlite")
 def test_without_a_compiler_the_copies_still_run(rtcore, monkeypatch):
     monkeypatch.setattr(machine, "SIZES", [256])
-    monkeypatch.setenv("CXX", "no-such-compiler")
     status, out, _ = rtcore("bench", "-d", "cpu", "--max-time", 0)
     assert status == 0
-    assert all(text in out for text in ("skipped: launch [hot]", "Install g++", "device-to-device"))
+    assert all(text in out for text in ("skipped: launch [hot]", "pip install llvmlite", "device-to-device"))
 
 
 def test_a_users_suite(rtcore, dev, suite_file):

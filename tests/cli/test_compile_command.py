@@ -21,7 +21,6 @@ def test_a_program_loads_with_no_compiler(rtcore, dev, monkeypatch):
     outcome = rtcore("compile", "noyau é.cu", "--arch", arch, "-o", "out.rtc", *options)
     assert outcome == (0, f"Wrote out.rtc for {arch}. Kernels: set<int>\n", "")
     monkeypatch.delattr(rt.Compiler, "compile")
-    monkeypatch.setenv("CXX", "no-such-compiler")
     x = dev.zeros(1, "int32")
     dev.default_stream.launch(dev.load(Path("out.rtc"))["set<int>"], 1, 1, x)
     assert x.numpy().tolist() == [123]
@@ -68,11 +67,11 @@ def test_warnings_are_shown(rtcore):
         (["k.cu", "-o", "k.ptx"], 2, "needs --arch compute_"),
         (["k.cu", "-o", "k.fatbin"], 2, "use .rtc"),
         (["k.cu", "--option=-arch=sm_80"], 2, "arch"),
-        (["k.cu", "--arch", "cpu"], 3, "Install g++"),
+        (["k.cu", "--arch", "cpu"], 3, "pip install llvmlite"),
     ],
 )
-def test_bad_arguments(rtcore, monkeypatch, words, status, message):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.usefixtures("without_llvmlite")
+def test_bad_arguments(rtcore, words, status, message):
     Path("k.cu").write_text(PLAIN)
     os.mkdir("folder")
     assert rtcore("compile", "--arch", "sm_90", *words).is_error(status, message)

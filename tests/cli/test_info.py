@@ -42,7 +42,9 @@ def test_the_cache(rtcore, tmp_path, monkeypatch):
 
 
 def test_a_missing_compiler(rtcore, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert rtcore("info", "--json").json["host_compiler"]["command"]
+    for name in ("PATH", "CXX", "NVCC_CCBIN"):
+        monkeypatch.setenv(name, "no-such-compiler")
     assert "Install g++" in rtcore("info").out
 
 

@@ -80,7 +80,7 @@ def test_ptx_however_it_was_saved(binaries):
     [
         ("sm_80", ["sm_80", "sm_86"], ["sm_75", "sm_90", "cpu"]),
         ("sm_100a", ["sm_100"], ["sm_103", "sm_120"]),
-        ("compute_90", ["sm_90", "sm_120"], ["sm_89", "cpu"]),
+        ("compute_90", ["sm_90", "sm_120"], ["sm_89"]),
     ],
 )
 def test_which_devices_a_binary_fits(programs, arch, fits, does_not):

@@ -2,13 +2,12 @@
 
 import os
 import signal
-import subprocess
 
 import pytest
 
 import rtcore as rt
 from rtcore._compiler import cache, container
-from rtcore._compiler.host import workspace
+from rtcore._compiler.host import codegen, linker
 from rtcore._core import backends
 
 SOURCE = "__global__ void nothing() {}"
@@ -42,7 +41,9 @@ def test_reading_the_cache(ring, monkeypatch, owner, name):
         rt.Compiler().compile(SOURCE)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(cache, "_evict"), (workspace, "write"), (subprocess, "run")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(cache, "_evict"), (codegen, "compile_object"), (linker, "link")]
+)
 def test_compiling_and_storing(ring, monkeypatch, owner, name):
     with monkeypatch.context() as patch, passes_through():
         patch.setattr(owner, name, ring)

@@ -49,7 +49,7 @@ def kill_replicas_under_load():
 
     program, weights = rt.Compiler("cpu").compile(example.SOURCE), example.make_weights()
     rows = np.random.default_rng(5).normal(size=(600, 16)).astype("float32")
-    os.environ.update(CXX="false", RTCORE_CACHE_SIZE="0")  # a replica could not compile if it tried
+    os.environ["RTCORE_CACHE_SIZE"] = "0"  # a replica has only the program that it is sent
 
     async def describe(replicas):
         return await asyncio.gather(

@@ -7,6 +7,14 @@ from conformance.support import needs_simulator
 
 LAUNCH = "s.launch(kernel, 1, 2, x); s.synchronize()"
 KERNEL = CPU + "kernel, x = dev.compile(SOURCE)['pair'], dev.empty(1, 'int32')\n"
+RECURSIVE = (
+    CPU
+    + """
+kernel = dev.compile('''__device__ int f(int n) { return n < 2 ? n : f(n - 1) + f(n - 2); }
+    __global__ void k(int* x) { if (*x) *x = f(*x); }''')['k']
+x = dev.empty(1, 'int32')
+"""
+)
 STREAM = "s = dev.stream(); s.fill(x, 0); s.synchronize()\n"
 PROGRAM = CPU + "program = dev.compiler.compile(SOURCE); dev.load(program)"
 UNCACHED = "os.environ['RTCORE_CACHE_SIZE'] = '0'; compiler = rt.Compiler()\n"
@@ -33,7 +41,12 @@ ADDRESS_SPACE = {
     "loading NVRTC": (UNCACHED, "compiler.compile(SOURCE)", 100, "OutOfMemoryError"),
     "running NVRTC": (WARM, "compiler.compile(SOURCE)", 8, "OutOfMemoryError"),
     "loading a module": (PROGRAM, "dev.load(program)", 0, "OutOfMemoryError"),
-    "a block's stacks": (KERNEL, STREAM + LAUNCH, 30, "DeviceFaultError"),
+    "a block's stacks": (
+        RECURSIVE,
+        STREAM + "s.launch(kernel, 1, 256, x); s.synchronize()",
+        30,
+        "DeviceFaultError",
+    ),
 }
 DESCRIPTORS = {
     "opening the CPU device": ("", "rt.device('cpu')", 0),
@@ -95,8 +108,7 @@ def test_nvrtc_aborting_halfway_does_not_end_the_process():
 
 
 def test_shared_memory_that_does_not_fit_is_a_fault():
-    kernels = "''.join(SOURCE.replace('pair', f'pair{n}') for n in range(40))"
-    setup = CPU + f"kernel, x = dev.compile({kernels})['pair0'], dev.empty(1, 'int32')\n" + STREAM
+    setup = KERNEL + STREAM
     step = f"try: {LAUNCH}\nfinally: s = dev.stream()"
     # With one arena, a thread has no address space in reserve.
     text = without_address_space(setup, step, 0, MALLOC_ARENA_MAX=1, MALLOC_MMAP_THRESHOLD_=65536)
@@ -113,10 +125,8 @@ def test_a_limit_is_not_blamed_for_a_mistake():
     assert without_address_space(WARM, step, 1024) == ""
 
 
-def test_the_host_compiler_running_out(tmp_path):
-    compiler = tmp_path / "c++"
-    compiler.write_text("#!/bin/sh\necho 'virtual memory exhausted: Cannot allocate memory'; exit 1\n")
-    compiler.chmod(0o700)
-    step = "try: rt.Compiler('cpu').compile(SOURCE)\nfinally: os.environ.pop('CXX', None)"
-    text = without_address_space(WARM, step, 1024, CXX=compiler)
-    assert text.startswith("OutOfMemoryError") and "run out of address space" in text
+@pytest.mark.parametrize("before", ["", "rt.Compiler('cpu').compile('')"], ids=["loading", "running"])
+def test_llvm_running_out_does_not_end_the_process(before):
+    setup = WARM + CPU + f"ptx = rt.Compiler('compute_80').compile(SOURCE)\n{before}"
+    text = without_address_space(setup, "dev.load(ptx)", 20)
+    assert text.startswith("OutOfMemoryError") and "LLVM" in text and "run out of address space" in text

@@ -9,10 +9,6 @@ SOURCE = """__global__ void check(int limit) { assert(threadIdx.x < limit); }
 __global__ void trap(int limit) { __syncthreads(); if (threadIdx.x == limit) __trap(); __syncthreads(); }
 __global__ void stuck(int limit) { if (threadIdx.x < limit) __syncwarp(); else __syncthreads(); }
 __global__ void unlisted(int limit) { __syncwarp((1u << limit) - 1); }
-__device__ int sink; __device__ int forgetful(int x) { if (x > 9) return 1; }
-__global__ void falls_off(int limit) { sink = forgetful(limit); }
-__device__ int truncated(float x) { int n = 0; n += x; return n; }
-__global__ void overflows(int limit) { sink = truncated(limit * 1e9f); }
 __global__ void count(int* x) { __syncthreads(); atomicAdd(x, 1); }
 __global__ void meet(int* arrived, long long patience) {
     if (!patience) return;
@@ -42,8 +38,6 @@ def count_on(stream, module):
         ("trap", r"thread \(5, 0, 0\): __trap"),
         ("stuck", "deadlock: a warp operation with mask 0xffffffff"),
         ("unlisted", "lane 5 is not in the mask 0x0000001f"),
-        ("falls_off", r"faults\.cu:5: the function ended without returning"),
-        ("overflows", r"faults\.cu:7: 5e\+09 does not fit 'int'"),
     ],
 )
 def test_a_fault_ends_only_its_stream(cpu, module, name, message):
@@ -73,20 +67,17 @@ def test_two_threads_run_two_blocks_at_once_even_after_short_launches(cpu, modul
     assert arrived.numpy()[0] == 2
 
 
-def test_source_that_defeats_a_rewrite_is_built_without_it(cpu):
-    """A bit-field cannot be passed by reference, which shifting in place and ordering arguments both do."""
+def test_conversions_and_shifts_are_a_gpus_in_any_syntax(cpu):
     module = cpu.compile("""struct Bits { unsigned low : 9; };
         __device__ int sum(int a, int b, int c) { return a + b + c; }
         __global__ void k(int* x, int n, float real) {
             Bits bits{1};
             bits.low <<= n;
             x[0] = sum(bits.low, abs(n), abs(n));
-            x[1] = real;
+            x[1] = 0;
+            x[1] += real;
         }""")
-    stream, x = cpu.stream(), cpu.zeros(2, "int32")
-    stream.launch(module["k"], 1, 1, x, 3, 1e20)
-    assert np.array_equal(x.numpy(), [14, 2**31 - 1])
-    stream.launch(module["k"], 1, 1, x, 35, 0)
-    with pytest.raises(rt.DeviceFaultError, match=r"\.cu:5: .* cannot be shifted by 35 bits"):
-        stream.synchronize(timeout=60)
-    stream.close()
+    x = cpu.zeros(2, "int32")
+    for n, real, expected in ((3, 1e20, [14, 2**31 - 1]), (35, -1e20, [70, -(2**31)])):
+        cpu.default_stream.launch(module["k"], 1, 1, x, n, real)
+        assert np.array_equal(x.numpy(), expected)

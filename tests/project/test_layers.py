@@ -128,8 +128,8 @@ def test_the_compiled_front_knows_no_vendor():
 
 
 def test_backends_see_only_the_table():
-    # The CPU backend also shares its kernels' calling convention with the compiler, and how to idle.
-    shared = {"rtcore/backend.h", "rtcore/cpu_kernel.h", "yielding.h"}
+    # The CPU backend also shares how to idle.
+    shared = {"rtcore/backend.h", "yielding.h"}
     for path in (SOURCES / "backends").glob("*/*"):
         if path in COMPILED:
             assert units_used_by(path) <= {"src/include"}, path

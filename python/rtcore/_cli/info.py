@@ -78,10 +78,11 @@ def _describe_device(device: rt.Device) -> dict[str, Any]:
 
 
 def _describe_host_compiler() -> dict[str, str | None]:
-    from rtcore._compiler.host import toolchain
+    """The one that nvcc uses."""
+    from rtcore._compiler import nvcc
 
     try:
-        return {"command": shlex.join(toolchain.command()), "problem": None}
+        return {"command": shlex.quote(nvcc.find_host_compiler()), "problem": None}
     except rt.CompileError as error:
         return {"command": None, "problem": str(error)}
 

@@ -132,11 +132,10 @@ def _compile_and_store(asked: Request, *, by_nvcc: bool) -> Program:
     from rtcore._compiler.includes import scan
 
     includes = scan(request)
-    host_files: Iterable[str] = ()
     if request.arch == architectures.CPU:
         from rtcore._compiler import host
 
-        program, host_files = host.build(request)
+        program = host.build(request, includes)
     else:
         analysis = analyze(request, includes)
         program = Program(
@@ -151,9 +150,6 @@ def _compile_and_store(asked: Request, *, by_nvcc: bool) -> Program:
     dependencies, library = includes.dependencies, toolkit.loaded_library()
     if dependencies is not None and (by_nvcc or library is not None):
         dependencies.stamps.update([library] if library and not by_nvcc else [])
-        dependencies.stamps.update(
-            (path, toolkit.stamp(path)) for path in host_files if path not in dependencies.digests
-        )
         # A file saved during the compile may have been read in either state.
         if dependencies.up_to_date():
             cache.store(_cache_key(asked, by_nvcc=by_nvcc), program, dependencies)

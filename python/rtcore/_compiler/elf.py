@@ -12,10 +12,10 @@ CUDA_MACHINE = 190
 
 _MACHINES = {3: "32-bit x86", 21: "POWER", 40: "32-bit Arm", 62: "x86-64", 183: "AArch64", 224: "an AMD GPU"}
 _LITTLE_ENDIAN_64 = b"\x02\x01"
-_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-_SECTION = struct.Struct("<IIQQQQIIQQ")
-_SEGMENT = struct.Struct("<IIQQQQQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
+HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+SECTION = struct.Struct("<IIQQQQIIQQ")
+SEGMENT = struct.Struct("<IIQQQQQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
 _MAX_NAME_BYTES = 1 << 16
 
 _SYMBOL_TABLE = 2
@@ -60,7 +60,7 @@ def check_complete(data: bytes, origin: str) -> None:
 
 
 def read_cubin(data: bytes, origin: str) -> Cubin:
-    if len(data) >= _HEADER.size and machine(data) != CUDA_MACHINE:
+    if len(data) >= HEADER.size and machine(data) != CUDA_MACHINE:
         other = _MACHINES.get(machine(data), f"machine type {machine(data)}")
         raise UnsupportedError(
             f"{origin} is an ELF file for {other}, not a cubin. With nvcc, use --cubin, --fatbin or --ptx."
@@ -80,15 +80,15 @@ class _File:
         self._data = data
         self._origin = origin
         self._what = what
-        self._require_size(_HEADER.size)
+        self._require_size(HEADER.size)
         if data[:6] != MAGIC + _LITTLE_ENDIAN_64:
             raise self._damaged("it is not 64-bit little-endian ELF")
-        (_, _, _, _, _, segments_at, sections_at, self._flags, _, *tables) = _HEADER.unpack_from(data)
+        (_, _, _, _, _, segments_at, sections_at, self._flags, _, *tables) = HEADER.unpack_from(data)
         segment_size, segment_count, section_size, section_count, self._names_index = tables
         if (
             not sections_at
-            or section_size != _SECTION.size
-            or (segment_count and segment_size != _SEGMENT.size)
+            or section_size != SECTION.size
+            or (segment_count and segment_size != SEGMENT.size)
         ):
             raise self._damaged("its header describes no valid tables")
 
@@ -108,7 +108,7 @@ class _File:
             if section.kind not in _WITHOUT_CONTENT:
                 self._require_size(section.offset + section.size)
         for index in range(segment_count):
-            _, _, offset, _, _, size, _, _ = _SEGMENT.unpack_from(data, segments_at + index * segment_size)
+            _, _, offset, _, _, size, _, _ = SEGMENT.unpack_from(data, segments_at + index * segment_size)
             self._require_size(offset + size)
 
     def cubin(self) -> Cubin:
@@ -117,11 +117,11 @@ class _File:
             self._string(section_names, s.name).startswith(_VARIABLE_SECTIONS) for s in self._sections
         ]
         table = self._first(_SYMBOL_TABLE)
-        if table is None or self._sections[table].size % _SYMBOL.size:
+        if table is None or self._sections[table].size % SYMBOL.size:
             raise self._damaged("it has no valid symbol table")
         strings = self._content(self._sections[table].link)
         kernels, variables = [], []
-        for name, info, other, section, _, _ in _SYMBOL.iter_unpack(self._content(table)):
+        for name, info, other, section, _, _ in SYMBOL.iter_unpack(self._content(table)):
             symbol = self._string(strings, name)
             if info & 0xF == _FUNCTION and other & _KERNEL_FLAG and section:
                 kernels.append(symbol)
@@ -158,7 +158,7 @@ class _File:
         return next((index for index, section in enumerate(self._sections) if section.kind == kind), None)
 
     def _section(self, position: int) -> _Section:
-        name, kind, _, _, offset, size, link, _, _, _ = _SECTION.unpack_from(self._data, position)
+        name, kind, _, _, offset, size, link, _, _, _ = SECTION.unpack_from(self._data, position)
         return _Section(name, kind, offset, size, link)
 
     def _content(self, index: int) -> bytes:

@@ -41,7 +41,8 @@ def read_program(source: object, device_arch: str) -> Program:
         raise UnsupportedError(f"{origin} is empty")
     if container.MAGIC.startswith(data[:4]):
         return _checked(Program._from_bytes(data, origin), origin, device_arch)
-    return _from_binary(data, origin, name, device_arch)
+    program = _from_binary(data, origin, name, device_arch)
+    return _for_cpu(program, origin) if device_arch == CPU else program
 
 
 def _read(source: object) -> tuple[bytes, str, str]:
@@ -62,16 +63,36 @@ def _read(source: object) -> tuple[bytes, str, str]:
 
 
 def _checked(program: Program, origin: str, device_arch: str) -> Program:
-    if (program.arch == CPU) != (device_arch == CPU):
-        raise _other_architecture(origin, program.arch, device_arch)
     if device_arch == CPU:
-        from rtcore._compiler import host
-
-        host.check_loadable(program)
-        elf.check_complete(program.binary, origin)
-    elif _from_binary(program.binary, origin, program.name, device_arch).binary != program.binary:
+        return _for_cpu(program, origin)
+    if program.arch == CPU:
+        raise _other_architecture(origin, program.arch, device_arch)
+    if _from_binary(program.binary, origin, program.name, device_arch).binary != program.binary:
         raise container.damaged(origin, "its PTX is not plain text that ends in a NUL")
     return program
+
+
+def _for_cpu(program: Program, origin: str) -> Program:
+    """Native code that fits this processor is used as it is. Anything else is translated from its PTX."""
+    from rtcore._compiler import host
+
+    if program.arch != CPU:
+        return host.from_ptx(program, program._ptx or _ptx_in(program, origin))
+    if not (misfit := host.machine.misfit(program)):
+        elf.check_complete(program.binary, origin)
+        return program
+    if program._ptx is None:
+        raise UnsupportedError(f"{program.name} {misfit}. Compile it again from its source.")
+    return host.from_ptx(program, program._ptx)
+
+
+def _ptx_in(program: Program, origin: str) -> str:
+    data = program.binary
+    if data.startswith(fatbin.MAGIC):
+        data = bytes(_best_image(fatbin.read_images(data, origin), origin, CPU).content or b"")
+    if data.startswith(elf.MAGIC):
+        raise _other_architecture(origin, program.arch, CPU)
+    return _parse_ptx(data, origin)[0][:-1].decode(errors="surrogateescape")
 
 
 def _from_binary(data: bytes, origin: str, name: str, device_arch: str) -> Program:
@@ -145,13 +166,22 @@ def _best_image(images: list[fatbin.Image], origin: str, device_arch: str) -> fa
             f"{origin} is a fatbin with no cubin and no PTX in it. LTO IR has to be linked first."
         )
     fitting = _check_fits([image.arch for image in images], origin, device_arch)
+    if device_arch == CPU:
+        # The oldest PTX is the least likely to need what only a GPU has.
+        readable = [image for image in images if image.arch in fitting and image.content is not None]
+        if not readable:
+            raise UnsupportedError(
+                f"The PTX in {origin} is compressed, and the CPU device cannot read it. "
+                "Load the PTX itself, or make the fatbin with --compress=false."
+            )
+        return min(readable, key=lambda image: image.arch.number)
     best = max(fitting, key=lambda arch: (not arch.virtual, arch.number))
     return next(image for image in images if image.arch == best)
 
 
 def _check_fits(archs: list[GpuArch], origin: str, device_arch: str) -> list[GpuArch]:
     device = GpuArch.parse(device_arch)
-    fitting = [arch for arch in archs if device is not None and arch.runs_on(device)]
+    fitting = [arch for arch in archs if (arch.runs_on(device) if device else arch.virtual)]
     if not fitting:
         raise _other_architecture(origin, ", ".join(dict.fromkeys(map(str, archs))), device_arch)
     return fitting

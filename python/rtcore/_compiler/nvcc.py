@@ -61,13 +61,17 @@ def find_tools() -> Tools:
             'nvcc is not installed. Get it with: pip install "rtcore[nvcc]", '
             "or set CUDA_HOME to a CUDA toolkit."
         )
+    return Tools(nvcc, find_host_compiler(), tuple(packages.include_dirs()))
+
+
+def find_host_compiler() -> str:
     choices = (os.environ.get("NVCC_CCBIN"), os.environ.get("CXX"), "g++", "clang++")
     host_compiler = next(filter(None, map(shutil.which, filter(None, choices))), None)
     if host_compiler is None:
         raise CompileError(
             "nvcc needs a C++ compiler, and none is installed. Install g++, or set CXX to its path."
         )
-    return Tools(nvcc, os.path.abspath(host_compiler), tuple(packages.include_dirs()))
+    return os.path.abspath(host_compiler)
 
 
 def checked_options(options: Iterable[str]) -> list[str]:

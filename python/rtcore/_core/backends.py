@@ -132,3 +132,10 @@ def unavailable(what: str, cause: Exception) -> DeviceUnavailableError:
     return DeviceUnavailableError(
         f"{what}: {type(cause).__name__}: {cause}. Repair it, or use another device."
     )
+
+
+def call_checked(translator: Callable[[bytes, str], bytes | None], function: Callable[[], object]) -> object:
+    """Calls `function`. The CPU kernels that it queues run the checked code that `translator` gives."""
+    from rtcore._native import _cpu
+
+    return _cpu.call_checked(translator, function)

@@ -12,6 +12,7 @@ from rtcore._errors import (
     DeviceUnavailableError,
     Error,
     GraphError,
+    KernelError,
     OutOfMemoryError,
     UnsupportedError,
 )
@@ -48,11 +49,14 @@ _DEVICE_LOST = (
     "compute-sanitizer finds the kernel at fault."
 )
 _STREAM_LOST = "The work behind it on that stream was dropped. Fix the kernel, and use a new stream."
+_FINDING_SEPARATOR = "\x1f"  # as in the CPU backend's checker.h
 
 
 def translate(
     *, code: int, name: str, text: str, call: str, doing: str, fatal: bool, ends_device: bool
 ) -> Error:
+    if text.startswith(_FINDING_SEPARATOR):
+        return _finding(text, code=code, name=name, call=call, fatal=fatal)
     kind, advice = _KINDS.get(code, _DEFAULT_KIND)
     if fatal:
         kind, advice = DeviceFaultError, _DEVICE_LOST if ends_device else _STREAM_LOST
@@ -69,6 +73,16 @@ def translate(
     source = "" if call in doing else f" from {call}"
     cause = f"{text.rstrip('.')} ({name}{source})" if text else name + source
     return kind(f"{doing}: {cause}. {advice}", code=code, name=name, call=call, fatal=fatal)
+
+
+def _finding(text: str, **status: Any) -> KernelError:
+    _, kind, kernel, file, line, who, what = text.split(_FINDING_SEPARATOR, 6)
+    error = KernelError(f"{file}:{line}: {who} {what}", **status)
+    error.add_note(f"The kernel is {kernel}. {_STREAM_LOST}")
+    x, y, z, block_x, block_y, block_z = map(int, re.findall(r"\d+", who))
+    error.kind, error.kernel, error.file, error.line = kind, kernel, file, int(line)
+    error.thread, error.block = (x, y, z), (block_x, block_y, block_z)
+    return error
 
 
 def _barrier_advice(doing: str) -> str:

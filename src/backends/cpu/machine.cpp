@@ -12,7 +12,7 @@
 #include <string>
 #include <system_error>
 
-#include "rtcore/cpu_kernel.h"
+#include "kernel_abi.h"
 
 namespace rtcore::cpu {
 namespace {
@@ -68,7 +68,7 @@ void describe_machine(rt_device_info& info) {
     info.max_block[2] = 64;
     info.max_grid[0] = INT32_MAX;
     info.max_grid[1] = info.max_grid[2] = 65535;
-    info.max_shared_memory_per_block = RT_CPU_MAX_SHARED_BYTES;
+    info.max_shared_memory_per_block = MAX_SHARED_BYTES;
     info.warp_size = 32;
 }
 

@@ -55,7 +55,7 @@ size_t thread_local_bytes(const char* image) {
 
 bool Function::fits_this_thread() const {
     void* block = nullptr;
-    if (!thread_local_bytes || dlinfo(library, RTLD_DI_TLS_DATA, &block) != 0 || block) return true;
+    if (!thread_local_bytes || dlinfo(module->library_, RTLD_DI_TLS_DATA, &block) != 0 || block) return true;
     void* volatile trial = std::malloc(2 * thread_local_bytes);
     const bool fits = trial;
     std::free(trial);
@@ -81,18 +81,37 @@ Module::~Module() {
     if (library_) dlclose(library_);
 }
 
+const void* Module::find(const char* kind, const char* symbol) const {
+    // The first version's symbols are rtcore_kernel_0 and so on.
+    if (const void* found = dlsym(library_, (std::string("rtcore.") + kind + "." + symbol).c_str())) return found;
+    const std::string prefix = std::string("rtcore_") + kind + "_";
+    return prefix.compare(0, prefix.size(), symbol, 0, prefix.size()) ? nullptr : dlsym(library_, symbol);
+}
+
 Function* Module::function(const char* symbol) {
-    const auto* kernel = static_cast<const rt_cpu_kernel*>(dlsym(library_, symbol));
-    if (!kernel || kernel->abi != RT_CPU_KERNEL_ABI) return nullptr;
+    const auto* head = static_cast<const KernelHead*>(find("kernel", symbol));
+    if (!head || (head->abi != KERNEL_ABI && head->abi != FIRST_ABI)) return nullptr;
     std::lock_guard lock(mutex_);
     auto [entry, added] = functions_.try_emplace(symbol);
     Function& function = entry->second;
-    if (added) function.kernel = kernel, function.library = library_, function.thread_local_bytes = thread_local_bytes_;
+    if (added) {
+        function.head = head, function.module = this, function.symbol = entry->first.c_str();
+        function.kernel = head->abi == KERNEL_ABI ? reinterpret_cast<const Kernel*>(head) : nullptr;
+        function.thread_local_bytes = thread_local_bytes_;
+    }
     return &function;
 }
 
-const rt_cpu_variable* Module::variable(const char* symbol) const {
-    return static_cast<const rt_cpu_variable*>(dlsym(library_, symbol));
+const Variable* Module::variable(const char* symbol) const { return static_cast<const Variable*>(find("variable", symbol)); }
+
+void Module::add_checked(Function& function, const void* image, uint64_t nbytes) {
+    std::string problem;
+    std::unique_ptr<Module> module = load(image, nbytes, problem);
+    const Function* checked = module ? module->function(function.symbol) : nullptr;
+    if (!checked) throw std::runtime_error("a kernel's checked code could not be loaded: " + problem);
+    std::lock_guard lock(mutex_);
+    checked_.push_back(std::move(module));
+    function.checked = checked->kernel;
 }
 
 }  // namespace rtcore::cpu

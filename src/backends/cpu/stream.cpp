@@ -110,9 +110,9 @@ void Stream::wait(Event& event) {
     }
 }
 
-void Stream::replay(Executable& executable) {
+void Stream::replay(Executable& executable, bool checked) {
     auto done = std::make_shared<Marker>(finished_, pushed_ + 1);
-    push(ReplayStep{executable.schedule, executable.changes, executable.last_launch, done});
+    push(ReplayStep{executable.schedule, executable.changes, executable.last_launch, done, checked});
     executable.changes = nullptr;
     executable.last_launch = std::move(done);
 }
@@ -194,9 +194,9 @@ void Stream::drain() {
     }
 }
 
-void Stream::run(const Work& work) {
+void Stream::run(const Work& work, bool checked) {
     if (faulted_) return;
-    if (FaultPtr fault = perform(work, executor_)) set_fault(std::move(fault));
+    if (FaultPtr fault = perform(work, executor_, checked)) set_fault(std::move(fault));
 }
 
 void Stream::complete(const Step& step) {
@@ -208,7 +208,8 @@ void Stream::complete(const Step& step) {
 // Returns the marker that the step ends at, if it has one.
 Marker* Stream::execute(const Step& step) {
     if (const auto* work = std::get_if<Work>(&step)) {
-        run(*work);
+        const auto* launch = std::get_if<Launch>(work);
+        run(*work, launch && launch->checked);
     } else if (const auto* record = std::get_if<RecordStep>(&step)) {
         record->marker->stamp(fault());
         return record->marker.get();
@@ -220,7 +221,7 @@ Marker* Stream::execute(const Step& step) {
         const auto& replay = std::get<ReplayStep>(step);
         if (replay.previous) replay.previous->wait();
         if (replay.changes) replay.schedule->apply(*replay.changes);
-        for (const Node& node : *replay.schedule->graph) run(replay.schedule->work(node));
+        for (const Node& node : *replay.schedule->graph) run(replay.schedule->work(node), replay.checked);
         return replay.done.get();
     }
     return nullptr;

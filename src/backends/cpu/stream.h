@@ -87,12 +87,13 @@ public:
     Node* queue(Work work);  // null outside a capture
     void record(Event& event);
     void wait(Event& event);
-    void replay(Executable& executable);
+    void replay(Executable& executable, bool checked);
 
     bool wait_idle(uint64_t timeout_ns);
     FaultPtr fault();
     void set_fault(FaultPtr fault);
 
+    bool is_capturing() const { return capture_ != nullptr; }
     void begin_capture();
     Graph end_capture();
 
@@ -103,6 +104,7 @@ private:
         std::shared_ptr<Schedule> schedule;
         std::shared_ptr<const Changes> changes;
         MarkerPtr previous, done;
+        bool checked;
     };
     using Step = std::variant<Work, RecordStep, WaitStep, ReplayStep>;
 
@@ -111,7 +113,7 @@ private:
     void drain();
     void complete(const Step& step);
     Marker* execute(const Step& step);
-    void run(const Work& work);
+    void run(const Work& work, bool checked);
     void join(std::shared_ptr<Capture> capture);
 
     std::shared_ptr<Stream> self_;  // the handle's reference; the thread has another

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "checking.h"
 #include "machine.h"
 #include "stream.h"
 
@@ -65,6 +66,8 @@ const char* status_name(rt_status status) {
     case RT_OPERATING_SYSTEM: return "CPU_ERROR_OPERATING_SYSTEM";
     case RT_INVALID_HANDLE: return "CPU_ERROR_INVALID_HANDLE";
     case RT_NOT_FOUND: return "CPU_ERROR_NOT_FOUND";
+    case 700: return "CPU_ERROR_ILLEGAL_ADDRESS";
+    case 716: return "CPU_ERROR_MISALIGNED_ADDRESS";
     case RT_ASSERT: return "CPU_ERROR_ASSERT";
     case RT_CAPTURE_UNJOINED: return "CPU_ERROR_STREAM_CAPTURE_UNJOINED";
     case RT_GRAPH_UPDATE_FAILURE: return "CPU_ERROR_GRAPH_EXEC_UPDATE_FAILURE";
@@ -230,15 +233,22 @@ rt_status module_load(void*, const void* image, uint64_t nbytes, void** module, 
 rt_status module_function(void*, void* module, const char* symbol, void** function, rt_function_info* info) {
     Function* found = static_cast<Module*>(module)->function(symbol);
     if (!found) return fail(RT_NOT_FOUND, "the module has no such kernel");
-    info->max_threads_per_block = found->kernel->max_threads_per_block;
-    info->static_shared_bytes = found->kernel->static_shared_bytes;
-    info->max_dynamic_shared_bytes = RT_CPU_MAX_SHARED_BYTES - info->static_shared_bytes;
+    info->max_threads_per_block = found->head->max_threads_per_block;
+    info->static_shared_bytes = found->head->static_shared_bytes;
+    info->max_dynamic_shared_bytes = MAX_SHARED_BYTES - info->static_shared_bytes;
     *function = found;
     return RT_OK;
 }
 
+rt_status function_parameter(void*, void* function, uint32_t index, uint64_t* nbytes) {
+    const Kernel* kernel = static_cast<Function*>(function)->kernel;
+    if (!kernel || index >= kernel->parameter_count) return RT_NOT_FOUND;
+    *nbytes = kernel->parameters[2 * index + 1];
+    return RT_OK;
+}
+
 rt_status module_variable(void*, void* module, const char* symbol, uint64_t* pointer, uint64_t* nbytes) {
-    const rt_cpu_variable* found = static_cast<Module*>(module)->variable(symbol);
+    const Variable* found = static_cast<Module*>(module)->variable(symbol);
     if (!found) return fail(RT_NOT_FOUND, "the module has no such variable");
     *pointer = reinterpret_cast<uint64_t>(found->address);
     *nbytes = found->nbytes;
@@ -258,25 +268,19 @@ rt_status device_features(void*, uint32_t* features) {
     return RT_OK;
 }
 
-Launch make_launch(void* function, const rt_launch& launch, const rt_launch_options* options) {
-    const rt_cpu_launch shape{{launch.grid[0], launch.grid[1], launch.grid[2]},
-                              {launch.block[0], launch.block[1], launch.block[2]},
-                              launch.shared_bytes,
-                              nullptr};
-    Launch work{static_cast<Function*>(function), shape, {static_cast<const char*>(launch.params), launch.params_size}, {}};
-    if (options && options->regions) work.regions.assign(options->regions, options->regions + options->region_count);
-    return work;
-}
-
-rt_status launch(void*, void* stream, void* function, const rt_launch* launch) {
-    as_stream(stream).queue(make_launch(function, *launch, nullptr));
-    return RT_OK;
-}
-
 rt_status launch_with(void*, void* stream, void* function, const rt_launch* launch, const rt_launch_options* options) {
-    Node* node = as_stream(stream).queue(make_launch(function, *launch, options));
-    if (node && options->node) *options->node = node;
+    Launch work = make_launch(*static_cast<Function*>(function), *launch, options);
+    if (const Instrument prepare = instrument; prepare && !as_stream(stream).is_capturing()) {
+        if (const rt_status status = work.function->checked ? RT_OK : prepare(*work.function)) return status;
+        work.checked = true;
+    }
+    Node* node = as_stream(stream).queue(std::move(work));
+    if (node && options && options->node) *options->node = node;
     return RT_OK;
+}
+
+rt_status launch(void* device, void* stream, void* function, const rt_launch* launch) {
+    return launch_with(device, stream, function, launch, nullptr);
 }
 
 rt_status capture_begin(void*, void* stream, int) {
@@ -327,7 +331,7 @@ rt_status executable_set_launch(void*, void* executable, void* node, void* funct
     std::shared_ptr<Changes>& changes = as_executable(executable).changes;
     if (!changes) changes = std::make_shared<Changes>();
     changes->insert_or_assign(static_cast<Node*>(node)->index,
-                              std::make_shared<const Work>(make_launch(function, *launch, options)));
+                              std::make_shared<const Work>(make_launch(*static_cast<Function*>(function), *launch, options)));
     return RT_OK;
 }
 
@@ -335,7 +339,13 @@ rt_status executable_set_launch(void*, void* executable, void* node, void* funct
 rt_status executable_upload(void*, void*, void*) { return RT_OK; }
 
 rt_status executable_launch(void*, void* stream, void* executable) {
-    as_stream(stream).replay(as_executable(executable));
+    const Instrument prepare = instrument;
+    // A node that has been changed still has the function that it was captured with.
+    if (prepare)
+        for (const Node& node : *as_executable(executable).schedule->graph)
+            if (const auto* kernel = std::get_if<Launch>(&node.work); kernel && !kernel->function->checked)
+                if (const rt_status status = prepare(*kernel->function)) return status;
+    as_stream(stream).replay(as_executable(executable), prepare);
     return RT_OK;
 }
 
@@ -369,7 +379,8 @@ constexpr rt_backend make_table() {
     table.module_load = slot<module_load>;
     table.module_unload = destroy<Module>;
     table.module_function = slot<module_function>;
-    table.module_variable = module_variable;
+    table.module_variable = slot<module_variable>;
+    table.function_parameter = function_parameter;
     table.function_block_size = function_block_size;
     table.launch = slot<launch>;
     table.capture_begin = slot<capture_begin>;

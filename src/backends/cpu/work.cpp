@@ -1,8 +1,8 @@
 #include "work.h"
 
 #include <algorithm>
-#include <cstdio>
 
+#include "grid.h"
 #include "threading.h"
 
 namespace rtcore::cpu {
@@ -26,7 +26,7 @@ void run_parallel(const rt_executor& executor, rt_task task, void* argument, uin
 
 struct RunningGrid {
     const Function* function;
-    rt_cpu_launch shape;
+    Shape shape;
     uint64_t blocks;
     uint64_t first = 0;
     uint64_t ranges = 1;
@@ -37,27 +37,24 @@ struct RunningGrid {
         auto& grid = *static_cast<RunningGrid*>(self);
         if (grid.faulted) return;
         const uint64_t size = grid.blocks / grid.ranges, longer = grid.blocks % grid.ranges;
-        char text[RT_TEXT_SIZE];
-        text[0] = '\0';
-        rt_status status = RT_LAUNCH_FAILED;
-        if (grid.function->fits_this_thread())
-            status = grid.function->kernel->run(&grid.shape, grid.first + range * size + std::min(range, longer),
-                                                size + (range < longer), text, sizeof text);
-        else
-            std::snprintf(text, sizeof text, "out of memory for the module's shared memory, which takes %zu bytes",
-                          grid.function->thread_local_bytes);
-        if (status != RT_OK && !grid.faulted.exchange(true))
-            grid.fault = std::make_shared<Fault>(Fault{rt_status_is_fatal(status) ? status : RT_LAUNCH_FAILED, text});
+        const uint64_t first = grid.first + range * size + std::min(range, longer);
+        FaultPtr fault = run_blocks(*grid.function, grid.shape, first, size + (range < longer));
+        if (fault && !grid.faulted.exchange(true)) grid.fault = std::move(fault);
     }
 };
 
 struct WorkVisitor {
     const rt_executor& executor;
+    bool checked;
 
     FaultPtr operator()(const Launch& launch) const {
-        const rt_cpu_launch& shape = launch.shape;
+        const Shape& shape = launch.shape;
         RunningGrid grid{launch.function, shape, uint64_t{shape.grid[0]} * shape.grid[1] * shape.grid[2]};
         grid.shape.params = launch.params.data();
+        if (checked && launch.function->checked) {
+            run(executor, [&] { grid.fault = run_checked(*launch.function, grid.shape, launch.regions); });
+            return grid.fault;
+        }
         if (grid.blocks == 1 || executor.threads == 1) {
             run_parallel(executor, RunningGrid::run_range, &grid, 1);
             return grid.fault;
@@ -94,7 +91,38 @@ struct WorkVisitor {
     }
 };
 
+// The front may pack the arguments of a kernel from foreign PTX otherwise than the kernel's code expects.
+void repack(Launch& work, const rt_launch& launch) {
+    const Kernel& kernel = *work.function->kernel;
+    const auto given_offset = [&](uint32_t index) {
+        return uint32_t(static_cast<const char*>(launch.arguments[index]) - static_cast<const char*>(launch.params));
+    };
+    uint32_t same = 0;
+    while (same < kernel.parameter_count && given_offset(same) == kernel.parameters[2 * same]) ++same;
+    if (same == kernel.parameter_count) return;
+    const std::vector<rt_region> regions = work.regions;
+    for (uint32_t index = same; index < kernel.parameter_count; ++index) {
+        const uint32_t offset = kernel.parameters[2 * index], size = kernel.parameters[2 * index + 1];
+        work.params.resize(offset);
+        work.params.append(static_cast<const char*>(launch.arguments[index]), size);
+        for (size_t each = 0; each < regions.size(); ++each)
+            if (const uint32_t within = regions[each].params_offset - given_offset(index); regions[each].params_offset >= 0 && within < size)
+                work.regions[each].params_offset = offset + within;
+    }
+}
+
 }  // namespace
+
+Launch make_launch(Function& function, const rt_launch& launch, const rt_launch_options* options) {
+    const Shape shape{{launch.grid[0], launch.grid[1], launch.grid[2]},
+                      {launch.block[0], launch.block[1], launch.block[2]},
+                      launch.shared_bytes,
+                      nullptr};
+    Launch work{&function, shape, {static_cast<const char*>(launch.params), launch.params_size}, {}};
+    if (options && options->regions) work.regions.assign(options->regions, options->regions + options->region_count);
+    if (function.kernel) repack(work, launch);
+    return work;
+}
 
 int node_kind(const Work& work) {
     if (std::holds_alternative<Launch>(work)) return RT_NODE_KERNEL;
@@ -102,6 +130,8 @@ int node_kind(const Work& work) {
     return std::holds_alternative<Fill>(work) || std::holds_alternative<StridedFill>(work) ? RT_NODE_FILL : RT_NODE_COPY;
 }
 
-FaultPtr perform(const Work& work, const rt_executor& executor) { return std::visit(WorkVisitor{executor}, work); }
+FaultPtr perform(const Work& work, const rt_executor& executor, bool checked) {
+    return std::visit(WorkVisitor{executor, checked}, work);
+}
 
 }  // namespace rtcore::cpu

@@ -6,24 +6,22 @@
 #include <variant>
 #include <vector>
 
+#include "fault.h"
 #include "module.h"
 #include "rtcore/backend.h"
 #include "transfers.h"
 
 namespace rtcore::cpu {
 
-struct Fault {
-    rt_status status;
-    std::string text;
-};
-using FaultPtr = std::shared_ptr<const Fault>;
-
 struct Launch {
     Function* function;
-    rt_cpu_launch shape;
+    Shape shape;
     std::string params;
     std::vector<rt_region> regions;  // empty unless the launch was observed or captured
+    bool checked = false;            // whether it was queued under the checker; a graph's launch decides for its nodes
 };
+
+Launch make_launch(Function& function, const rt_launch& launch, const rt_launch_options* options);
 
 // Either `function` once, or `task` for each index below `count`.
 struct Call {
@@ -38,7 +36,7 @@ using Work = std::variant<Launch, Copy, StridedCopy, CopyBatch, Fill, StridedFil
 // One of RT_NODE_*.
 int node_kind(const Work& work);
 
-// Returns when the work is done: null, or its fault.
-FaultPtr perform(const Work& work, const rt_executor& executor);
+// Returns when the work is done: null, or its fault. `checked` says whether a kernel runs under the checker.
+FaultPtr perform(const Work& work, const rt_executor& executor, bool checked);
 
 }  // namespace rtcore::cpu

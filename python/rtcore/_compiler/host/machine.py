@@ -6,10 +6,10 @@ import re
 
 from rtcore import _shortage
 from rtcore._compiler.program import Program
-from rtcore._errors import UnsupportedError
 from rtcore._native._base import reraise_interrupt
 
-KERNEL_ABI = "1"  # RT_CPU_KERNEL_ABI in cpu_kernel.h
+KERNEL_ABI = 2  # as in src/backends/cpu/kernel_abi.h
+_FIRST_ABI = 1  # of programs that a C++ compiler built, which carry no PTX
 
 # Of the features that Linux lists, those whose instructions a compiler may use unasked.
 _INSTRUCTION_SET = re.compile(
@@ -55,17 +55,16 @@ def identity() -> str:
 
 def target() -> dict[str, str]:
     """What a program records of the machine it was built for."""
-    return {"abi": KERNEL_ABI, "machine": architecture(), "features": " ".join(sorted(features()))}
+    return {"abi": str(KERNEL_ABI), "machine": architecture(), "features": " ".join(sorted(features()))}
 
 
-def check_loadable(program: Program) -> None:
+def misfit(program: Program) -> str:
+    """Why the program's native code cannot run here. Empty if it can."""
     built_for = program._target
-    if built_for.get("abi") != KERNEL_ABI:
-        cause = "was built by another version of rtcore"
-    elif built_for.get("machine") != architecture():
-        cause = f"was built for {built_for.get('machine')} processors, and this one is {architecture()}"
-    elif missing := set(built_for.get("features", "").split()) - features():
-        cause = f"was built for a processor with {', '.join(sorted(missing))}, which this one lacks"
-    else:
-        return
-    raise UnsupportedError(f"{program.name} {cause}. Compile it again from its source.")
+    if built_for.get("abi") not in (str(_FIRST_ABI), str(KERNEL_ABI)):
+        return "was built by another version of rtcore"
+    if built_for.get("machine") != architecture():
+        return f"was built for {built_for.get('machine')} processors, and this one is {architecture()}"
+    if missing := set(built_for.get("features", "").split()) - features():
+        return f"was built for a processor with {', '.join(sorted(missing))}, which this one lacks"
+    return ""

@@ -1,0 +1,69 @@
+// The memory that a checked kernel may touch.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "rtcore/backend.h"
+#include "services.h"
+
+namespace rtcore::cpu {
+
+struct Range {
+    enum class Kind { argument, target, variable, shared, local, parameters, heap, elsewhere };
+    Kind kind;
+    uint64_t start, nbytes;
+    uint32_t item_size = 1, argument = 0;
+    int32_t params_offset = -1;
+    const char* name = "";
+    bool is_read_only = false;
+    bool can_race = false;  // whether the launch may write to it, and its races count
+
+    bool holds(uint64_t address, uint64_t size) const { return address - start <= nbytes && size <= nbytes - (address - start); }
+    // As in "element 3 of argument 2".
+    std::string describe(uint64_t address) const;
+};
+
+class Bounds {
+public:
+    Bounds(const Kernel& kernel, const RunContext& context) : kernel_(kernel), context_(context) {}
+    void begin_launch(const std::vector<rt_region>& regions);
+    void allocated(uint64_t address, uint64_t nbytes);
+    void freed(uint64_t address);
+
+    // The range that a site used last, if any thread may use it.
+    const Range* recent(uint32_t site) const { return sites_[site].recent; }
+    // Null if the access is out of bounds. The result is valid until the next call.
+    const Range* find(uint32_t site, uint32_t thread, uint64_t address, uint64_t size);
+    std::string describe_miss(uint32_t site, uint32_t thread, uint64_t address, uint64_t size) const;
+
+private:
+    struct Reach {
+        std::vector<const Range*> ranges;  // those that the address was computed from
+        bool any_range = false;            // whether it may also be in any other
+        bool anywhere = false;             // or in any memory of the process
+        const Range* recent = nullptr;
+    };
+
+    Reach reach_of(const Site& site);
+    bool holds_raw_pointer(uint32_t offset);
+    bool is_mapped(uint64_t address);
+    Range stack_of(uint32_t thread) const;
+    const Range* heap_block_at(uint64_t address) const;
+
+    const Kernel& kernel_;
+    const RunContext& context_;
+    std::deque<Range> ranges_;  // of global memory: the regions, then the variables
+    std::deque<Range> shared_arrays_;
+    std::map<uint64_t, Range> heap_;
+    size_t first_variable_ = 0;
+    Range shared_, parameters_, found_;
+    bool has_tables_ = false, has_raw_pointers_ = false;
+    std::vector<Reach> sites_;
+    std::unordered_set<uint64_t> mapped_pages_;
+};
+
+}  // namespace rtcore::cpu

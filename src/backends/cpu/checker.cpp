@@ -1,0 +1,223 @@
+#include "checker.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace rtcore::cpu {
+namespace {
+
+// Past this, the checker forgets the accesses to global memory so far.
+constexpr uint64_t MAX_HISTORY_BYTES = 512 << 20;
+constexpr rt_status ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716;
+
+// A finding has to fit the text of a failure.
+const char* tail(const char* text, size_t length) { return text + std::max(std::strlen(text), length) - length; }
+
+const char* verb_of(const Site& site) { return site.flags & WRITES ? "writes" : "reads"; }
+
+}  // namespace
+
+// Time
+
+void Checker::begin_block(uint64_t number) {
+    if (blocks_.size() * sizeof(BlockRecord) > MAX_HISTORY_BYTES / 8) {
+        shadow_.forget_all_but(0, 0);
+        blocks_.clear();
+        first_block_ = number;
+    }
+    blocks_.push_back({barrier_ = tick(), 0});
+    acquired_ = published_ = 0;
+}
+
+void Checker::end_block() {
+    if (uninitialized_) throw *uninitialized_;
+}
+
+void Checker::warps_met(uint32_t warps, bool is_all) {
+    if (is_all) {
+        end_block();
+        barrier_ = tick();
+        return;
+    }
+    warps_met_.resize(MAX_WARPS * MAX_WARPS);
+    tick();
+    for_each_lane(warps, [&](uint32_t one) { for_each_lane(warps, [&](uint32_t other) { warps_met_[one * MAX_WARPS + other] = now_; }); });
+}
+
+void Checker::lanes_met(uint32_t warp, uint32_t lanes, bool is_all) {
+    tick();
+    if (is_all) return void(whole_warp_met_[warp] = now_);
+    try {
+        lanes_met_.resize(MAX_WARPS * WARP * WARP);
+    } catch (const std::bad_alloc&) {
+        return void(whole_warp_met_[warp] = now_);
+    }
+    Stamp* pairs = &lanes_met_[warp * WARP * WARP];
+    for_each_lane(lanes, [&](uint32_t one) { for_each_lane(lanes, [&](uint32_t other) { pairs[one * WARP + other] = now_; }); });
+}
+
+// A fence publishes what its block has done so far, to any thread that later reads with an atomic.
+void Checker::release() { blocks_.back().released = tick(); }
+
+const Checker::BlockRecord* Checker::block_of(Stamp stamp) const {
+    const auto is_later = [](Stamp time, const BlockRecord& block) { return time < block.start; };
+    return &std::upper_bound(blocks_.begin(), blocks_.end(), stamp, is_later)[-1];
+}
+
+inline bool Checker::is_ordered(Stamp earlier, Stamp later, bool in_shared) const {
+    if (earlier < barrier_) {
+        // Each block has shared memory of its own.
+        if (in_shared || !earlier || earlier >= blocks_.back().start) return true;
+        return acquired_ && earlier < block_of(earlier)->released;
+    }
+    const uint32_t one = earlier & THREAD_BITS, other = later & THREAD_BITS;
+    if (one == other || earlier < published_) return true;
+    if (one / WARP == other / WARP) {
+        if (earlier < whole_warp_met_[one / WARP]) return true;
+        if (!lanes_met_.empty() && earlier < lanes_met_[one * WARP + other % WARP]) return true;
+    }
+    return !warps_met_.empty() && earlier < warps_met_[one / WARP * MAX_WARPS + other / WARP];
+}
+
+// Accesses
+
+bool Checker::allows(uint32_t number, uint32_t mask, Row* rows, bool is_strided) noexcept {
+    const Site& site = kernel_.program->sites[number];
+    try {
+        if (site.flags & RELEASES) release();
+        if (site.flags & ACQUIRES) acquired_ = now_, published_ = blocks_.back().released;
+        if (is_strided && allows_strided(number, mask, rows)) return true;
+        if (shadow_.nbytes() > MAX_HISTORY_BYTES)
+            shadow_.forget_all_but(reinterpret_cast<uint64_t>(context_.shared), context_.local - context_.shared);
+        const char* values = reinterpret_cast<const char*>(rows + 1);
+        for (; mask; mask &= mask - 1) {
+            const uint32_t lane = first_lane(mask);
+            const uint64_t address = is_strided ? rows[0][lane / 16] + lane % 16 * site.stride : rows[0][lane];
+            const uint64_t size = site.flags & SIZED ? rows[1][lane] : site.size;
+            if (size && !allows_lane(number, lane, address, size, values + lane * site.size)) return false;
+        }
+        return true;
+    } catch (const std::bad_alloc&) {
+        shadow_.forget_all_but(0, 0);
+        finding_ = Fault{RT_LAUNCH_FAILED, "out of memory"};
+        return false;
+    }
+}
+
+// Decides the usual case for all lanes at once. False says only that each lane has to be looked at.
+bool Checker::allows_strided(uint32_t number, uint32_t, const Row* rows) {
+    const Site& site = kernel_.program->sites[number];
+    const Range* range = bounds_.recent(number);
+    const uint64_t low = rows[0][0], high = rows[0][1], span = 15 * site.stride + site.size;
+    if (!range || !range->holds(low, span) || !range->holds(high, span) || (low | high) & (site.size - 1)) return false;
+    return !range->can_race && !(site.flags & WRITES && range->is_read_only);
+}
+
+inline bool Checker::allows_lane(uint32_t number, uint32_t lane, uint64_t address, uint64_t size, const char* value) {
+    const Site& site = kernel_.program->sites[number];
+    const uint32_t thread = context_.warp->index * WARP + lane;
+    const Range* range = bounds_.recent(number);
+    if (!range || !range->holds(address, size)) range = bounds_.find(number, thread, address, size);
+    if (!range) {
+        finding_ = describe("out-of-bounds", site, thread, format("%s %s", verb_of(site), bounds_.describe_miss(number, thread, address, size).c_str()));
+        finding_->status = ILLEGAL_ADDRESS;
+    } else if (address & (site.size - 1) && range->kind != Range::Kind::parameters) {
+        finding_ = describe("misaligned", site, thread, format("%s %u bytes at %s, whose address is not a multiple of %u", verb_of(site), site.size,
+                                                               range->describe(address).c_str(), site.size));
+        finding_->status = MISALIGNED_ADDRESS;
+    } else if (site.flags & WRITES && range->is_read_only) {
+        finding_ = describe("read-only", site, thread, format("writes %s, which is read-only", range->describe(address).c_str()));
+        finding_->status = ILLEGAL_ADDRESS;
+    } else {
+        return !range->can_race || follow({site, *range, now_ | (number & SITE_BITS) << SITE_SHIFT | thread, address, size, value});
+    }
+    return false;
+}
+
+inline bool Checker::follow(const Access& access) {
+    const uint32_t flags = access.site.flags;
+    // An atomic races with nothing. In shared memory it still needs, and gives, a first value.
+    if (flags & ATOMIC && access.range.kind != Range::Kind::shared) return true;
+    const bool reads = !(flags & WRITES) || flags & UPDATES;
+    Shadow::Page& page = shadow_.page_at(access.address, access.size, reads);
+    const size_t first = access.address % Shadow::PAGE >> page.shift, end = first + (access.size >> page.shift);
+    for (size_t cell = first; cell != end; ++cell) {
+        if (reads && !follow_read(access, page, cell)) return false;
+        if (flags & WRITES && !follow_write(access, page, cell)) return false;
+    }
+    // The next lane's value is compared with this one's.
+    if ((flags & (WRITES | ATOMIC)) == WRITES) std::memcpy(reinterpret_cast<void*>(access.address), access.value, access.size);
+    return true;
+}
+
+inline bool Checker::follow_read(const Access& access, Shadow::Page& page, size_t cell) {
+    const bool in_shared = access.range.kind == Range::Kind::shared;
+    const Stamp write = page.writes[cell];
+    if (in_shared && write < blocks_.back().start) {
+        if (!uninitialized_)
+            uninitialized_ = describe("uninitialized", access.site, access.stamp & THREAD_BITS,
+                                      format("reads %s, which nothing has written", access.range.describe(access.address).c_str()));
+    } else if (access.site.flags & ATOMIC) {
+        return true;
+    } else if (!(write & BY_ATOMIC) && !is_ordered(write, access.stamp, in_shared)) {
+        // Of several threads that wrote one value, only the last is known. Its warp has probably all written.
+        const bool wrote_too = write & BY_SEVERAL && write >= barrier_ && !((write ^ access.stamp) & THREAD_BITS & ~Stamp{WARP - 1});
+        if (!wrote_too) return report_race(access, write, "wrote");
+    }
+    // A later write races with a read by any other thread, so two different readers are enough to keep.
+    Stamp &oldest = page.oldest_reads[cell], &newest = page.newest_reads[cell];
+    if (!is_ordered(newest, access.stamp, in_shared) && is_ordered(oldest, access.stamp, in_shared)) oldest = newest;
+    newest = access.stamp;
+    return true;
+}
+
+inline bool Checker::follow_write(const Access& access, Shadow::Page& page, size_t cell) {
+    const bool in_shared = access.range.kind == Range::Kind::shared, is_atomic = access.site.flags & ATOMIC;
+    Stamp& write = page.writes[cell];
+    if (is_atomic && write >= blocks_.back().start) return true;
+    if (!(write & BY_ATOMIC) && !is_ordered(write, access.stamp, in_shared)) {
+        const uint64_t offset = (cell << page.shift) - access.address % Shadow::PAGE;
+        if (std::memcmp(reinterpret_cast<char*>(access.address) + offset, access.value + offset, 1u << page.shift))
+            return report_race(access, write, "wrote another value to");
+        write = access.stamp | BY_SEVERAL;
+        return true;
+    }
+    if (!page.newest_reads.empty())
+        for (const Stamp read : {page.oldest_reads[cell], page.newest_reads[cell]})
+            if (!is_ordered(read, access.stamp, in_shared)) return report_race(access, read, "read");
+    write = access.stamp | (is_atomic ? BY_ATOMIC : 0);
+    return true;
+}
+
+// Findings
+
+std::string Checker::name_thread(uint32_t thread, uint64_t block) const {
+    const auto& index = context_.first_warp[thread / WARP].thread_index;
+    const uint32_t lane = thread % WARP, *grid = context_.grid;
+    return format("thread (%u,%u,%u) of block (%u,%u,%u)", index[0][lane], index[1][lane], index[2][lane], uint32_t(block % grid[0]),
+                  uint32_t(block / grid[0] % grid[1]), uint32_t(block / grid[0] / grid[1]));
+}
+
+__attribute__((cold)) bool Checker::report_race(const Access& access, Stamp earlier, const char* verb) {
+    const Site& other = kernel_.program->sites[earlier >> SITE_SHIFT & SITE_BITS];
+    const BlockRecord* block = block_of(earlier);
+    finding_ = describe("race", access.site, access.stamp & THREAD_BITS,
+                        format("%s %s, which %s %s at %s:%u, with %s between the two", verb_of(access.site),
+                               access.range.describe(access.address).c_str(),
+                               name_thread(earlier & THREAD_BITS, first_block_ + (block - blocks_.data())).c_str(), verb,
+                               tail(other.file, 200), other.line, block == &blocks_.back() ? "no barrier" : "no fence and atomic"));
+    return false;
+}
+
+Fault Checker::describe(const char* kind, const Site& site, uint32_t thread, const std::string& text) const {
+    std::string fields;
+    for (const std::string& field : {std::string(kind), format("%.160s", kernel_.name), std::string(tail(site.file, 300)), std::to_string(site.line),
+                                     name_thread(thread, first_block_ + blocks_.size() - 1), text}) {
+        const size_t start = fields.size() + 1;
+        fields += FINDING_SEPARATOR + field;
+        std::replace(fields.begin() + start, fields.end(), FINDING_SEPARATOR, '?');
+    }
+    return {RT_LAUNCH_FAILED, fields};
+}
+
+}  // namespace rtcore::cpu
