@@ -85,15 +85,22 @@ KERNELS = {
 
 
 @functools.cache
-def compiled(name, capability=90, **options):
+def _compiled(name, capability, **options):
     return compile_for(capability, *KERNELS[name], **options)
 
 
-def load(dev, name, **options):
+def compiled(name, capability=90, **options):
+    return _compiled(name, capability, **options)
+
+
+def capability(dev, name):
     """The CPU device has the tensor-core instructions of sm_80, and not Hopper's."""
     arch = dev.compiler.arch
-    capability = int(arch.removeprefix("sm_")) if arch != "cpu" else 80 if name == "matmul" else 90
-    return dev.load(rt.Program.from_triton(compiled(name, capability, **options)))[name]
+    return int(arch.removeprefix("sm_")) if arch != "cpu" else 80 if name == "matmul" else 90
+
+
+def load(dev, name, **options):
+    return dev.load(rt.Program.from_triton(compiled(name, capability(dev, name), **options)))[name]
 
 
 def random(*shape, dtype="float32"):

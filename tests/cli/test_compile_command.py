@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import rtcore as rt
+from rtcore._cli.outcome import Status
+from rtcore._compiler import toolkit
 
 SOURCE = """#include "offset.h"
 template <class T> __global__ void set(T* x) { *x = VALUE + OFFSET + EXTRA; }
@@ -47,6 +49,16 @@ def test_an_error_shows_the_log_and_keeps_the_older_output(rtcore):
     assert (outcome.status, Path("k.rtc").read_text()) == (1, "older")
     assert all("k.cu(2)" in log and "undefined_name" in log for log in (outcome.err, outcome.json["log"]))
     assert outcome.err.endswith("rtcore: error: k.cu does not compile\n")
+
+
+def test_the_front_end_can_be_chosen(rtcore, monkeypatch):
+    Path("k.cu").write_text(PLAIN + "\nint main() {}")
+    outcome = rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvrtc")
+    assert outcome.status == 1 and "rtcore[nvcc]" in outcome.err
+    assert rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvcc", "--json").json["kernels"] == ["put"]
+    monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
+    outcome = rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvcc")
+    assert outcome.status == Status.UNAVAILABLE and "rtcore[nvcc]" in outcome.err
 
 
 def test_warnings_are_shown(rtcore):

@@ -82,3 +82,50 @@ def test_ptx_that_is_too_new_names_both_versions(cuda, binaries):
     with pytest.raises(rt.Error, match=r"PTX 9\.99 .*driver supports only CUDA 13"):
         cuda.load(binaries["ptx"].replace(b".version 9.0", b".version 9.99"))
     check_scale(cuda.load(binaries["cubin"]))
+
+
+TYPES = "struct Affine { float gain; short shift; }; char, Affine, double*, int32_t"
+
+
+@pytest.mark.parametrize("kind", ["cubin", "ptx"])
+def test_typed_gives_a_kernel_every_check(cuda, binaries, kind):
+    bare = cuda.load(binaries[kind])["scale"]
+    scale, stream, x = bare.typed(TYPES), cuda.default_stream, cuda.upload(np.arange(4.0))
+    assert [str(ctype) for ctype in scale.signature] == ["char", "Affine", "double*", "int"]
+    assert {ctype.kind for ctype in bare.signature} == {"untyped"}
+    stream.launch(scale, 1, 4, 3, {"gain": 2, "shift": 10}, x, 3)
+    assert list(x.numpy()) == [10, 16, 22, 3]
+    with pytest.raises(TypeError, match=r"argument 3: expected double\*"):
+        stream.launch(scale, 1, 4, 3, AFFINE, x.view("int64"), 3)
+
+
+@pytest.mark.parametrize(
+    ("types", "error", "message"),
+    [
+        ("char, long, double*", ValueError, r"has 4 parameters, of \[1, 8, 8, 4\] bytes, not 3"),
+        ("char, long, double*, size_t", ValueError, "Parameter 4 .* has 4 bytes, and unsigned long has 8"),
+        ("char, Affine, double*, int", rt.CompileError, '"Affine" is undefined'),
+        (["char"], TypeError, "not list"),
+    ],
+)
+def test_types_must_fit_the_binary(cuda, binaries, types, error, message):
+    with pytest.raises(error, match=message):
+        cuda.load(binaries["cubin"])["scale"].typed(types)
+
+
+def test_typed_knows_cudas_number_types(cuda, binaries):
+    kernel = cuda.load(binaries["cubin"])["scale"].typed("bool sign, const half* __restrict__, uint8_t*, float")
+    assert [(ctype.pointee or ctype).dtype for ctype in kernel.signature] == ["bool", "float16", "uint8", "float32"]
+    assert cuda.load(binaries["cubin"])["ops::nothing"].typed("").signature == ()
+
+
+@pytest.mark.parametrize("kind", ["cubin", "ptx"])
+def test_a_write_is_known_from_types_or_from_ptx(cuda, binaries, kind):
+    scale = cuda.load(binaries[kind])["scale"]
+    scale = scale.typed(TYPES) if kind == "cubin" else scale
+    x = cuda.zeros(4, "float64")
+    cuda.synchronize()
+    with rt.check_races():
+        cuda.stream().launch(scale, 1, 4, np.int8(1), AFFINE, x, np.int32(4))
+        with pytest.raises(rt.RaceError):
+            cuda.stream().launch(scale, 1, 4, np.int8(1), AFFINE, x, np.int32(4))
