@@ -4,7 +4,6 @@ import functools
 
 import pytest
 from cuda.bindings import driver as cu
-from cuda.pathfinder import find_nvidia_header_directory
 
 from driver.support import (
     THREAD_LOCAL,
@@ -19,12 +18,12 @@ from driver.support import (
 )
 
 SOURCE = r"""
-#include <cooperative_groups.h>
 extern "C" __global__ void add(int* data, int n) { atomicAdd(data, n); }
-extern "C" __global__ void meet(int* data) {
+extern "C" __global__ void meet(volatile int* data) {
     data[blockIdx.x] = blockIdx.x + 1;
-    cooperative_groups::this_grid().sync();
-    data[gridDim.x + blockIdx.x] = data[gridDim.x - 1 - blockIdx.x];
+    int opposite;
+    while (!(opposite = data[gridDim.x - 1 - blockIdx.x])) {}
+    data[gridDim.x + blockIdx.x] = opposite;
 }
 #if __CUDA_ARCH__ >= 900
 extern "C" __global__ void rank(int* out) {
@@ -43,8 +42,7 @@ FUNCTION = cu.CUfunction_attribute
 
 @pytest.fixture
 def kernel(gpu):
-    folders = [f"-I{find_nvidia_header_directory(name)}" for name in ("cudart", "cccl")]
-    cubin = compile_cuda(SOURCE, f"sm_{gpu.architecture}", *folders)
+    cubin = compile_cuda(SOURCE, f"sm_{gpu.architecture}")
     module = gpu.own(cu.cuModuleLoadData(cubin), cu.cuModuleUnload)
     return functools.cache(lambda name: ok(cu.cuModuleGetFunction(module, name.encode())))
 

@@ -1,29 +1,20 @@
 // Kernels that need what only a real GPU of compute capability 9.0 has.
-#include <cooperative_groups.h>
 #include <cuda.h>
 
-namespace cg = cooperative_groups;
+__device__ void sync_cluster() {
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+}
 
 // Each block reads the shared memory of the next block of its cluster.
 extern "C" __global__ void rotate(const int* in, int* out) {
     __shared__ int mine[64];
-    cg::cluster_group cluster = cg::this_cluster();
     const int at = blockIdx.x * 64 + threadIdx.x;
     mine[threadIdx.x] = in[at];
-    cluster.sync();
-    out[at] = cluster.map_shared_rank(mine, (cluster.block_rank() + 1) % cluster.num_blocks())[threadIdx.x];
-    cluster.sync();  // no block may exit while another reads its memory
-}
-
-// In each round, every block takes the value of the next one and adds 1.
-extern "C" __global__ void pass_on(int* data, int rounds) {
-    cg::grid_group grid = cg::this_grid();
-    for (int round = 0; round < rounds; ++round) {
-        const int next = data[(blockIdx.x + 1) % gridDim.x];
-        grid.sync();
-        if (threadIdx.x == 0) data[blockIdx.x] = next + 1;
-        grid.sync();
-    }
+    sync_cluster();
+    const unsigned next = (__clusterRelativeBlockRank() + 1) % __clusterSizeInBlocks();
+    out[at] = static_cast<int*>(__cluster_map_shared_rank(mine, next))[threadIdx.x];
+    sync_cluster();  // no block may exit while another reads its memory
 }
 
 // Lets its dependent start, and then waits for up to 200 ms to see that it has.

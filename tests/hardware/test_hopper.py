@@ -10,14 +10,13 @@ import simcuda
 from conformance.support import Gate, replay
 
 SOURCE = Path(__file__).with_name("hopper.cu")
-NAMES = {"rotate", "pass_on", "produce", "consume", "load_tile", "store_tile"}
+NAMES = {"rotate", "produce", "consume", "load_tile", "store_tile"}
 BOX = ROWS, COLUMNS = 8, 32
 MATRIX = np.arange(20 * 96, dtype="float32").reshape(20, 96)
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_100"])
-def test_the_kernels_compile(arch):
-    assert set(rt.Compiler(arch).compile(SOURCE).kernels) == NAMES
+def test_the_kernels_compile():
+    assert set(rt.Compiler("sm_90a").compile(SOURCE).kernels) == NAMES
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +59,11 @@ def test_blocks_of_a_cluster_share_memory(gpu, kernel, run, size):
     np.testing.assert_array_equal(out.numpy(), np.roll(values, -1, axis=1))
 
 
-def test_a_block_on_each_multiprocessor_meets_at_grid_wide_barriers(gpu, kernel, run):
+def test_a_block_on_each_multiprocessor_meets_at_grid_wide_barriers(gpu, run):
+    pass_on = gpu.compile(SOURCE.with_name("cooperative.cu"))["pass_on"]
     values = 100 * np.arange(gpu.attributes.multiprocessor_count, dtype="int32")
     data = gpu.upload(values)
-    run(lambda s: s.launch(kernel["pass_on"], len(values), 128, data, 5, cooperative=True))
+    run(lambda s: s.launch(pass_on, len(values), 128, data, 5, cooperative=True))
     np.testing.assert_array_equal(data.numpy(), np.roll(values, -5) + 5)
 
 

@@ -6,7 +6,8 @@ The driver answers any broken rule with one status, so they are checked here, wh
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -22,7 +23,7 @@ _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 # Each mode's size in bytes, at the position that is its value in cuda.h.
 _SWIZZLES, _INTERLEAVES, _PROMOTIONS = (0, 32, 64, 128), (0, 16, 32), (0, 64, 128, 256)
 
-Extents = SupportsIndex | Sequence[SupportsIndex]
+Extents = SupportsIndex | Iterable[SupportsIndex]
 
 
 class Description(NamedTuple):
@@ -92,10 +93,10 @@ def _mode_bytes(name: str, value: object, sizes: tuple[int, ...]) -> int:
 
 
 def _per_axis(name: str, given: Extents, rank: int, most: int) -> tuple[int, ...]:
-    listed = isinstance(given, tuple | list) or (isinstance(given, np.ndarray) and given.ndim == 1)
-    items: Any = given if listed else (given,)
+    # An endless iterator is read only far enough to refuse it.
+    items = list(islice(given, _MAX_RANK + 1)) if np.iterable(given) else [given]
     if len(items) != rank:
-        raise ValueError(f"{name} must have a value for each of the buffer's {rank} axes, got {len(items)}")
+        raise ValueError(f"{name} must have a value for each of the buffer's {rank} axes")
     values = tuple(_integer(item, f"{name} must hold ints") for item in items)
     for axis, value in enumerate(values):
         if not 1 <= value <= most:
