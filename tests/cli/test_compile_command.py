@@ -55,7 +55,9 @@ def test_the_front_end_can_be_chosen(rtcore, monkeypatch):
     Path("k.cu").write_text(PLAIN + "\nint main() {}")
     outcome = rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvrtc")
     assert outcome.status == 1 and "rtcore[nvcc]" in outcome.err
-    assert rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvcc", "--json").json["kernels"] == ["put"]
+    assert rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvcc", "--json").json["kernels"] == [
+        "put"
+    ]
     monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
     outcome = rtcore("compile", "k.cu", "--arch", "sm_90", "--frontend", "nvcc")
     assert outcome.status == Status.UNAVAILABLE and "rtcore[nvcc]" in outcome.err

@@ -114,8 +114,15 @@ def test_types_must_fit_the_binary(cuda, binaries, types, error, message):
 
 
 def test_typed_knows_cudas_number_types(cuda, binaries):
-    kernel = cuda.load(binaries["cubin"])["scale"].typed("bool sign, const half* __restrict__, uint8_t*, float")
-    assert [(ctype.pointee or ctype).dtype for ctype in kernel.signature] == ["bool", "float16", "uint8", "float32"]
+    kernel = cuda.load(binaries["cubin"])["scale"].typed(
+        "bool sign, const half* __restrict__, uint8_t*, float"
+    )
+    assert [(ctype.pointee or ctype).dtype for ctype in kernel.signature] == [
+        "bool",
+        "float16",
+        "uint8",
+        "float32",
+    ]
     assert cuda.load(binaries["cubin"])["ops::nothing"].typed("").signature == ()
 
 

@@ -144,6 +144,14 @@ def test_a_single_row_may_have_any_length(gpu):
 
 
 @needs_simulator
+def test_the_bit_that_faults_on_blackwell_is_cleared_below_128_kib(gpu):
+    matrix = gpu.empty((256, 128), "float32")
+    views = [matrix, matrix[:-1], matrix[:, :-1], matrix.view(shape=-1), matrix.view(shape=-1)[:-1]]
+    found = [fields(gpu.tensor_map(view, (4,) * len(view.shape))).bit_85 for view in views]
+    assert found == [True, False, False, True, False]
+
+
+@needs_simulator
 def test_a_kernel_gets_the_descriptor_that_cuda_core_makes(gpu, take_map):
     from cuda import core
     from cuda.core import _tensor_map as modes

@@ -15,7 +15,11 @@ int main() { std::vector<int> v; k<<<1, 1>>>(v.data()); }
 SOURCES = {
     "a program with Thrust": (PROGRAM, ["--expt-relaxed-constexpr"], 2),
     "the tensor map type": ("#include <cuda.h>" + KERNEL % "sizeof(CUtensorMap)", [], 128),
-    "one's own tensor map type": ("#include <cuda.h>\nstruct CUtensorMap { char c[3]; };" + KERNEL % "sizeof(CUtensorMap)", [], 3),
+    "one's own tensor map type": (
+        "#include <cuda.h>\nstruct CUtensorMap { char c[3]; };" + KERNEL % "sizeof(CUtensorMap)",
+        [],
+        3,
+    ),
 }
 
 

@@ -34,7 +34,9 @@ def test_it_agrees_with_numpy(gpu, kernels, name):
     getattr(kernels, f"check_{name}")(gpu)
 
 
-@pytest.mark.parametrize("option", [{"num_ctas": 2}, {"launch_pdl": True}, {"launch_cooperative_grid": True}], ids=str)
+@pytest.mark.parametrize(
+    "option", [{"num_ctas": 2}, {"launch_pdl": True}, {"launch_cooperative_grid": True}], ids=str
+)
 def test_launch_settings_are_applied(hopper, kernels, option):
     kernels.check_add(hopper, **option)
 

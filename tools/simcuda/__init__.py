@@ -162,20 +162,19 @@ class TensorMapFields(NamedTuple):
     swizzle: int
     l2_promotion: int
     fill: int
+    bit_85: bool  # no argument: it is set in every new descriptor, to imitate a driver bug
 
 
 def tensor_map_fields(descriptor: bytes) -> TensorMapFields:
     """What a CUtensorMap, such as an argument of a recorded launch, was encoded from."""
     if len(descriptor) != 128 or not descriptor.startswith(b"simcuda\0"):
         raise ValueError("these bytes are not a tensor map of the simulator's")
-    address, *arrays, data_type, rank, interleave, swizzle, l2_promotion, fill = struct.unpack_from(
-        "8xQ4Q5I5H5B6B", descriptor
-    )
+    flags, address, *rest = struct.unpack_from("8xQQ4Q5I5H5B6B", descriptor)
+    *arrays, data_type, rank, interleave, swizzle, l2_promotion, fill = rest
     extents, box, steps = (tuple(arrays[start : start + rank]) for start in (4, 9, 14))
     strides = tuple(arrays[: rank - 1])
-    return TensorMapFields(
-        address, extents, strides, box, steps, data_type, interleave, swizzle, l2_promotion, fill
-    )
+    modes = interleave, swizzle, l2_promotion, fill
+    return TensorMapFields(address, extents, strides, box, steps, data_type, *modes, bool(flags >> 21 & 1))
 
 
 def live_handles():

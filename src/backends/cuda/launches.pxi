@@ -11,6 +11,10 @@ from rtcore._native._backend cimport (
 )
 
 cdef uint64_t PORTABLE_CLUSTER_BLOCKS = 8
+cdef uint64_t SMALL_TENSOR_BYTES = 128 << 10
+cdef uint32_t LAST_BLACKWELL_MAJOR = 12
+# For each CUtensorMapDataType that is not packed.
+cdef uint64_t[13] TENSOR_ELEMENT_BYTES = [1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4]
 
 
 # Launch configurations
@@ -177,6 +181,28 @@ cdef int executable_set_launch(
     )
 
 
+cdef bint is_small(const rt_tensor_map* tensor) noexcept nogil:
+    if tensor.data_type >= sizeof(TENSOR_ELEMENT_BYTES) // sizeof(uint64_t):
+        return False
+    cdef uint64_t span = tensor.extents[0] * TENSOR_ELEMENT_BYTES[tensor.data_type]
+    cdef uint32_t axis
+    for axis in range(1, tensor.rank):
+        span += (tensor.extents[axis] - 1) * tensor.strides[axis - 1]
+    return span < SMALL_TENSOR_BYTES
+
+
+cdef int mend_small_tensor_map(Gpu* gpu, uint64_t* words) except? -1 nogil:
+    """Some drivers set bit 85 for a small tensor, and Blackwell may then fault on it.
+
+    NVIDIA's remedy is to clear it, which Hopper ignores. Later GPUs may give the bit another meaning.
+    """
+    cdef uint32_t major = 0
+    cdef int status = attribute(gpu.device, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major)
+    if status == RT_OK and major <= LAST_BLACKWELL_MAJOR:
+        words[1] &= ~(<uint64_t>1 << 21)
+    return status
+
+
 cdef int tensor_map_encode(void* gpu, const rt_tensor_map* tensor, void* result) except? -1 nogil:
     cdef ContextScope scope
     cdef cu.CUtensorMap encoded  # aligned as the driver demands, which `result` need not be
@@ -192,6 +218,8 @@ cdef int tensor_map_encode(void* gpu, const rt_tensor_map* tensor, void* result)
         ),
         "cuTensorMapEncodeTiled",
     )
+    if status == RT_OK and is_small(tensor):
+        status = mend_small_tensor_map(<Gpu*>gpu, <uint64_t*>&encoded)
     memcpy(result, &encoded, RT_TENSOR_MAP_BYTES)
     return status
 

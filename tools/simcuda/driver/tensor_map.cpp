@@ -6,6 +6,7 @@ namespace {
 
 struct TensorMapFields {
     char mark[8];
+    uint64_t flags;  // other libraries change this word too, so it holds no argument
     uint64_t address;
     uint64_t strides[4];
     uint32_t extents[5];
@@ -41,6 +42,7 @@ OFFER(cuTensorMapEncodeTiled, 12000, health,
 
     TensorMapFields fields{};
     memcpy(fields.mark, "simcuda", sizeof fields.mark);
+    fields.flags = uint64_t{1} << 21;  // bit 85, which some drivers set even where the tensor is too small for it
     fields.address = uintptr_t(address);
     uint64_t inner_stride = tensor_element_bytes[type];
     for (unsigned axis = 0; axis < rank; ++axis) {
