@@ -246,19 +246,20 @@ def test_with_no_gate_a_wait_is_as_good_as_a_join(dev, brief, options, waits):
 
 @pytest.mark.parametrize("mode", ["hot", "graph"])
 def test_computing_in_python_shows(cpu, brief, monkeypatch, mode):
-    monkeypatch.setattr(_sampler, "_HOST_BOUND_MS", 0.25)
+    monkeypatch.undo()  # so that the usual floor applies
     x = cpu.empty(4)
-    for device_ms, flags in [(0.01, ("host-bound",)), (1e6, ())]:
+    for device_ms, flags in [(1e-4, ("host-bound",)), (1e6, ())]:
         monkeypatch.setattr(rt.Event, "elapsed_time", lambda start, end, ms=device_ms: ms)
         result = bench.measure(
-            lambda s: (time.sleep(0.001), s.fill(x, 0)),
+            lambda s: (time.sleep(5e-5), s.fill(x, 0)),
             device=cpu,
             mode=mode,
             calls=1,
             warmup=0,
             max_samples=2,
         )
-        assert (result.host_ms >= 1, result.flags, result.valid) == (True, flags, True)
+        assert (result.host_ms >= 0.05, result.flags, result.valid) == (True, flags, True)
+        assert ("host-bound" in bench.Results([result]).table()) == bool(flags)
 
 
 # Other libraries

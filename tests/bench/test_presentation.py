@@ -207,3 +207,14 @@ def test_names_stay_text_in_markdown(awkward, awkward_names):
         assert len({line.count("|") for line in active.splitlines() if line.startswith("|")}) == 1
         rendered = html.unescape(re.sub(r"\\(.)", r"\1", markdown)).replace("\u200b", "")
         assert all(name in rendered for name in awkward_names if name.isprintable())
+
+
+@pytest.mark.parametrize("values", [(1, 2), ("a", "b")], ids=["lines", "rows"])
+def test_a_host_bound_result_does_not_win_unmarked(values):
+    def run(*flags):
+        return bench.Results([bench.Result([1.0], name="k", params={"n": n}, flags=flags) for n in values])
+
+    for flags in [(), ("host-bound",)]:
+        texts = [each.get_text() for each in run(*flags).plot().findobj(lambda it: hasattr(it, "get_text"))]
+        assert ("host-bound" in texts) == bool(flags)
+        assert ("and 1 more, in the new run" in bench.compare(run(), run(*flags)).table()) == bool(flags)

@@ -45,6 +45,11 @@ def test_the_best_of_fifty_takes_a_fraction_of_the_samples(cpu, lasting):
     assert "best: a=7 b=1" in str(found)
 
 
+def test_the_best_is_given_by_value_and_printed_by_label(cpu, lasting):
+    found = bench.tune(lambda device, ms: lasting(ms), {"ms": {"a\nb": 1, "c": 2}}, device=cpu, **OPTIONS)
+    assert (found.best, str(found).splitlines()[-1]) == ({"ms": 1}, "best: ms=a\\nb")
+
+
 @pytest.mark.parametrize("noise", [0.005, 0.3])
 def test_noise_is_not_crowned(cpu, lasting, noise):
     speeds = {"one": 1, "twin": 1.001, "triplet": 0.999, "slow": 4}

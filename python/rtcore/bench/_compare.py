@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, overload
 
-from rtcore.bench import _statistics, _text
+from rtcore.bench import _flags, _statistics, _text
 from rtcore.bench._options import check_float
 from rtcore.bench._result import Omission, Result, describe
 from rtcore.bench._results import Results
@@ -214,6 +214,9 @@ def compare_runs(old: Results, new: Results, threshold: float, paired: bool = Fa
         for failure in old.failures
         if any(failure._key == result._key for result in new)
     ]
+    for flag in (_flags.HOST_BOUND, _flags.INTERRUPTED):
+        if labels := [each.new.label for each in comparisons if flag in each.new.flags]:
+            notes.append(f"{_text.first_of(labels)}, in the new run: {_flags.NOTES[flag]}")
     if any(not (each.old.samples_per_process or each.new.samples_per_process) for each in comparisons):
         notes.append(_ONE_PROCESS)
     return Comparisons(

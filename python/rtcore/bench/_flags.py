@@ -13,6 +13,8 @@ INTERRUPTED = "interrupted"
 DROPPED_EARLY = "dropped-early"
 
 INVALID = (NO_WORK, UNJOINED_STREAM)
+# A valid result's row shows these, as its figures mislead without them.
+CAVEATS = (HOST_BOUND, INTERRUPTED, DROPPED_EARLY)
 LABELS = {TORCH: "torch", HOST_CLOCK: "host clock"}
 
 NOTES = {

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rtcore._errors import UnsupportedError
-from rtcore.bench import _files, _text
+from rtcore.bench import _files, _flags, _text
 from rtcore.bench._result import Result, describe
 
 try:
@@ -209,9 +209,14 @@ def _draw_lines(axes: Axes, results: list[Result], axis: str, quantity: _Quantit
     for marks in invalid.values():  # on the axis, as they have no value
         floor = axes.get_xaxis_transform()
         lines += axes.plot(marks, [0] * len(marks), "x", color="C3", transform=floor, clip_on=False)
+    names = [*series, *invalid]
+    if bound := [result for result in results if _flags.HOST_BOUND in result.flags]:
+        rings = [(places[result.params[axis]], quantity.quartiles(result)[1]) for result in bound]
+        lines += axes.plot(*zip(*rings, strict=True), "o", color="black", fillstyle="none", markersize=9)
+        names.append(_flags.HOST_BOUND)
     # A label given to the legend would be left out if it began with an underscore.
     legend = axes.legend(lines, ["-"] * len(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for text, label in zip(legend.get_texts(), [*series, *invalid], strict=True):
+    for text, label in zip(legend.get_texts(), names, strict=True):
         text.set(text=_short(label), fontsize="small")
     if numeric and _is_wide(list(places.values())):
         axes.set_xscale("log")
@@ -238,6 +243,8 @@ def _draw_rows(axes: Axes, results: list[Result], quantity: _Quantity, one_case:
         low, median, high = quantity.quartiles(result)
         axes.plot([low, high], [row, row], color="C0", alpha=0.4, linewidth=4)
         axes.plot(median, row, "o", color="C0")
+        if _flags.HOST_BOUND in result.flags:
+            axes.text(1.01, row, _flags.HOST_BOUND, va="center", transform=axes.get_yaxis_transform())
     labels = [("" if one_case else f"{result.name} ") + _series_name(result, None) for result in results]
     axes.set_yticks(range(len(results)), list(map(_short, labels)))
     axes.set_ylim(len(results) - 0.5, -0.5)

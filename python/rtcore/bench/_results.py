@@ -11,7 +11,7 @@ import numpy as np
 
 import rtcore as rt
 from rtcore._native._base import reraise_interrupt
-from rtcore.bench import _csv, _files, _json, _text
+from rtcore.bench import _csv, _files, _flags, _json, _text
 from rtcore.bench._baseline import is_baseline, speedups
 from rtcore.bench._result import Named, Omission, Parameter, Result, describe, refuse_duplicates
 from rtcore.bench._statistics import Estimate
@@ -112,10 +112,7 @@ class Results:
         for result in self.results:
             for note in result.notes:
                 noted.setdefault(note, []).append(result.label)
-        remarks = []
-        for note, labels in noted.items():
-            others = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
-            remarks.append(("note", f"{labels[0]}{others}: {note}"))
+        remarks = [("note", f"{_text.first_of(labels)}: {note}") for note, labels in noted.items()]
         remarks += [("skipped", f"{skip.label}: {skip.reason}") for skip in self.skipped]
         remarks += [("FAILED", f"{failure.label}: {failure.reason}") for failure in self.failures]
         origin = [self.host and f"host {self.host}", self.commit and f"commit {_short_commit(self.commit)}"]
@@ -206,7 +203,7 @@ def _row(result: Result, gain: Estimate | None, is_base: bool) -> list[object]:
         result.throttled or "",
         result.stopped_by,
         result._timed_by,
-        result._invalidity,
+        result._invalidity or ", ".join(flag for flag in result.flags if flag in _flags.CAVEATS),
     ]
 
 

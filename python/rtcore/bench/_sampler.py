@@ -36,7 +36,7 @@ _HOST_SECONDS, _HOST_CALLS, _HOST_OPERATIONS = 200e-6, (1, 256), 256
 _GATE_MARGIN = 4
 _RECOVERY_SECONDS = (0.005, 0.5)
 # A plain launch of a tiny kernel is bound by the host too, and is no news.
-_HOST_BOUND_RATIO, _HOST_BOUND_MS = 10, 0.25
+_HOST_BOUND_RATIO, _HOST_BOUND_MS = 10, 0.02
 _WATCHED_SHARE = 0.25
 _RECENT = 200
 

@@ -24,6 +24,10 @@ def show(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
+def first_of(labels: Sequence[str]) -> str:
+    return labels[0] if len(labels) == 1 else f"{labels[0]} and {len(labels) - 1} more"
+
+
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
     value = float(f"{value:.4g}")
     scale, unit = next((entry for entry in units if value >= entry[0]), units[-1])

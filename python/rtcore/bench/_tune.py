@@ -26,6 +26,7 @@ from rtcore.bench._result import Omission, Result, describe, refuse_duplicates
 from rtcore.bench._results import Results, load
 from rtcore.bench._schedule import Run, Schedule
 from rtcore.bench._session import TURN_SAMPLES, Action, Session
+from rtcore.bench._text import visible
 
 # A variant is out if even its best sample is this far behind the leader's median.
 _HOPELESS, _FEWEST_SAMPLES = 1.5, 3
@@ -43,8 +44,8 @@ class Tuning:
     results: Results
 
     def __str__(self) -> str:
-        lines = [f"best: {describe(self.best)}", *(f"tie: {describe(tie)}" for tie in self.ties)]
-        return "\n".join([self.results.table(), *lines])
+        best, *ties = (visible(describe(each.params)) for each in _winners(self.results))
+        return "\n".join([self.results.table(), f"best: {best}", *(f"tie: {tie}" for tie in ties)])
 
 
 def tune(
@@ -195,14 +196,18 @@ def _gather(runs: Sequence[Run], facts: Mapping[str, Any]) -> Results:
     return Results(results, failures=omitted("failed"), skipped=omitted("skipped"), **facts)
 
 
-def _outcome(results: Results, benchmarks: Sequence[Benchmark]) -> Tuning:
+def _winners(results: Results) -> list[Result]:
+    """The best, and then its ties."""
     finalists = [each for each in results if each.valid and _flags.DROPPED_EARLY not in each.flags]
-    if not finalists:
+    return [each for each in finalists if _verdict(finalists[0].samples_ms, each.samples_ms) != "slower"]
+
+
+def _outcome(results: Results, benchmarks: Sequence[Benchmark]) -> Tuning:
+    if not (winners := _winners(results)):
         reasons = [f"{each.label}: {each.reason}" for each in (*results.failures, *results.skipped)]
         reasons += [" ".join([f"{each.label}:", *each.notes]) for each in results]
         raise rt.Error(f"None of the {len(benchmarks)} variants gave a valid time. {reasons[0]}")
-    best, *others = finalists
-    ties = [each for each in others if _verdict(best.samples_ms, each.samples_ms) != "slower"]
+    best, *ties = winners
     arguments = {each.identity._key: each.arguments for each in benchmarks}
     return Tuning(arguments[best._key], [arguments[tie._key] for tie in ties], results)
 
