@@ -8,16 +8,18 @@ import argparse
 import contextlib
 import io
 import json
+import runpy
+import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import rtcore as rt
+from rtcore import bench
 from rtcore._cli import main as rtcore
 
-SUITE = '''
+CASES = '''
 from rtcore import bench
 
 SOURCE = """
@@ -31,20 +33,38 @@ extern "C" __global__ void memory(const float* x, float* y) {
     y[i] = 2 * x[i] + 1;
 }
 """
-suite = bench.Suite(max_time=MAX_TIME)
 
-@suite.case(percent=PERCENT)
-def compute(device, percent):
+def compute(device, size):
     kernel, x = device.compile(SOURCE)["compute"], device.zeros(32, "float32")
-    return lambda stream: stream.launch(kernel, 1, 32, x, 40 * percent)
+    return lambda stream: stream.launch(kernel, 1, 32, x, size)
 
-@suite.case(percent=PERCENT)
-def memory(device, percent):
+def memory(device, size):
     kernel = device.compile(SOURCE)["memory"]
-    x, y = (device.zeros(10 * percent * 256, "float32") for _ in range(2))
-    return lambda stream: stream.launch(kernel, 10 * percent, 256, x, y)
+    x, y = (device.zeros(size * 256, "float32") for _ in range(2))
+    return lambda stream: stream.launch(kernel, size, 256, x, y)
 '''
+KERNELS = ("compute", "memory")
 WAYS = ("against", "processes", "single")
+# Long enough that a launch's fixed cost is small, so that 10% more work takes 10% more time.
+SHORTEST_MS = 0.2
+
+
+def write_suites(folder: Path, device: rt.Device, max_time: float) -> None:
+    (folder / "cases.py").write_text(CASES)
+    cases, sizes = runpy.run_path(str(folder / "cases.py")), dict.fromkeys(KERNELS, 100)
+    for name in KERNELS:
+        while (
+            ms := bench.measure(cases[name](device, sizes[name]), device=device, max_time=0.05).min_ms
+        ) < SHORTEST_MS:
+            sizes[name] *= 2
+        print(f"The {name}-bound kernel takes {ms:.2f} ms")
+    for version, percent in {"old": 100, "new": 110}.items():
+        lines = [CASES, f"suite = bench.Suite(max_time={max_time})"]
+        for name, size in sizes.items():
+            lines.append(
+                f"suite.case(size={ ({'unchanged': size, 'slowed': size * percent // 100}) })({name})"
+            )
+        (folder / f"{version}.py").write_text("\n".join(lines))
 
 
 def command(*words: object) -> dict:
@@ -54,7 +74,7 @@ def command(*words: object) -> dict:
     return json.loads(output.getvalue())
 
 
-def trial(way: str, folder: Path, device: str) -> list[dict]:
+def trial(way: str, folder: Path, device: rt.Device) -> dict[tuple[str, str], dict]:
     old, new = folder / "old.py", folder / "new.py"
     if way == "against":
         found = command("bench", new, "--against", old, "-d", device)
@@ -64,7 +84,20 @@ def trial(way: str, folder: Path, device: str) -> list[dict]:
             command("bench", suite, "--processes", processes, "-d", device, "-o", suite.with_suffix(".json"))
         found = command("compare", old.with_suffix(".json"), new.with_suffix(".json"))
     assert not (found["failed"] or found["invalid"]), found
-    return found["comparisons"]
+    return {(each["name"], each["params"]["size"]): each for each in found["comparisons"]}
+
+
+def report(way: str, trials: list[dict[tuple[str, str], dict]]) -> bool:
+    """Says whether the targets are met."""
+    alarms = sum(any(each[name, "unchanged"]["verdict"] == "slower" for name in KERNELS) for each in trials)
+    print(f"{way}: unchanged code failed {alarms} of {len(trials)} trials")
+    met = alarms <= 0.05 * len(trials)
+    for name in KERNELS:
+        found = sum(each[name, "slowed"]["verdict"] == "slower" for each in trials)
+        change = statistics.median(each[name, "slowed"]["ratio"] for each in trials) - 1
+        print(f"{way}: the {name}-bound kernel's slowdown (median {change:+.1%}) was found in {found}")
+        met &= found >= 0.9 * len(trials)
+    return met
 
 
 def main() -> int:
@@ -72,30 +105,20 @@ def main() -> int:
     parser.add_argument("--device", help="default: RTCORE_DEVICE, else the first GPU, else the CPU")
     parser.add_argument("--way", choices=WAYS, action="append", help="default: all")
     parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--max-time", type=float, default=0.5, help="seconds for each benchmark")
-    parser.add_argument(
-        "--stop-after", type=float, default=float("inf"), help="begin no trial after that long"
-    )
+    parser.add_argument("--max-time", type=float, default=0.2, help="seconds for each benchmark")
     arguments = parser.parse_args()
-    device, met, began = rt.device(arguments.device), True, time.monotonic()
+    device, met = rt.device(arguments.device), True
     print(f"On {device} ({device.attributes.name})")
     with tempfile.TemporaryDirectory() as folder:
-        for name, percent in {"old": 100, "new": 110}.items():
-            settings = f"PERCENT, MAX_TIME = {({'unchanged': 100, 'slowed': percent}, arguments.max_time)}"
-            Path(folder, f"{name}.py").write_text(settings + SUITE)
+        write_suites(Path(folder), device, arguments.max_time)
         for way in arguments.way or WAYS:
-            trials, alarms, found = 0, 0, Counter(compute=0, memory=0)
-            while trials < arguments.trials and time.monotonic() < began + arguments.stop_after:
-                changes = trial(way, Path(folder), str(device))
-                slower = [(x["name"], x["params"]["percent"]) for x in changes if x["verdict"] == "slower"]
-                trials, alarms = trials + 1, alarms + any(version == "unchanged" for _, version in slower)
-                found.update(name for name, version in slower if version == "slowed")
-                print(*(f"  {each['ratio'] - 1:+6.1%} {each['verdict']:9}" for each in changes), flush=True)
-            print(
-                f"{way}: of {trials} trials, unchanged code failed {alarms}; the slowdown was found in "
-                f"{found['compute']} for the compute-bound kernel, and {found['memory']} for the memory-bound"
-            )
-            met &= way != "against" or (alarms <= 0.05 * trials and min(found.values()) >= 0.9 * trials)
+            trials = []
+            for _ in range(arguments.trials):
+                began = time.monotonic()
+                trials.append(trial(way, Path(folder), device))
+                cells = (f"{each['ratio'] - 1:+8.1%} {each['verdict']:9}" for each in trials[-1].values())
+                print(*cells, f"{time.monotonic() - began:.1f} s", flush=True)
+            met &= report(way, trials) or way != "against"
     return 0 if met else 1
 
 
