@@ -45,7 +45,7 @@ def plan(n: int, x: Any, y: Any, temporaries: list[Any]) -> list[tuple[Any, Any,
     return [(chain[i], chain[i + 1], n * (INPUTS if i < KERNELS - 1 else OUTPUTS)) for i in range(KERNELS)]
 
 
-def pipeline(device: rt.Device, buckets: tuple[int, ...]) -> rt.Pipeline:
+def model(device: rt.Device) -> Callable[..., None]:
     step = device.compile(SOURCE)["step"]
 
     def forward(stream: rt.Stream, n: int, x: rt.Buffer, y: rt.Buffer) -> None:
@@ -53,8 +53,12 @@ def pipeline(device: rt.Device, buckets: tuple[int, ...]) -> rt.Pipeline:
         for source, target, count in plan(n, x, y, temporaries):
             stream.launch(step, -(-count // 256), 256, source, target, count)
 
+    return forward
+
+
+def pipeline(device: rt.Device, buckets: tuple[int, ...]) -> rt.Pipeline:
     inputs, outputs = {"x": rt.Row(INPUTS, "float32")}, {"y": rt.Row(OUTPUTS, "float32")}
-    return rt.Pipeline(device, forward, inputs=inputs, outputs=outputs, buckets=buckets)
+    return rt.Pipeline(device, model(device), inputs=inputs, outputs=outputs, buckets=buckets)
 
 
 def cuda_core_requests() -> tuple[dict[str, str], dict[str, Any]]:

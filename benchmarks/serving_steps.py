@@ -1,0 +1,157 @@
+"""What a step costs: a graph runner's `submit`, clients in lockstep, and a lone client of a pipeline.
+
+`submit` runs on the null driver, and the clients there and on the CPU device. Nothing here runs on a GPU.
+Exits with status 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import interleaved
+import null_driver
+import numpy as np
+import serving
+from serving import INPUTS, OUTPUTS, ROWS
+
+import rtcore as rt
+
+Figure = dict[str, Any]
+DEVICES = {"cuda": "null driver", "cpu": "CPU device"}
+LOCKSTEP_CLIENTS, LOCKSTEP_STEPS = 8, 500
+# One step queued and the one before it read, with two sets of staging memory taken in turn.
+BY_HAND = """
+this, last = last, this
+staged_x, replay, done, _ = this; staged_x[...] = batch; replay(stream); record(done)
+_, _, done, result = last; done.sync(); result()
+"""
+WITH_RUNNER = "step, previous = submit(x=batch), step; previous.result()['y']"
+
+
+def figure(name: str, value: float, at_most: float, detail: str = "") -> Figure:
+    return {"name": name, "value": value, "at_most": at_most, "met": value <= at_most, "detail": detail}
+
+
+def compared(name: str, ours: list[float], peer: str, theirs: list[float], at_most: float) -> Figure:
+    detail = f"{statistics.median(ours):.0f} ns against {statistics.median(theirs):.0f} ns"
+    return figure(f"{name}, over {peer}", interleaved.share(ours, theirs), at_most, detail)
+
+
+def python_calls(function: partial[object]) -> int:
+    events: list[str] = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    function()
+    sys.setprofile(None)
+    return events.count("call")
+
+
+def submit(seconds: float) -> Iterator[Figure]:
+    device, batch = rt.device("cuda"), np.ones((ROWS, INPUTS), "float32")
+    ports = {"inputs": {"x": rt.Row(INPUTS, "float32")}, "outputs": {"y": rt.Row(OUTPUTS, "float32")}}
+    runner = rt.GraphRunner(device.stream(), serving.model(device), **ports)
+    sets = [serving.cuda_core_requests()[1] for _ in range(2)]
+    stream = sets[0]["stream"]
+    this, last = ((each["staged_x"], each["replay"], stream.record(), each["result"]) for each in sets)
+    names = {"this": this, "last": last, "stream": stream, "record": stream.record, "batch": batch}
+    names |= {"submit": runner.submit, "step": runner.submit(x=batch)}
+    timers = [interleaved.repeated(statement, names) for statement in (WITH_RUNNER, BY_HAND)]
+    ours, theirs = interleaved.sample({timer: partial(timer, 200) for timer in timers}, seconds).values()
+    yield compared("A step with its result", ours, "cuda.core by hand", theirs, 1)
+
+    calls = 0
+    for _ in range(1000):
+        runner.submit(x=batch).result()
+        with null_driver.counting() as counted:
+            runner.submit(x=batch)
+        calls += null_driver.charged(counted)
+    yield figure("Driver calls in a submit", calls / 1000, 2)
+    runner.submit(x=batch).result()
+    yield figure("Python functions that a submit runs", python_calls(partial(runner.submit, x=batch)), 0)
+
+
+async def lockstep(kind: str) -> Figure:
+    row = np.ones(INPUTS, "float32")
+
+    async def client() -> None:
+        for _ in range(LOCKSTEP_STEPS):
+            await pipe.infer(x=row)
+
+    with serving.pipeline(rt.device(kind), (1, 4, 16)) as pipe:
+        await asyncio.gather(*(client() for _ in range(LOCKSTEP_CLIENTS)))
+        batches = pipe.stats()["batches"] / LOCKSTEP_STEPS
+    return figure(f"Batches a step for {LOCKSTEP_CLIENTS} clients, {DEVICES[kind]}", batches, 1.2)
+
+
+async def time_lone_client(kind: str) -> None:
+    """Answers each line of its input with the median latency of some requests."""
+    row = np.ones(INPUTS, "float32")
+    with serving.pipeline(rt.device(kind), (1, 4, 16)) as pipe:
+        for _ in sys.stdin:
+            times = [time.perf_counter_ns()]
+            for _ in range(200):
+                await pipe.infer(x=row)
+                times.append(time.perf_counter_ns())
+            print(np.median(np.diff(times)), flush=True)
+
+
+def lone_client(kind: str, baseline: Path, seconds: float) -> Figure:
+    """Each rtcore has several processes, as speed varies from one to the next."""
+
+    def ask(processes: list[subprocess.Popen[str]]) -> Iterator[float]:
+        for process in processes:
+            print(file=process.stdin, flush=True)
+            yield float(process.stdout.readline())
+
+    code = f"import asyncio, serving_steps; asyncio.run(serving_steps.time_lone_client({kind!r}))"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parent}
+    start = partial(subprocess.Popen, [sys.executable, "-c", code], **pipes)
+    with ExitStack() as stack:
+        groups = [
+            [stack.enter_context(start(env=os.environ | change)) for _ in range(3)]
+            for change in ({}, {"PYTHONPATH": str(baseline.resolve())})
+        ]
+        cases = {
+            index: lambda group=group: statistics.median(ask(group)) for index, group in enumerate(groups)
+        }
+        ours, theirs = interleaved.sample(cases, seconds).values()
+    return compared(f"A lone client's latency, {DEVICES[kind]}", ours, "the baseline", theirs, 1.1)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--seconds", type=float, default=4, help="for each comparison (default: 4)")
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FOLDER", help="another rtcore, installed with pip install --target"
+    )
+    arguments = parser.parse_args()
+    if arguments.baseline and not (arguments.baseline / "rtcore").is_dir():
+        parser.error(f"{arguments.baseline} has no rtcore")
+    null_driver.enter()
+    figures = [*submit(arguments.seconds), *(asyncio.run(lockstep(kind)) for kind in DEVICES)]
+    if arguments.baseline:
+        figures += [lone_client(kind, arguments.baseline, arguments.seconds) for kind in DEVICES]
+    if arguments.json:
+        print(json.dumps({"version": 1, "machine": interleaved.machine(), "figures": figures}, indent=2))
+    else:
+        print(f"{interleaved.machine()}; no GPU\n")
+        for row in figures:
+            verdict = "met" if row["met"] else "MISSED"
+            print(
+                f"{row['name']:58}{row['value']:7.3f}  at most {row['at_most']:<4g}{verdict:8}{row['detail']}"
+            )
+    return int(not all(row["met"] for row in figures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
