@@ -52,6 +52,7 @@ def _checks(added: list[str]) -> list[Step]:
         Step("request", ["benchmarks/request.py"]),
         Step("hot-paths", ["benchmarks/hot_paths.py", "--hardware", "--seconds", "1"]),
         Step("harness", ["benchmarks/harness_accuracy.py", "--device", "cuda"]),
+        Step("step-gap", ["benchmarks/llm_step_gap.py", "--device", "cuda"]),
         Step("added", [], added, share=1 / 2),
         Step("other-libraries", [], ["tests/hardware"], share=1 / 2),
         Step("conformance", ["--device", "cuda"], ["tests/conformance"]),
