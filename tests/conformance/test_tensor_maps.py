@@ -267,6 +267,31 @@ def test_a_launch_with_a_map_is_a_use_of_its_buffer_for_the_race_checker(gpu, ta
     gpu.synchronize()
 
 
+# The simulator has no TMA, so this one keeps the address of `to`, which counts as storing through it.
+MOVES = """
+#include <cuda.h>
+__device__ const void* kept;
+extern "C" __global__ void move(
+    const __grid_constant__ CUtensorMap from, const __grid_constant__ CUtensorMap to) { kept = &to; }
+"""
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_only_a_map_that_is_stored_through_counts_as_written(gpu, foreign):
+    program = gpu.compiler.compile(MOVES, options=["-lineinfo"])
+    move = gpu.load(program.binary if foreign else program)["move"]
+    move = move.typed("CUtensorMap, CUtensorMap") if foreign else move
+    first, second = gpu.stream(), gpu.stream()
+    source, target, other = (gpu.tensor_map(gpu.zeros(4, "int32"), 4) for _ in range(3))
+    gpu.synchronize()
+    with rt.check_races():
+        first.launch(move, 1, 1, source, target)
+        second.launch(move, 1, 1, source, other)
+        with pytest.raises(rt.RaceError):
+            second.launch(move, 1, 1, target, other)
+    gpu.synchronize()
+
+
 def test_a_map_fits_only_a_map_parameter(gpu, take_map):
     stream, buffer = gpu.stream(), gpu.zeros(4, "int32")
     tiles = gpu.tensor_map(buffer, 4)

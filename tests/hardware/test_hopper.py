@@ -15,8 +15,11 @@ BOX = ROWS, COLUMNS = 8, 32
 MATRIX = np.arange(20 * 96, dtype="float32").reshape(20, 96)
 
 
-def test_the_kernels_compile():
-    assert set(rt.Compiler("sm_90a").compile(SOURCE).kernels) == NAMES
+def test_the_kernels_compile_and_only_a_store_writes_through_its_map():
+    program = rt.Compiler("sm_90a").compile(SOURCE)
+    assert set(program.kernels) == NAMES
+    maps = [program._kernel(name).parameters[0] for name in ("load_tile", "store_tile")]
+    assert [ctype.written for ctype in maps] == [False, True]
 
 
 @pytest.fixture(scope="module")

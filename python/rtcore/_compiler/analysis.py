@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from rtcore._compiler import fields, flow, names, nvcc_unit, nvrtc, nvrtc_unit, probing, ptx
+from rtcore._compiler import cxxtypes, fields, flow, names, nvcc_unit, nvrtc, nvrtc_unit, probing, ptx
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.includes import Includes, scan
@@ -81,7 +81,7 @@ def _analyze(request: Request, includes: Includes, unit: _Unit) -> Analysis:
 
     code = flow.Code(output.ptx)
     kernels = [
-        _typed_kernel(code.with_requirements(kernel), subjects[kernel.symbol], module.kernels[kernel.symbol])
+        _typed_kernel(code, kernel, subjects[kernel.symbol], module.kernels[kernel.symbol])
         for kernel in names.name_kernels(module.kernels, asked)
     ]
     for kernel in kernels:
@@ -119,13 +119,22 @@ def _subjects(
     return subjects
 
 
-def _typed_kernel(kernel: KernelInfo, subject: probing.Subject, sizes: tuple[int, ...]) -> KernelInfo:
+def _typed_kernel(
+    code: flow.Code, kernel: KernelInfo, subject: probing.Subject, sizes: tuple[int, ...]
+) -> KernelInfo:
+    kernel = code.with_requirements(kernel)
     if subject.types is None:
         return kernel
     parameters = tuple(ctype for ctype, _ in subject.types)
     # Arguments are packed by these types, so they must agree with the code that reads them.
     if tuple(parameter.size for parameter in parameters) != sizes:
         return kernel
+    if any(map(cxxtypes.is_tensor_map, parameters)):
+        # A map is const even where the kernel stores through it, so only the code can tell.
+        parameters = tuple(
+            replace(ctype, written=written) if cxxtypes.is_tensor_map(ctype) else ctype
+            for ctype, written in zip(parameters, code.written(kernel.symbol), strict=True)
+        )
     return replace(kernel, parameters=parameters)
 
 

@@ -189,6 +189,10 @@ def pointer_to(target: CType, shape: tuple[int, ...] = (), const: bool = False) 
     return CType(spelling, "pointer", 8, 8, const=const, pointee=pointee)
 
 
+def is_tensor_map(ctype: CType) -> bool:
+    return ctype.name.endswith(TENSOR_MAP)
+
+
 def by_bare_name(name: str) -> CType | None:
     """The library's type that has this name, were its namespaces left out."""
     if name in (TENSOR_MAP, f"{TENSOR_MAP}_st"):

@@ -60,7 +60,7 @@ def add_fields(subjects: Sequence[Subject], run: Callable[[str], Output]) -> boo
 
 
 def _is_struct(ctype: CType) -> bool:
-    return ctype.kind == "struct" and ctype.size > 0 and not ctype.name.endswith(cxxtypes.TENSOR_MAP)
+    return ctype.kind == "struct" and ctype.size > 0 and not cxxtypes.is_tensor_map(ctype)
 
 
 def _with_fields(ctype: CType, variable: dwarf.Entry, types: "_Types") -> CType:

@@ -5,7 +5,7 @@ import struct
 import weakref
 from dataclasses import replace
 
-from rtcore._compiler import elf, fatbin, flow
+from rtcore._compiler import cxxtypes, elf, fatbin, flow
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.compiler import Compiler
 from rtcore._compiler.program import Program
@@ -64,9 +64,13 @@ def retype(name: str, old: tuple[CType, ...], text: str) -> tuple[CType, ...]:
                 f"Parameter {position} of kernel {name!r} has {present.size} bytes, "
                 f"and {given} has {given.size}"
             )
-    return tuple(
-        replace(given, multiple_of=present.multiple_of) for given, present in zip(new, old, strict=True)
-    )
+    return tuple(map(_with_facts, new, old))
+
+
+def _with_facts(given: CType, present: CType) -> CType:
+    """Keeps what is known of a parameter, and no type can say."""
+    written = present.written if cxxtypes.is_tensor_map(given) else None
+    return replace(given, multiple_of=present.multiple_of, written=written)
 
 
 def _read(program: Program) -> tuple[flow.Code, bytes]:

@@ -26,7 +26,8 @@ class CType:
     # A struct's members, those of its bases included. None: it is checked by its size alone.
     fields: "tuple[Field, ...] | None" = None
     multiple_of: int = 1  # the kernel was compiled for an integer, or an address, that is a multiple of this
-    written: bool | None = None  # "untyped": whether the kernel may write through it. None: unknown.
+    # For "untyped" and for tensor maps: whether the kernel may write through it. None: unknown.
+    written: bool | None = None
 
     def __str__(self) -> str:
         return self.name
