@@ -1,6 +1,7 @@
 """From source or a binary to a kernel that runs, on every device."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +118,26 @@ def test_bad_programs_name_their_cause_and_leave_the_device_usable(dev, program,
         with pytest.raises(rt.UnsupportedError, match=message):
             dev.load(source)
     assert run(dev, dev.load(program)["ops::scale<int>"], np.ones(1, "int32"), before=[2]) == [3]
+
+
+def test_pickled_modules_and_kernels_of_version_1_load(cuda):
+    stored = Path(__file__).parent / "data/kernels-version-1.pickle"
+    module, bare, typed = pickle.loads(stored.read_bytes())
+    assert bare.module is module and [str(ctype) for ctype in typed.signature] == ["int*", "int"]
+    out = cuda.zeros(2, "int32")
+    rt.copy(module.variable("base").view("int32"), np.array([20], "int32"))
+    cuda.default_stream.launch(bare, 1, 1, out[:1], np.int32(1))
+    cuda.default_stream.launch(typed, 1, 1, out[1:], 2)
+    assert out.numpy().tolist() == [21, 7]
+
+
+def test_a_struct_with_a_bit_field_is_checked_by_size_alone(dev):
+    source = (
+        "struct B { int low : 4, high : 4; int n; }; __global__ void k(B b, int* o) { *o = b.high + b.n; }"
+    )
+    kernel, stream, out = dev.compile(source)["k"], dev.default_stream, dev.zeros(1, "int32")
+    stream.launch(kernel, 1, 1, np.array((0x30, 100), [("n", "i4"), ("low", "i4")])[()], out)
+    assert out.numpy()[0] == 103
+    for wrong in (bytes(4), {"low": 0, "high": 3, "n": 100}):
+        with pytest.raises(TypeError, match="argument 1"):
+            stream.launch(kernel, 1, 1, wrong, out)
