@@ -122,6 +122,21 @@ def test_errors_have_the_users_lines_and_name_a_missing_package():
         rt.Compiler().compile(source, name="net")
 
 
+def test_headers_of_installed_packages_are_found(tmp_path, monkeypatch):
+    for name, text in {
+        "nvidia/made_up/include/cublas_made_up.h": "typedef short Library;",
+        "cupy/_core/include/cupy/made_up.cuh": "typedef double Arrays;",
+        "cupy/__init__.py": "raise AssertionError('it must not be imported')",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    source = "#include <cublas_made_up.h>\n#include <cupy/made_up.cuh>\n__global__ void k(Library, Arrays) {}"
+    parameters = rt.Compiler("compute_90").compile(source)._kernel("k").parameters
+    assert [each.dtype for each in parameters] == ["int16", "float64"]
+
+
 def test_a_mistake_in_a_plain_kernel_is_reported_by_nvrtc():
     with pytest.raises(rt.CompileError, match=r"module\.cu\(1\): error: identifier \"x\"") as caught:
         rt.Compiler().compile("__global__ void k() { x = 1; }")

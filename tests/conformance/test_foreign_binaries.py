@@ -136,3 +136,13 @@ def test_a_write_is_known_from_types_or_from_ptx(cuda, binaries, kind):
         cuda.stream().launch(scale, 1, 4, np.int8(1), AFFINE, x, np.int32(4))
         with pytest.raises(rt.RaceError):
             cuda.stream().launch(scale, 1, 4, np.int8(1), AFFINE, x, np.int32(4))
+
+
+def test_the_race_checker_warns_once_of_a_kernel_with_neither_types_nor_ptx(cuda):
+    cubin = cuda.compiler.compile('extern "C" __global__ void unknown(int* x) { *x = 1; }').binary
+    kernel, x = cuda.load(cubin)["unknown"], cuda.zeros(1, "int32")
+    cuda.synchronize()
+    with rt.check_races(), pytest.warns(RuntimeWarning, match=r"'unknown'.*kernel\.typed") as caught:
+        for _ in range(2):
+            cuda.default_stream.launch(kernel, 1, 1, x)
+    assert len(caught) == 1

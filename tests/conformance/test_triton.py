@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import triton_kernels
 from triton_kernels import compiled, load
 
 import rtcore as rt
+from rtcore._compiler.signature import TritonInfo
 
 
 @pytest.mark.parametrize("name", ["add", "softmax", "layer_norm"])
@@ -47,6 +49,36 @@ def test_only_its_writes_race(dev):
         second.launch(add, 1, None, x, x, other, 1, 16)
         with pytest.raises(rt.RaceError):
             second.launch(add, 1, None, x, x, out, 1, 16)
+
+
+# Triton uses scratch memory only for TMA, which runs nowhere but on a GPU. This kernel is laid out alike.
+SCRATCH = """
+extern "C" __global__ void k(int* out, int* scratch, void* unused) {
+    int program = blockIdx.y * gridDim.x + blockIdx.x;
+    volatile int* own = scratch + 64 * program;
+    own[threadIdx.x] = program;
+    __syncthreads();
+    out[program] = own[63] + (size_t)scratch % 1024 + (size_t)unused;
+}"""
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_each_program_gets_scratch_memory(dev, captured):
+    plain = dev.compiler.compile(SCRATCH)
+    info, hidden = plain._kernel("k"), TritonInfo(1, ((256, 1024), (0, 1)))
+    info = replace(info, parameters=info.parameters[:1], block=(64, 1, 1), triton=hidden)
+    program = rt.Program(
+        binary=plain.binary, arch=plain.arch, name="k", kernels=[info], target=plain._target, ptx=plain._ptx
+    )
+    kernel, stream, out = dev.load(program)["k"], dev.stream(), dev.zeros(6, "int32")
+    with rt.check_kernels():
+        if captured:
+            with stream.capture() as graph:
+                stream.launch(kernel, (3, 2), None, out)
+            graph.instantiate().launch(stream)
+        else:
+            stream.launch(kernel, (3, 2), None, out)
+        assert out.numpy().tolist() == list(range(6))
 
 
 SERVER = """

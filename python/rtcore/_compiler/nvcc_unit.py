@@ -97,11 +97,12 @@ class Unit:
         )
         write(_PROBES, cxxtypes.PROBE_HEADER)
         words = ["-imacros", _EARLY]  # before cuda_runtime.h, which nvcc includes first
-        for flag, folders in [
-            ("-iquote", [headers, request.directory]),
-            ("-I", [headers, *request.include_dirs]),
-            ("-idirafter", self._tools.package_dirs),
-        ]:
+        searched: dict[str, Sequence[str | None]] = {
+            "-iquote": [headers, request.directory],
+            "-I": [headers, *request.include_dirs],
+            "-idirafter": self._tools.package_dirs,
+        }
+        for flag, folders in searched.items():
             words += (word for folder in folders if folder for word in (flag, self._without_quotes(folder)))
         write(_HOST_OPTIONS, nvcc.response_file(words))
 

@@ -81,7 +81,8 @@ def split_macros(options: Iterable[str]) -> tuple[list[str], str]:
     NVRTC applies these options to its built-in header too, which -DT=float breaks. The macros that are
     meant for that header stay options.
     """
-    others, macros = [], []
+    others: list[str] = []
+    macros: list[str] = []
     for option in options:
         is_late = is_macro(option) and not option[2:].startswith(("__", "CUDA_", "NDEBUG"))
         (macros if is_late else others).append(option)

@@ -32,6 +32,7 @@ _PROVIDERS = {
     **dict.fromkeys(("cutlass/", "cute/"), "nvidia-cutlass"),
     **dict.fromkeys(("torch/", "ATen/", "c10/"), "torch"),
     "pybind11/": "pybind11",
+    "cupy/": "cupy-cuda13x",
 }
 # A package, and its folders of headers. PyTorch's come first, since they hold the pybind11 that it needs.
 _FOLDERS = (
@@ -41,6 +42,7 @@ _FOLDERS = (
     ("cutlass_library", "source/include"),
     ("cutlass_library", "source/tools/util/include"),
     ("pybind11", "include"),
+    ("cupy", "_core/include"),
 )
 
 

@@ -10,20 +10,22 @@ from rtcore._compiler.signature import CType, KernelInfo, TritonInfo
 from rtcore._errors import UnsupportedError
 
 _WARP = 32
+# A type's spelling in C++, its dtype, its size, and its names in Triton.
+_SCALARS = [
+    ("bool", "bool", 1, "i1 u1 int1 B"),
+    *((f"int{n}_t", f"int{n}", n // 8, f"i{n}") for n in (8, 16, 32, 64)),
+    *((f"uint{n}_t", f"uint{n}", n // 8, f"u{n}") for n in (8, 16, 32, 64)),
+    ("__nv_fp8_e4m3", "float8_e4m3fn", 1, "fp8e4nv f8E4M3FN"),
+    ("__nv_fp8_e5m2", "float8_e5m2", 1, "fp8e5 f8E5M2"),
+    ("__half", "float16", 2, "fp16 f16"),
+    ("__nv_bfloat16", "bfloat16", 2, "bf16"),
+    ("float", "float32", 4, "fp32 f32"),
+    ("double", "float64", 8, "fp64 f64"),
+]
 _TYPES = {
     name: CType(spelling, "scalar", size, size, dtype)
-    for spelling, dtype, size, *spellings in [
-        ("bool", "bool", 1, "i1", "u1", "int1", "B"),
-        *((f"int{n}_t", f"int{n}", n // 8, f"i{n}") for n in (8, 16, 32, 64)),
-        *((f"uint{n}_t", f"uint{n}", n // 8, f"u{n}") for n in (8, 16, 32, 64)),
-        ("__nv_fp8_e4m3", "float8_e4m3fn", 1, "fp8e4nv", "f8E4M3FN"),
-        ("__nv_fp8_e5m2", "float8_e5m2", 1, "fp8e5", "f8E5M2"),
-        ("__half", "float16", 2, "fp16", "f16"),
-        ("__nv_bfloat16", "bfloat16", 2, "bf16"),
-        ("float", "float32", 4, "fp32", "f32"),
-        ("double", "float64", 8, "fp64", "f64"),
-    ]
-    for name in spellings
+    for spelling, dtype, size, triton_names in _SCALARS
+    for name in triton_names.split()
 }
 _SCRATCH = ("global_scratch", "profile_scratch")  # in the order of their hidden parameters
 _IR_HEADER = re.compile(r"^\s*tt\.func public @(.*)", re.M)
