@@ -22,9 +22,9 @@ def run(*arguments):
 @pytest.mark.parametrize(
     ("script", "sections"),
     [
+        ("launches.py", {"triton": 1, "options": 3}),
         ("waits.py", {"lateness": 12, "await": 6, "core-use": 2, "busy-core": 1}),
         ("scaling.py", {"streams": 1, "executables": 2, "races": 6}),
-        ("launches.py", {"triton": 1, "options": 3}),
     ],
 )
 def test_each_figure_has_a_peer_and_a_target(script, sections):

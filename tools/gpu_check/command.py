@@ -35,10 +35,11 @@ assert names, "there is no CUDA device"
 versions = f"{rt.versions()}, from {rt.__path__[0]}"
 print(json.dumps([[name.partition(b"\\0")[0].decode() for name in names], versions]))
 """
+_HOPPER, _TRITON = "tests/hardware/test_hopper.py", "tests/hardware/test_triton.py"
 # The first import of these from a cold disk could pass for a hang, so it is done during the build.
 _PRELOAD = """
 import contextlib
-for name in ("torch", "cupy", "cuda.core", "jax"):
+for name in ("torch", "cupy", "cuda.core", "jax", "triton"):
     with contextlib.suppress(ImportError):
         __import__(name)
 """
@@ -46,6 +47,8 @@ for name in ("torch", "cupy", "cuda.core", "jax"):
 
 def _checks(added: list[str]) -> list[Step]:
     """They run one at a time, so no test disturbs a benchmark. The longest gets the time that is left."""
+    hardware = sorted(str(file.relative_to(CHECKOUT)) for file in CHECKOUT.glob("tests/hardware/test_*.py"))
+    other_libraries = [file for file in hardware if file not in (_HOPPER, _TRITON)]
     return [
         Step("driver", [], ["tests/driver"], share=1 / 3),
         Step("demo", ["examples/mlp.py", "--device", "cuda"]),
@@ -54,7 +57,9 @@ def _checks(added: list[str]) -> list[Step]:
         Step("harness", ["benchmarks/harness_accuracy.py", "--device", "cuda"]),
         Step("step-gap", ["benchmarks/llm_step_gap.py", "--device", "cuda"]),
         Step("added", [], added, share=1 / 2),
-        Step("other-libraries", [], ["tests/hardware"], share=1 / 2),
+        Step("hopper", [], [_HOPPER], share=1 / 4),
+        Step("triton", [], [_TRITON], share=1 / 3),
+        Step("other-libraries", [], other_libraries, share=1 / 2),
         Step("conformance", ["--device", "cuda"], ["tests/conformance"]),
     ]
 
