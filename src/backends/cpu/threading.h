@@ -26,8 +26,10 @@ class Notifier {
 public:
     // Call after making a waiter's condition true.
     void notify() {
-        epoch_.fetch_add(1);
-        if (sleepers_.load()) syscall(SYS_futex, &epoch_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+        if (!(epoch_.fetch_add(2) & SLEEPERS)) return;
+        // Until they have had a core and gone back to sleep, later calls need no system call.
+        epoch_.fetch_and(~SLEEPERS);
+        syscall(SYS_futex, &epoch_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
     }
 
     template <class Condition>
@@ -35,16 +37,14 @@ public:
         if (ready()) return true;
         if (timeout_ns == 0) return false;
         const uint64_t deadline = now_ns() + timeout_ns;
-        sleepers_.fetch_add(1);
         bool done;
         for (;;) {
-            const uint32_t seen = epoch_.load();
+            const uint32_t seen = epoch_.fetch_or(SLEEPERS) | SLEEPERS;
             const uint64_t now = now_ns();
             if ((done = ready()) || now >= deadline) break;
             const timespec left{time_t((deadline - now) / 1'000'000'000), long((deadline - now) % 1'000'000'000)};
             syscall(SYS_futex, &epoch_, FUTEX_WAIT_PRIVATE, seen, &left, nullptr, 0);
         }
-        sleepers_.fetch_sub(1);
         return done;
     }
 
@@ -60,8 +60,8 @@ public:
     }
 
 private:
+    static constexpr uint32_t SLEEPERS = 1;  // the epoch's lowest bit
     std::atomic<uint32_t> epoch_{0};
-    std::atomic<uint32_t> sleepers_{0};
 };
 
 // Never joined, so that exit does not wait for queued work.
