@@ -72,10 +72,11 @@ cdef str find_misfit(object ctype, object layout, str path, int depth):
     names = [field.name for field in ctype.fields]
     fields = {field.name: field for field in ctype.fields if names.count(field.name) == 1}
     members = dtype_members(layout) if isinstance(layout, np.dtype) else ctypes_members(layout)
-    for name, offset, size, family, spelling, nested in members:
-        field = fields.get(name)
-        if field is None:
+    given = {member[0]: member[1:] for member in reversed(members)}
+    for name, field in fields.items():
+        if name not in given:
             continue
+        offset, size, family, spelling, nested = given[name]
         wanted = field.type.size * product(field.shape)
         if (offset, size) != (field.offset, wanted) or is_other_family(field.type, family, spelling):
             extents = "".join([f"[{extent}]" for extent in field.shape])

@@ -148,7 +148,7 @@ def structure(*fields):
     [
         (
             np.zeros((), [("n", "i4"), ("gain", "f4")]),
-            "'n' is int32, 4 bytes at offset 0.* int, 4 bytes at offset 4",
+            "'gain' is float32, 4 bytes at offset 4.* float, 4 bytes at offset 0",
         ),
         (np.zeros((), [("gain", "i4"), ("n", "i4")]), "'gain' is int32.* has float"),
         (np.zeros((), [("gain", "f2"), ("pad", "f2"), ("n", "i4")]), "'gain' is float16, 2 bytes"),
@@ -189,5 +189,5 @@ def test_an_integer_passes_for_a_pointer_and_a_nested_field_is_checked(dev, s):
     s.launch(compiled(dev)["run"], 1, 1, record(("low", "i2"), ("high", "i2")), 0)
     s.synchronize()
     assert out.numpy().tolist() == [0, 1, 2, 3]
-    with pytest.raises(TypeError, match=r"'range\.high'"):
+    with pytest.raises(TypeError, match=r"'range\.low'"):
         s.launch(compiled(dev)["run"], 1, 1, record(("high", "i2"), ("low", "i2")), 0)
