@@ -1,12 +1,15 @@
 """Fills, and turning a value into the pattern that they repeat."""
 
+from cpython.float cimport PyFloat_AS_DOUBLE
+from libc.float cimport FLT_MAX
 from libc.stdint cimport uint32_t
+from libc.string cimport memcmp
 
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_OK
 from rtcore._native._base cimport (
-    DeviceCore, Operation, StreamCore, Timeline, begin_operation, end_operation, use,
+    DeviceCore, Operation, StreamCore, Timeline, begin_operation, end_operation, read_small_int, use,
 )
-from rtcore._native._memory cimport Buffer, Memory
+from rtcore._native._memory cimport Buffer, ElementType, Memory
 from rtcore._native._interop cimport WRITES, Importer, new_importer
 
 import numbers
@@ -49,6 +52,29 @@ cdef Operation describe_fill(StreamCore stream, object target, object value):
     )
 
 
+cdef bytes usual_pattern(object value, ElementType element):
+    """`to_pattern` without NumPy, for a Python number that surely fits. Any other gives None."""
+    cdef long long integer = 0
+    cdef double wide
+    cdef float narrow
+    cdef bint is_integer = read_small_int(value, &integer)
+    if not (is_integer or type(value) is float) or element.size > 8:
+        return None
+    kind = element.dtype.kind
+    if kind == "f":
+        wide = integer if is_integer else PyFloat_AS_DOUBLE(value)
+        if element.size == 8:
+            return (<char*>&wide)[:8]
+        if element.size == 4 and -FLT_MAX <= wide <= FLT_MAX:
+            narrow = <float>wide
+            return (<char*>&narrow)[:4]
+    if is_integer and integer == 0 and kind in ("b", "i", "u", "f"):
+        return (<char*>&integer)[:element.size]
+    if is_integer and kind in ("i", "u") and integer > 0 and not integer >> (8 * element.size - 1):
+        return (<char*>&integer)[:element.size]
+    return None
+
+
 cdef bytes to_pattern(object value, object dtype):
     if isinstance(value, (np.generic, ndarray)) and value.shape == ():
         if value.dtype == dtype:
@@ -83,10 +109,10 @@ cdef int queue_fill(Timeline timeline, object target, object value) except -1:
         raise TypeError(f"a stream of {device.label} cannot fill memory of {memory.device.label}")
     if buffer.read_only:
         raise ValueError("the buffer is read-only")
-    cdef bytes pattern = to_pattern(value, buffer.element.dtype)
+    cdef bytes pattern = usual_pattern(value, buffer.element) or to_pattern(value, buffer.element.dtype)
     cdef const char* start = pattern
     cdef uint32_t width = len(pattern)
-    cdef bint uniform = pattern.count(pattern[0]) == width
+    cdef bint uniform = memcmp(start, start + 1, width - 1) == 0
     cdef Runs runs
     cdef int status = RT_OK
     if width > MAX_PATTERN_BYTES and not uniform:

@@ -302,6 +302,24 @@ def test_fill_converts_its_value_and_stays_inside_its_view(dev, s, dtype, value)
         assert buffer.numpy().tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8"]
+)
+def test_a_python_number_fills_as_the_numpy_scalar_of_its_value_does(cpu, dtype):
+    def outcome(value):
+        buffer = cpu.zeros(2, dtype)
+        try:
+            cpu.default_stream.fill(buffer, value)
+        except (OverflowError, ValueError) as error:
+            return type(error)
+        return buffer.numpy().tobytes()
+
+    for value in (0, 1, -1, 127, 128, 255, 256, -129, 32768, 65536, 2**24 + 1, 2**40):
+        assert outcome(value) == outcome(np.array(value, object)), value
+    for value in (0.0, -0.0, 0.1, 1e-46, 3.5e38, 1e300, float("inf"), float("nan")):
+        assert outcome(value) == outcome(np.array(value, object)), value
+
+
 def test_a_large_fill_reaches_the_end(dev, s):
     buffer = dev.empty(100_003, "float64")
     s.fill(buffer, 1.25)
