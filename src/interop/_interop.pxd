@@ -1,8 +1,9 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uint8_t
 
 from rtcore._native._base cimport DeviceCore, StreamCore
-from rtcore._native._memory cimport Buffer, Memory
+from rtcore._native._memory cimport Buffer, ElementType, Memory
 
 
 # foreign.pxi
@@ -11,7 +12,15 @@ cdef Buffer borrow(
     Buffer buffer, DeviceCore device, uint64_t pointer, object owner, bint pinned, bint readonly)
 
 
+# producers.pxi
+
+cdef bint is_tensor_with_table(object value) except -1
+
+
 # importer.pxi
+
+cdef enum:
+    MAX_HELD = 24
 
 cdef enum:
     # What an operation does with an array.
@@ -27,8 +36,11 @@ cdef class Importer:
     cdef StreamCore stream
     cdef list written    # PyTorch's tensors
     cdef list producers  # their streams
+    cdef PyObject* held[MAX_HELD]  # memories that it owns
+    cdef int held_count
 
     cdef object take(self, object value, int use)
+    cdef uint64_t take_usual(self, object value, ElementType element, bint writes) except? 0
     cdef int wait_for_producers(self) except -1
     cdef int finish(self, bint queued) except -1
 

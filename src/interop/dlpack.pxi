@@ -90,9 +90,15 @@ cdef DeviceCore device_for(int device_type, int device_id, StreamCore user):
     return gpu_at(device_id) if device_type == DL_CUDA else some_gpu(user, device_id)
 
 
+cdef inline bint is_on(DLTensor* tensor, DeviceCore device) except -1:
+    if tensor.device_type == DL_CPU:
+        return device is device_for(DL_CPU, 0, None)
+    return tensor.device_type == DL_CUDA and tensor.device_id == device.index and device is gpu_at(device.index)
+
+
 cdef ElementType element_of(DLTensor* tensor):
     cdef bint listed = tensor.lanes == 1 and tensor.code < 32 and not tensor.bits % 8
-    cdef Py_ssize_t index = 32 * tensor.code + tensor.bits // 8
+    cdef Py_ssize_t index = 32 * tensor.code + (tensor.bits >> 3)
     if listed and known_elements[index] is not None:
         return <ElementType>known_elements[index]
     dtype = DTYPES.get((tensor.code, tensor.bits))

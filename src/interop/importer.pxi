@@ -5,10 +5,13 @@ An operation calls `take` for each array, `wait_for_producers` once, queues its 
 """
 
 cimport cython
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport uintptr_t
 
-from rtcore._native._base cimport DeviceCore, Operation, StreamCore, Timeline, perform, process, timeline_of
-from rtcore._native._memory cimport Buffer
+from rtcore._native._base cimport (
+    DeviceCore, Operation, StreamCore, Timeline, add_owner, drop_owner, perform, process, timeline_of,
+)
+from rtcore._native._memory cimport Buffer, ElementType, Memory
 
 from functools import partial
 
@@ -31,6 +34,12 @@ cdef class ProducerStream:
 @cython.freelist(4)
 cdef class Importer:
 
+    def __dealloc__(self):
+        cdef int index
+        for index in range(self.held_count):
+            drop_owner(<Memory>self.held[index])
+            Py_DECREF(<Memory>self.held[index])
+
     cdef object take(self, object value, int use):
         """Another library's array becomes a buffer. Anything else stays as it is."""
         cdef Producer producer = producer_of(type(value))
@@ -42,6 +51,29 @@ cdef class Importer:
                 subjects=(value,),
             ))
         return import_any(self, value, producer, use)
+
+    cdef uint64_t take_usual(self, object value, ElementType element, bint writes) except? 0:
+        """The address of a tensor that needs no buffer, whose memory is then in `held`. Else 0."""
+        cdef DLTensor tensor
+        cdef Producer producer = producer_of(type(value))
+        cdef DeviceCore device = self.stream.device
+        cdef void* native
+        if not producer.is_torch or producer.table == NULL or self.held_count == MAX_HELD:
+            return 0
+        cdef Memory memory = usual_tensor_memory(value, producer, device, element, writes, &tensor)
+        if memory is None:
+            return 0
+        add_owner(memory)
+        Py_INCREF(memory)
+        self.held[self.held_count] = <PyObject*>memory
+        self.held_count += 1
+        if writes:
+            note_written(self, value)
+        if tensor.device_type == DL_CUDA:
+            native = current_stream(producer.table, DL_CUDA, device.index)
+            if native != timeline_of(self.stream).native:
+                producer_stream(self, device, native, JOINS)
+        return <uint64_t>tensor.data + tensor.byte_offset
 
     cdef int wait_for_producers(self) except -1:
         cdef ProducerStream producer
@@ -100,27 +132,40 @@ def make_producers_wait(Importer importer not None) -> None:
             reraise_interrupt(error)
 
 
+cdef ProducerStream producer_stream(Importer importer, DeviceCore device, void* native, Rule rule):
+    cdef ProducerStream producer
+    if importer.producers is None:
+        importer.producers = []
+    for producer in importer.producers:
+        if producer.native == native and producer.device is device:
+            producer.rule = max(producer.rule, rule)
+            return producer
+    producer = ProducerStream.__new__(ProducerStream)
+    producer.device, producer.native, producer.rule = device, native, rule
+    if importer.stream is None or importer.stream.device is not device:
+        producer.elsewhere = []
+    importer.producers.append(producer)
+    return producer
+
+
 cdef int add_producer(Importer importer, Buffer buffer, void* native, Rule rule, int use) except -1:
-    cdef ProducerStream producer = None, known
     cdef StreamCore stream
-    cdef bint elsewhere = importer.stream is None or importer.stream.device is not buffer.device
     if use & OUTSIDE_STREAM:
         return 0
-    if elsewhere:
+    cdef ProducerStream producer = producer_stream(importer, buffer.device, native, rule)
+    if producer.elsewhere is not None:
         stream = ordering_stream(buffer.device, None)
         follow_producer(stream.timeline(), native, rule)
         note_ready_on(stream, buffer)
-    for known in importer.producers or ():
-        if known.native == native and known.device is buffer.device:
-            producer = known
-    if producer is None:
-        producer = ProducerStream.__new__(ProducerStream)
-        producer.device, producer.native = buffer.device, native
-        producer.elsewhere = [] if elsewhere else None
-        importer.producers = (importer.producers or []) + [producer]
-    producer.rule = max(producer.rule, rule)
-    if elsewhere:
         producer.elsewhere.append(buffer)
+    return 0
+
+
+cdef inline int note_written(Importer importer, object tensor) except -1:
+    if importer.written is None:
+        importer.written = [tensor]
+    else:
+        importer.written.append(tensor)
     return 0
 
 
@@ -147,9 +192,7 @@ cdef object import_any(Importer importer, object source, Producer producer, int 
         if tracked:
             (<Buffer>imported).read_only = True
         if use & WRITES:
-            if importer.written is None:
-                importer.written = []
-            importer.written.append(source)
+            note_written(importer, source)
     if use & FOR_COPY and user is not None and imported is not source and isinstance(imported, Buffer):
         # A host tensor's memory stands for other operations too, and has no stream of its own to wait for.
         if (<Buffer>imported).device is not user.device and not (producer.is_torch and imported._on_host):
@@ -161,7 +204,7 @@ cdef object import_from_table(Importer importer, object source, Producer produce
     cdef DLTensor tensor
     cdef void* native
     if producer.is_torch:
-        imported = import_torch_tensor(source, producer.table, importer.stream, use, &tensor)
+        imported = import_torch_tensor(source, producer, importer.stream, use, &tensor)
     else:
         imported = import_through_table(source, producer.table, importer.stream, use, &tensor)
     if tensor.device_type == DL_CUDA or tensor.device_type == DL_CUDA_MANAGED:

@@ -18,6 +18,8 @@ cdef enum:
 cdef tuple VERSION = (1, 1)
 cdef tuple NEVER_FOREIGN = (Buffer, ndarray, generic, bytes, bytearray, memoryview, int, float, type(None))
 cdef dict producers = {}  # by type
+cdef object last_type = None
+cdef Producer last_producer = None
 
 
 @cython.final
@@ -29,6 +31,7 @@ cdef class Producer:
     cdef bint has_dlpack
     cdef bint is_torch
     cdef bint is_jax
+    cdef object is_neg, untyped_storage  # a tensor's methods, looked up once
 
 
 cdef ExchangeTable* find_table(object cls) except? NULL:
@@ -46,7 +49,12 @@ cdef ExchangeTable* find_table(object cls) except? NULL:
     return table if table != NULL and table.major == 1 else NULL
 
 
-cdef Producer producer_of(object cls):
+cdef inline Producer producer_of(object cls):
+    return last_producer if cls is last_type else find_producer(cls)
+
+
+cdef Producer find_producer(object cls):
+    global last_type, last_producer
     cdef Producer producer = <Producer>producers.get(cls)
     if producer is None:
         producer = Producer.__new__(Producer)
@@ -54,12 +62,21 @@ cdef Producer producer_of(object cls):
         producer.never_foreign = issubclass(cls, NEVER_FOREIGN)
         producer.has_dlpack = hasattr(cls, "__dlpack__")
         producer.is_jax = str(cls.__module__).partition(".")[0] in ("jax", "jaxlib")
-        if producer.is_torch and producer.table != NULL and producer.table.describe == NULL:
-            producer.table = NULL
+        if producer.is_torch:
+            producer.is_neg, producer.untyped_storage = cls.is_neg, cls.untyped_storage
+            if producer.table != NULL and producer.table.describe == NULL:
+                producer.table = NULL
         if len(producers) >= MAX_PRODUCERS:
             producers.clear()
         producers[cls] = producer
+    _replaced = last_type, last_producer  # a finalizer must not run between the two assignments
+    last_type, last_producer = cls, producer
     return producer
+
+
+cdef bint is_tensor_with_table(object value) except -1:
+    cdef Producer producer = producer_of(type(value))
+    return producer.is_torch and producer.table != NULL
 
 
 cdef void* current_stream(ExchangeTable* table, int device_type, int device_id) except NULL:
@@ -112,7 +129,7 @@ cdef object import_through_dlpack(object source, Producer producer, StreamCore u
     cdef DeviceCore device = None
     cdef StreamCore stream = None
     cdef int device_type = DL_CPU
-    handle, exporter = None, plain_tensor(source) if producer.is_torch else source
+    handle, exporter = None, plain_tensor(source, producer) if producer.is_torch else source
     # A kernel on the CPU can use nothing but host memory, so the producer is spared the question.
     if not (use & FOR_KERNEL and runs_on_host(user)):
         device_type, device_id = to_pair(exporter.__dlpack_device__(), "__dlpack_device__()")

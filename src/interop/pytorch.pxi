@@ -5,11 +5,14 @@ PyTorch is never imported here. A tensor's own type shows that the user has done
 
 cimport cython
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from cython.operator cimport dereference
 from libc.stdint cimport uintptr_t
+from libcpp.unordered_map cimport unordered_map
 
 from rtcore._native._backend cimport RT_HOST_DEVICE
-from rtcore._native._base cimport DeviceCore, StreamCore
-from rtcore._native._memory cimport Buffer, span_of
+from rtcore._native._base cimport DeviceCore, StreamCore, forget_last_use, release_must_wait, reuse
+from rtcore._native._memory cimport Buffer, ElementType, Memory, span_of
 
 import sys
 import weakref
@@ -17,16 +20,17 @@ from functools import partial
 
 from rtcore._native._base import reraise_interrupt
 
-cdef dict storages = {}  # a StorageRecord for each living storage that has been an argument, by its address
+# A reference to the StorageMemory of each living storage that has been an argument, by the storage's address.
+cdef unordered_map[uintptr_t, uintptr_t] storages
 
 
 @cython.final
 cdef class Torch:
-    cdef object tensor, is_grad_enabled, increment_versions, whole_bytes
+    cdef object tensor, is_grad_enabled, increment_versions, whole_bytes, storage_bytes
 
     def __cinit__(self, module):
         self.tensor, self.is_grad_enabled = module.Tensor, module.is_grad_enabled
-        self.whole_bytes = module.uint8, module.int8
+        self.whole_bytes, self.storage_bytes = (module.uint8, module.int8), module.UntypedStorage.nbytes
         # Releases that have DLPack's table take all the tensors in one call, with no Python frame.
         if hasattr(module.Tensor, "__dlpack_c_exchange_api__"):
             self.increment_versions = module._C._increment_version
@@ -54,30 +58,50 @@ cdef bint is_tensor_type(object cls) except -1:
 
 
 @cython.final
-@cython.no_gc
-cdef class StorageRecord:
-    cdef object watcher    # a weak reference, which removes this record
-    cdef PyObject* memory  # the StorageMemory that work is using, or NULL
-
-
-@cython.final
 @cython.no_gc_clear
 cdef class StorageMemory(ForeignMemory):
-    """Holds a storage for all the operations that are using it. Its buffers' offsets are their addresses."""
+    """Holds a storage for all the operations that are using it. Its buffers' offsets are their addresses.
 
-    cdef StorageRecord record
+    Between uses it lets go of the storage, but stays listed, so that the next use allocates nothing.
+    """
+
+    cdef uintptr_t key         # in `storages`
     cdef uint64_t start, stop  # the addresses that are known to lie in the storage
+    cdef object watcher        # a weak reference to the storage
 
-    def __dealloc__(self):
-        self.leave_record()
+    cdef int enlist(self, object storage) except -1:
+        self.key, self.watcher = <uintptr_t><void*>storage, weakref.ref(storage, self._storage_died)
+        if listed_memory(self.key) != NULL:
+            replaced = <StorageMemory>listed_memory(self.key)
+            replaced.unlist()
+        storages[self.key] = <uintptr_t><void*>self
+        Py_INCREF(self)
+        return 0
 
-    cdef void leave_record(self) noexcept:
-        if self.record is not None and self.record.memory == <PyObject*>self:
-            self.record.memory = NULL
+    cdef void unlist(self) noexcept:
+        if listed_memory(self.key) == <PyObject*>self:
+            storages.erase(self.key)
+            self.watcher = None
+            Py_DECREF(self)
+
+    def _storage_died(self, watcher):
+        self.unlist()
 
     cdef int dispose(self) except -1:
-        self.leave_record()
-        return ForeignMemory.dispose(self)
+        if release_must_wait():
+            self.unlist()
+            return self.device.disposer.add(self)
+        if self.remembered:
+            self.unlist()
+        forget_last_use(self)
+        return self.destroy()
+
+
+cdef inline PyObject* listed_memory(uintptr_t key) noexcept:
+    cdef unordered_map[uintptr_t, uintptr_t].iterator found = storages.find(key)
+    if found == storages.end():
+        return NULL
+    return <PyObject*>dereference(found).second
 
 
 cdef object unusable(object tensor, object error):
@@ -86,13 +110,13 @@ cdef object unusable(object tensor, object error):
     return BufferError(f"this {type(tensor).__name__} is not a plain array in memory: {cause}")
 
 
-cdef object storage_of(object tensor):
+cdef object storage_of(object tensor, Producer producer):
     """Which keeps the memory. The tensor does not, as `.data =` and `set_` give it other memory."""
     try:
-        if tensor.is_neg():
+        if producer.is_neg(tensor):
             raise BufferError(
                 "the tensor is lazily negated, so its memory has the other sign. Use resolve_neg().")
-        return tensor.untyped_storage()
+        return producer.untyped_storage(tensor)
     except (RuntimeError, ValueError) as error:
         reraise_interrupt(error)
         raise unusable(tensor, error) from None
@@ -114,50 +138,68 @@ cdef inline bint is_tracked_by_autograd(object tensor) except -1:
 
 cdef uint64_t check_inside(object storage, uint64_t start, uint64_t span) except? 0:
     """Gives the size of the storage, which may have been resized under the tensor."""
-    cdef uint64_t nbytes = storage.nbytes()
+    cdef uint64_t nbytes = torch.storage_bytes(storage)
     if span and span != nbytes and (span > nbytes or start - <uint64_t>storage.data_ptr() > nbytes - span):
         raise BufferError(f"the tensor reaches outside its storage, which has been resized to {nbytes} bytes")
     return nbytes
 
 
-cdef Buffer attach_storage(Buffer buffer, DeviceCore device, bint pinned, uint64_t pointer, object storage):
-    """Weights that every launch uses share one memory, which counts towards a stream's bound only once."""
-    cdef StorageMemory memory
-    cdef uint64_t span = span_of(buffer)
-    check_address(buffer, pointer)
-    key = <uintptr_t><void*>storage
-    cdef StorageRecord record = <StorageRecord>storages.get(key)
-    if record is not None and record.memory != NULL:
-        memory = <StorageMemory>record.memory
-        if memory.device is device:
-            if not (memory.start <= pointer and pointer + span <= memory.stop):
-                check_inside(storage, pointer, span)
-            if record.memory == <PyObject*>memory:  # that call may have let another thread release it
-                return buffer.attach(memory, pointer)
-    device.check_usable()
+cdef StorageMemory memory_of_storage(
+    object storage, DeviceCore device, bint pinned, uint64_t pointer, uint64_t span,
+):
+    """Weights that every launch uses share one memory, which counts towards a stream's bound only once.
+
+    The caller must own it before any Python code runs.
+    """
+    cdef uintptr_t key = <uintptr_t><void*>storage
+    cdef StorageMemory memory = listed_for(key, device, pinned)
+    if memory is not None and memory.owner is not None:
+        if memory.start <= pointer and pointer + span <= memory.stop:
+            return memory
     cdef uint64_t nbytes = check_inside(storage, pointer, span)
-    memory = StorageMemory.__new__(StorageMemory)
-    if record is None:
-        record, memory.nbytes = StorageRecord.__new__(StorageRecord), nbytes
-        # The callback runs no Python code, in which Ctrl-C would be lost.
-        record.watcher = weakref.ref(storage, partial(storages.pop, key))
-        storages[key] = record
-    memory.device, memory.owner, memory.foreign, memory.pinned = device, storage, True, pinned
+    memory = listed_for(key, device, pinned)  # that call may have let another thread release it
+    if memory is None:
+        return new_storage_memory(storage, device, pinned, pointer, span, nbytes)
+    if memory.owner is None:
+        reuse(memory)
+        memory.owner, memory.nbytes, memory.start, memory.stop = storage, 0, pointer, pointer + span
+    return memory
+
+
+cdef inline StorageMemory listed_for(uintptr_t key, DeviceCore device, bint pinned):
+    cdef PyObject* listed = listed_memory(key)
+    if listed == NULL or (<Memory>listed).device is not device or (<Memory>listed).pinned != pinned:
+        return None
+    return <StorageMemory>listed
+
+
+cdef StorageMemory new_storage_memory(
+    object storage, DeviceCore device, bint pinned, uint64_t pointer, uint64_t span, uint64_t nbytes,
+):
+    cdef StorageMemory memory = StorageMemory.__new__(StorageMemory)
+    device.check_usable()
+    memory.nbytes = 0 if is_seen(storage) else nbytes
+    memory.device, memory.foreign, memory.pinned = device, True, pinned
     memory.on_host = pinned or device.traits & RT_HOST_DEVICE
-    memory.start, memory.stop = pointer, pointer + span
-    memory.record, record.memory = record, <PyObject*>memory
-    return buffer.attach(memory, pointer)
+    memory.enlist(storage)
+    memory.owner, memory.start, memory.stop = storage, pointer, pointer + span
+    return memory
+
+
+cdef Buffer attach_storage(Buffer buffer, DeviceCore device, bint pinned, uint64_t pointer, object storage):
+    check_address(buffer, pointer)
+    return buffer.attach(memory_of_storage(storage, device, pinned, pointer, span_of(buffer)), pointer)
 
 
 cdef object import_torch_tensor(
-    object source, ExchangeTable* table, StreamCore user, int use, DLTensor* tensor,
+    object source, Producer producer, StreamCore user, int use, DLTensor* tensor,
 ):
     """It leaves the DLPack device in `tensor`."""
     cdef DeviceCore device = None
     cdef Buffer buffer
-    storage = storage_of(source)
+    storage = storage_of(source, producer)
     try:
-        table.describe(<void*>source, tensor)
+        producer.table.describe(<void*>source, tensor)
     except RuntimeError as error:
         reraise_interrupt(error)
         raise unusable(source, error) from None
@@ -184,7 +226,33 @@ cdef object import_torch_tensor(
     return buffer
 
 
-cdef object plain_tensor(object source):
+cdef Memory usual_tensor_memory(
+    object source, Producer producer, DeviceCore device, ElementType element, bint writes, DLTensor* tensor,
+):
+    """Makes no buffer, for a contiguous tensor of this device and type that passes every check.
+
+    Any other gives None, and `import_torch_tensor` then takes it or says what is wrong.
+    """
+    cdef int64_t count
+    try:
+        if producer.is_neg(source) or (writes and is_tracked_by_autograd(source)):
+            return None
+        storage = producer.untyped_storage(source)
+        producer.table.describe(<void*>source, tensor)
+        count = count_if_contiguous(tensor)
+        if count < 0 or tensor.data == NULL or tensor.ndim > MAX_DIMENSIONS:
+            return None
+        if element_of(tensor) is not element or not is_on(tensor, device):
+            return None
+        check_dtype(source, tensor.code, tensor.bits)
+        return memory_of_storage(
+            storage, device, False, <uint64_t>tensor.data + tensor.byte_offset, count * element.size)
+    except Exception as error:
+        reraise_interrupt(error)
+        return None
+
+
+cdef object plain_tensor(object source, Producer producer):
     """For a tensor with no table: one that nobody else can give other memory, and that DLPack will export."""
-    storage_of(source)
+    storage_of(source, producer)
     return source.detach()

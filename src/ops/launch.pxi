@@ -10,6 +10,7 @@ from rtcore._native._base cimport (
     DeviceCore, StreamCore, Timeline, begin_operation, end_operation, hooks, read_small_int, timeline_of, use,
 )
 from rtcore._native._memory cimport Buffer, Memory, is_buffer
+from rtcore._native._interop cimport Importer, is_tensor_with_table, new_importer
 
 from numpy import generic
 
@@ -22,15 +23,38 @@ cdef extern from "Python.h":
 cdef enum:
     UNUSUAL = 2
 
+cdef enum Outcome:
+    NEEDS_PREPARING
+    NEEDS_IMPORTER
+    QUEUED
+
 
 cdef inline int launch(
     StreamCore stream, object kernel, object grid, object block, PyObject** arguments, Py_ssize_t count,
     PyObject* shared,
 ) except -1:
     """`shared` is NULL if it was not given."""
-    if not wants_record(stream) and queue_launch(stream, kernel, grid, block, arguments, count, shared):
+    cdef int outcome = NEEDS_PREPARING
+    if not wants_record(stream):
+        outcome = queue_launch(stream, kernel, grid, block, arguments, count, shared, None)
+        if outcome == NEEDS_IMPORTER:
+            outcome = launch_with_tensors(stream, kernel, grid, block, arguments, count, shared)
+    if outcome == QUEUED:
         return 0
     return launch_prepared(stream, kernel, grid, block, arguments, count, shared, None, False, False)
+
+
+cdef int launch_with_tensors(
+    StreamCore stream, object kernel, object grid, object block, PyObject** arguments, Py_ssize_t count,
+    PyObject* shared,
+) except -1:
+    cdef Importer importer = new_importer(stream)
+    cdef int outcome = NEEDS_PREPARING
+    try:
+        outcome = queue_launch(stream, kernel, grid, block, arguments, count, shared, importer)
+    finally:
+        importer.finish(outcome == QUEUED)
+    return outcome
 
 
 cdef inline int pack_usual(PyObject* parameter, PyObject* value, char* into, DeviceCore device) noexcept:
@@ -60,6 +84,12 @@ cdef inline int pack_usual(PyObject* parameter, PyObject* value, char* into, Dev
     return UNUSUAL
 
 
+cdef inline bint pack_tensor(Importer importer, Parameter parameter, object value, char* into) except -1:
+    cdef uint64_t address = importer.take_usual(value, parameter.pointee, parameter.writes)
+    memcpy(into, &address, 8)
+    return address and not address & parameter.misalignment_mask
+
+
 cdef bint needs_preparing(Parameter parameter, object value) except -1:
     if is_buffer(value):
         return (<Buffer>value).byte_strides is not None or is_table(<Buffer>value)
@@ -85,11 +115,11 @@ cdef inline void point_to_hidden(Kernel kernel, char* params, void** starts) noe
         starts[index] = memset(params + kernel.hidden_offset + 8 * index, 0, 8)
 
 
-cdef bint queue_launch(
+cdef int queue_launch(
     StreamCore stream, object function, object grid, object block, PyObject** arguments, Py_ssize_t count,
-    PyObject* shared,
+    PyObject* shared, Importer importer,
 ) except -1:
-    """False, with nothing queued, if the launch has to be prepared."""
+    """Gives an `Outcome`. The first try has no importer, so that buffers pay nothing for tensors."""
     cdef Timeline timeline = timeline_of(stream)
     cdef DeviceCore device = timeline.device
     cdef rt_launch shape
@@ -97,12 +127,12 @@ cdef bint queue_launch(
     cdef uint64_t address
     cdef int packed, status = RT_OK
     if type(function) is not hooks.kernel:
-        return False
+        return NEEDS_PREPARING
     cdef Kernel kernel = <Kernel>function
     if kernel.device is not device or kernel.needs_options or count != PyTuple_GET_SIZE(kernel.parameters):
-        return False
+        return NEEDS_PREPARING
     if type(grid) is not int and isinstance(grid, GraphParameter):
-        return False
+        return NEEDS_PREPARING
     read_extents(grid, shape.grid, 0, device.info.max_grid, "grid")
     read_block(kernel, block, shared, &shape)
 
@@ -115,8 +145,16 @@ cdef bint queue_launch(
         starts[position] = params + (<Parameter>parameter).offset
         packed = pack_usual(parameter, arguments[position], <char*>starts[position], device)
         if packed == UNUSUAL:
+            if (<Parameter>parameter).form == POINTER and is_tensor_with_table(<object>arguments[position]):
+                if importer is None:
+                    return NEEDS_IMPORTER
+                if pack_tensor(
+                    importer, <Parameter>parameter, <object>arguments[position], <char*>starts[position]
+                ):
+                    continue
+                return NEEDS_PREPARING
             if needs_preparing(<Parameter>parameter, <object>arguments[position]):
-                return False
+                return NEEDS_PREPARING
             packed = (<Parameter>parameter).pack(<object>arguments[position], <char*>starts[position], device)
         if packed:
             buffer_positions[buffer_count] = position
@@ -124,6 +162,8 @@ cdef bint queue_launch(
     point_to_hidden(kernel, params, starts + count)
     shape.params, shape.params_size, shape.arguments = params, kernel.params_size, starts
 
+    if importer is not None:
+        importer.wait_for_producers()
     begin_operation(timeline)
     try:
         if kernel.resource is None:
@@ -133,10 +173,13 @@ cdef bint queue_launch(
             address = address_for(PyTuple_GET_ITEM(kernel.parameters, position), arguments[position], device)
             memcpy(starts[position], &address, 8)
             use(timeline, <void*>(<Buffer>arguments[position]).resource)
+        if importer is not None:
+            for index in range(importer.held_count):
+                use(timeline, importer.held[index])
         use(timeline, <void*>kernel.resource)
         if shape.grid[0] and shape.grid[1] and shape.grid[2]:
             with nogil:
                 status = device.table.launch(device.native, timeline.native, kernel.native, &shape)
     finally:
         end_operation(timeline, status, "launch a kernel")
-    return True
+    return QUEUED

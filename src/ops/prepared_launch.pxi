@@ -1,7 +1,7 @@
 """A launch that is checked and packed first, and queued afterwards.
 
-It serves all that the usual launch leaves: other libraries' arrays, tables, dicts, options, captures and
-observers.
+It serves all that the usual launch leaves: arrays other than PyTorch's plainest, tables, dicts, options,
+captures and observers.
 """
 
 cimport cython

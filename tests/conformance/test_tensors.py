@@ -13,6 +13,8 @@ from conformance.support import Gate, eventually, kernels, let_releases_happen
 
 torch = pytest.importorskip("torch")
 
+COPY = "__global__ void copy(float* out, const float* x) { out[threadIdx.x] = x[threadIdx.x]; }"
+
 
 class OwnExport(torch.Tensor):
     """A subclass with its own `__dlpack__` is imported through that, as tensors were before the table."""
@@ -51,7 +53,7 @@ def test_a_kernel_reads_and_writes_tensors_with_no_python_frame(cpu, on_cpu):
 
 
 @pytest.mark.parametrize("change", ["del", "data", "set_", "half"])
-@pytest.mark.parametrize("holder", ["work", "graph", "buffer", "table"])
+@pytest.mark.parametrize("holder", ["work", "launch", "graph", "buffer", "table"])
 def test_the_storage_outlives_what_happens_to_the_tensor(cpu, on_cpu, change, holder):
     model = torch.nn.Linear(64, 1, bias=False).requires_grad_(False)
     model.weight.fill_(7)
@@ -60,6 +62,8 @@ def test_the_storage_outlives_what_happens_to_the_tensor(cpu, on_cpu, change, ho
         if holder == "graph":
             with on_cpu.capture() as held:
                 on_cpu.copy(out, model.weight)
+        elif holder == "launch":
+            held = on_cpu.launch(cpu.compile(COPY)["copy"], 1, 64, out, model.weight)
         elif holder == "work":
             held = on_cpu.copy(out, model.weight)
         else:
@@ -245,3 +249,42 @@ def test_passing_tensors_leaves_nothing_behind(cpu, on_cpu):
 
     first = round_of_launches()
     assert min(round_of_launches() for _ in range(3)) - first < 250
+
+
+def test_a_storage_is_checked_again_at_each_use_and_not_kept_between_them(cpu):
+    copy, s = cpu.compile(COPY)["copy"], cpu.default_stream
+    x, out = torch.ones(64), torch.zeros(64)
+    s.launch(copy, 1, 64, out, x)
+    s.synchronize()
+    x.untyped_storage().resize_(16)
+    with pytest.raises(BufferError, match="resized to 16 bytes"):
+        s.launch(copy, 1, 64, out, x)
+    x.untyped_storage().resize_(256)
+    s.launch(copy, 1, 64, out, x.fill_(3))
+    s.synchronize()
+    alive = weakref.ref(x.untyped_storage())
+    del x
+    assert (out.tolist(), alive()) == ([3] * 64, None)
+
+
+def test_a_launch_that_is_refused_at_a_later_argument_leaves_the_earlier_ones_alone(cpu, on_cpu):
+    out = torch.zeros(64)
+    alive, version = weakref.ref(out.untyped_storage()), out._version
+    with pytest.raises(TypeError, match="argument 2"):
+        on_cpu.launch(cpu.compile(COPY)["copy"], 1, 64, out, torch.zeros(64, dtype=torch.int32))
+    assert out._version == version
+    del out
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_launch_takes_any_number_of_tensors_and_bumps_each_once(cpu, on_cpu):
+    names = [f"p{index}" for index in range(40)]
+    body = "".join(f"*{name} = {index};" for index, name in enumerate(names))
+    kernel = cpu.compile(f"__global__ void k({', '.join(f'int* {name}' for name in names)}) {{ {body} }}")[
+        "k"
+    ]
+    tensors = [ints(-1) for _ in names]
+    on_cpu.launch(kernel, 1, 1, *tensors)
+    on_cpu.synchronize()
+    assert [(each.item(), each._version) for each in tensors] == [(index, 1) for index in range(40)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -193,11 +193,11 @@ class Device(_rt.Device, _base.DeviceContext):
     def tensor_map(
         self,
         buffer: object,
-        box: Iterable[int],
+        box: int | Sequence[int],
         *,
         swizzle: int | None = None,
         interleave: int | None = None,
-        element_strides: Iterable[int] | None = None,
+        element_strides: int | Sequence[int] | None = None,
         l2_promotion: int | None = None,
         fill_nan: bool = False,
     ) -> _rt.TensorMap:
