@@ -1,4 +1,4 @@
-"""The benchmarks of waits and of scaling run, and the null driver's work takes time. No speed is judged."""
+"""The benchmarks that print ratios run, and the null driver's work takes time. No speed is judged."""
 
 import json
 import subprocess
@@ -25,6 +25,8 @@ def run(*arguments):
         ("launches.py", {"triton": 1, "options": 3}),
         ("waits.py", {"lateness": 12, "await": 6, "core-use": 2, "busy-core": 1}),
         ("scaling.py", {"streams": 1, "executables": 2, "races": 6}),
+        ("tensors.py", {"pytorch": 6, "no-table": 1, "ordering": 2}),
+        ("graph_updates.py", {"parameters": 2, "transfers": 2}),
     ],
 )
 def test_each_figure_has_a_peer_and_a_target(script, sections):
@@ -32,6 +34,7 @@ def test_each_figure_has_a_peer_and_a_target(script, sections):
     rows = json.loads(done.stdout)["figures"]
     assert Counter(row["section"] for row in rows) == sections
     assert all(row["ns"] >= 0 and row["peer_ns"] > 0 and row["target"] for row in rows)
+    assert all(row["met"] for row in rows if row["section"] in ("ordering", "transfers"))  # counts, not times
     assert done.returncode == (not all(row["met"] for row in rows))
 
 

@@ -34,7 +34,7 @@ class Specimens:
 
     def __init__(self, dev):
         self.dev = dev
-        self._allocator = dev.allocator
+        self._allocator, self._parameter = dev.allocator, rt.Parameter(1)
         self._makers = {
             rt.Allocator: lambda: self._allocator,
             rt.Buffer: lambda: dev.empty(4, "int32"),
@@ -68,11 +68,14 @@ class Specimens:
             "args_per_device": lambda: [[make(pjrt.Array)]],
             "array": lambda: np.ones(4, "float32"),
             "block": lambda: 1,
+            "box": lambda: (4,),
             "buffer": lambda: make(rt.Buffer),
+            "buffers": lambda: [make(rt.Buffer), None],
             "code": lambda: 2,
             "comparisons": list,
             "device": lambda: dev,
             "dst": lambda: make(rt.Buffer),
+            "dst_rows": lambda: [0],
             "dtype": lambda: "int32",
             "end": lambda: make(rt.Event),
             "event_or_stream": lambda: make(rt.Event),
@@ -94,7 +97,9 @@ class Specimens:
             "obj": lambda: np.ones(4),
             "old": lambda: make(bench.Results),
             "outputs": lambda: {"y": make(rt.Row)},
+            "pairs": lambda: [(make(rt.Buffer), make(rt.Buffer))],
             "parallelism": lambda: 2,
+            "parameter": lambda: self._parameter,
             "path": lambda: Path("written"),
             "program": lambda: program(dev),
             "ptr": lambda: self._lasting[rt.Buffer].ptr,
@@ -105,8 +110,10 @@ class Specimens:
             "serialized": lambda: self._serialized,
             "shape": lambda: 4,
             "src": lambda: make(rt.Buffer),
+            "src_rows": lambda: [1],
             "stream": dev.stream,
             "task": lambda: anything,
+            "types": lambda: "int*, int",
             "upstream": lambda: self._allocator,
             "value": lambda: 1,
             "Allocator.free.ptr": lambda: 0,
@@ -207,7 +214,7 @@ class Specimens:
     def _graph(self):
         stream = self.dev.stream()
         with stream.capture() as graph:
-            stream.fill(stream.empty(4), 1)
+            stream.launch(kernels(self.dev)["add"], 1, 1, stream.empty(1, "int32"), self._parameter)
         return graph
 
     def _timer(self):
@@ -255,6 +262,7 @@ _SIGNATURES = {
     "Event.elapsed_time": lambda end: None,
     "Executable.__call__": lambda *arrays, device=None: None,
     "Executable.launch": lambda stream: None,
+    "Parameter": lambda value: None,
     "PoolAllocator": lambda upstream, *, limit=None, block_size=None, max_idle=None: None,
     "Stream.copy": lambda dst, src: None,
     "TrackingAllocator": lambda upstream: None,

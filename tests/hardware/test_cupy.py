@@ -120,10 +120,9 @@ def test_managed_memory_is_a_kernel_argument(cupy, gpu):
     assert managed.get().tolist() == [3] * 4
 
 
-def test_a_strided_array_is_refused(gpu, array):
+def test_a_strided_array_becomes_a_view(gpu, array):
     for strided in (array[::2], OnlyInterface(array[::2])):
-        with pytest.raises(ValueError, match="contiguous"):
-            rt.from_dlpack(strided)
+        assert rt.from_dlpack(strided).numpy().tolist() == array.get()[::2].tolist()
 
 
 def test_await_covers_cupys_work_on_rtcores_stream(cupy, gpu, array):

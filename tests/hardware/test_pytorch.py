@@ -99,11 +99,29 @@ def test_host_tensors_as_arguments(torch, gpu):
     assert gpu.upload(torch.arange(6).reshape(2, 3).T).numpy().tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
-def test_tensors_that_cannot_be_buffers_are_refused(torch, gpu):
-    with pytest.raises(ValueError, match="contiguous"):
-        rt.from_dlpack(torch.ones((2, 2), device="cuda").T)
-    with pytest.raises((BufferError, RuntimeError), match="detach"):
-        rt.from_dlpack(torch.ones(2, device="cuda", requires_grad=True))
+def test_views_and_parameters(torch, gpu):
+    matrix = torch.arange(6.0, device="cuda").reshape(2, 3)
+    assert rt.from_dlpack(matrix.T).numpy().tolist() == matrix.T.tolist()
+    gpu.stream().fill(matrix[:, 1], -1)
+    assert matrix.tolist() == [[0, -1, 2], [3, -1, 5]]
+    assert rt.from_dlpack(torch.nn.Parameter(matrix)).readonly
+
+
+@pytest.mark.parametrize("on_default", [True, False])
+def test_pytorchs_later_work_waits_for_a_launch_on_its_tensor(torch, gpu, tensor, on_default):
+    s, theirs = gpu.stream(), torch.cuda.default_stream() if on_default else torch.cuda.Stream()
+    with torch.cuda.stream(theirs), Gate(s):
+        tensor.add_(1)
+        s.launch(kernels(gpu)["add"], 1, 4, tensor, 10)
+        tensor.mul_(2)
+        assert stays_false(theirs.query)
+    theirs.synchronize()
+    assert tensor.tolist() == [22, 24, 26, 28]
+
+
+def test_a_pinned_buffer_becomes_a_tensor_and_comes_back_pinned(torch, gpu):
+    shared = torch.from_dlpack(gpu.pinned(4, "int32"))
+    assert shared.is_pinned() and rt.from_dlpack(shared).__dlpack_device__() == (3, 0)
 
 
 def test_a_tensor_of_another_gpu_is_imported_from_any_thread(torch):
