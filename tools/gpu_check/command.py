@@ -54,6 +54,7 @@ def _checks(added: list[str]) -> list[Step]:
         Step("demo", ["examples/mlp.py", "--device", "cuda"]),
         Step("request", ["benchmarks/request.py"]),
         Step("hot-paths", ["benchmarks/hot_paths.py", "--hardware", "--seconds", "1"]),
+        Step("tensors", ["benchmarks/gpu_tensors.py"]),
         Step("harness", ["benchmarks/harness_accuracy.py", "--device", "cuda"]),
         Step("step-gap", ["benchmarks/llm_step_gap.py", "--device", "cuda"]),
         Step("added", [], added, share=1 / 2),
