@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import io
 import json
-import runpy
 import statistics
 import sys
 import tempfile
@@ -16,10 +15,9 @@ import time
 from pathlib import Path
 
 import rtcore as rt
-from rtcore import bench
 from rtcore._cli import main as rtcore
 
-CASES = '''
+SUITE = '''
 from rtcore import bench
 
 SOURCE = """
@@ -33,38 +31,34 @@ extern "C" __global__ void memory(const float* x, float* y) {
     y[i] = 2 * x[i] + 1;
 }
 """
+suite = bench.Suite(max_time=MAX_TIME)
 
-def compute(device, size):
+@suite.case(percent=PERCENT)
+def compute(device, percent):
     kernel, x = device.compile(SOURCE)["compute"], device.zeros(32, "float32")
-    return lambda stream: stream.launch(kernel, 1, 32, x, size)
+    return lambda stream: stream.launch(kernel, 1, 32, x, STEPS * percent // 100)
 
-def memory(device, size):
+@suite.case(percent=PERCENT)
+def memory(device, percent):
     kernel = device.compile(SOURCE)["memory"]
-    x, y = (device.zeros(size * 256, "float32") for _ in range(2))
-    return lambda stream: stream.launch(kernel, size, 256, x, y)
+    x, y = (device.zeros(KIBIBYTES * 128, "float32") for _ in range(2))
+
+    # More passes over the same data, since more data might no longer fit the same cache.
+    def passes(stream):
+        for _ in range(percent // 10):
+            stream.launch(kernel, KIBIBYTES // 2, 256, x, y)
+    return passes
 '''
 KERNELS = ("compute", "memory")
 WAYS = ("against", "processes", "single")
-# Long enough that a launch's fixed cost is small, so that 10% more work takes 10% more time.
-SHORTEST_MS = 0.2
+# Enough that a launch's fixed cost is small, so that 10% more work takes 10% more time.
+STEPS = 50_000
 
 
-def write_suites(folder: Path, device: rt.Device, max_time: float) -> None:
-    (folder / "cases.py").write_text(CASES)
-    cases, sizes = runpy.run_path(str(folder / "cases.py")), dict.fromkeys(KERNELS, 100)
-    for name in KERNELS:
-        while (
-            ms := bench.measure(cases[name](device, sizes[name]), device=device, max_time=0.05).min_ms
-        ) < SHORTEST_MS:
-            sizes[name] *= 2
-        print(f"The {name}-bound kernel takes {ms:.2f} ms")
+def write_suites(folder: Path, max_time: float, kibibytes: int) -> None:
     for version, percent in {"old": 100, "new": 110}.items():
-        lines = [CASES, f"suite = bench.Suite(max_time={max_time})"]
-        for name, size in sizes.items():
-            lines.append(
-                f"suite.case(size={ ({'unchanged': size, 'slowed': size * percent // 100}) })({name})"
-            )
-        (folder / f"{version}.py").write_text("\n".join(lines))
+        settings = ({"unchanged": 100, "slowed": percent}, max_time, STEPS, kibibytes)
+        (folder / f"{version}.py").write_text(f"PERCENT, MAX_TIME, STEPS, KIBIBYTES = {settings}{SUITE}")
 
 
 def command(*words: object) -> dict:
@@ -84,7 +78,7 @@ def trial(way: str, folder: Path, device: rt.Device) -> dict[tuple[str, str], di
             command("bench", suite, "--processes", processes, "-d", device, "-o", suite.with_suffix(".json"))
         found = command("compare", old.with_suffix(".json"), new.with_suffix(".json"))
     assert not (found["failed"] or found["invalid"]), found
-    return {(each["name"], each["params"]["size"]): each for each in found["comparisons"]}
+    return {(each["name"], each["params"]["percent"]): each for each in found["comparisons"]}
 
 
 def report(way: str, trials: list[dict[tuple[str, str], dict]]) -> bool:
@@ -105,12 +99,13 @@ def main() -> int:
     parser.add_argument("--device", help="default: RTCORE_DEVICE, else the first GPU, else the CPU")
     parser.add_argument("--way", choices=WAYS, action="append", help="default: all")
     parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--max-time", type=float, default=0.2, help="seconds for each benchmark")
+    parser.add_argument("--max-time", type=float, default=1.0, help="seconds for each benchmark")
+    parser.add_argument("--kibibytes", type=int, default=512, help="the memory-bound kernel's data")
     arguments = parser.parse_args()
     device, met = rt.device(arguments.device), True
     print(f"On {device} ({device.attributes.name})")
     with tempfile.TemporaryDirectory() as folder:
-        write_suites(Path(folder), device, arguments.max_time)
+        write_suites(Path(folder), arguments.max_time, arguments.kibibytes)
         for way in arguments.way or WAYS:
             trials = []
             for _ in range(arguments.trials):
