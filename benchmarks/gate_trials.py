@@ -99,7 +99,7 @@ def main() -> int:
     parser.add_argument("--device", help="default: RTCORE_DEVICE, else the first GPU, else the CPU")
     parser.add_argument("--way", choices=WAYS, action="append", help="default: all")
     parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--max-time", type=float, default=1.0, help="seconds for each benchmark")
+    parser.add_argument("--max-time", type=float, default=0.4, help="seconds for each benchmark")
     parser.add_argument("--kibibytes", type=int, default=512, help="the memory-bound kernel's data")
     arguments = parser.parse_args()
     device, met = rt.device(arguments.device), True

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rtcore import bench
 from rtcore.bench import _statistics
-from rtcore.bench._compare import compare_one
+from rtcore.bench._compare import compare_one, is_settled
 
 TRIALS = 200
 
@@ -193,3 +193,20 @@ def test_pairing_cancels_the_drift_that_both_sides_felt(processes, level, verdic
 @pytest.mark.parametrize(("freedom", "t"), [(1, 12.706), (7, 2.365), (8, 2.306), (20, 2.086), (120, 1.980)])
 def test_students_t(freedom, t):
     assert np.log(_statistics._t_interval(0, 1, freedom)[1]) == pytest.approx(t, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ratio", "interval", "settled"),
+    [
+        ("slower", 1.1, (1.08, 1.12), True),
+        ("slower", 1.1, (1.04, 1.16), False),
+        ("faster", 0.9, (0.88, 0.92), True),
+        ("faster", 0.9, (0.84, 0.96), False),
+        ("same", 1.0, (0.975, 1.025), True),
+        ("invalid", 1.0, (0.5, 2.0), True),
+        ("undecided", 1.0, None, False),
+    ],
+)
+def test_a_marginal_change_does_not_end_the_sampling_early(verdict, ratio, interval, settled):
+    result = bench.Result([1.0])
+    assert is_settled(bench.Comparison(result, result, verdict, ratio, interval), 0.03) == settled

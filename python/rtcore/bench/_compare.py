@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Verdict = Literal["faster", "slower", "same", "undecided", "invalid"]
 
 THRESHOLD = 0.03
+_EARLY_WIDENING = 1.5
 _ONE_PROCESS = (
     "Each side was sampled in one process, so this cannot see the noise between processes, which may pass "
     "for a change. For a gate, use 'rtcore bench NEW --against OLD', or save both with '--processes 5'."
@@ -189,6 +190,16 @@ def compare_one(old: Result, new: Result, threshold: float, paired: bool = False
         elif low >= 1 / (1 + threshold) and high <= 1 + threshold:
             verdict = "same"
     return Comparison(old, new, verdict, ratio, interval)
+
+
+def is_settled(comparison: Comparison, threshold: float) -> bool:
+    """Whether sampling may stop early. Every look is a chance of a false alarm, so a change must be plain."""
+    if comparison.interval is None or comparison.verdict not in ("slower", "faster"):
+        return comparison.verdict != "undecided"
+    low, high = (
+        comparison.ratio * (end / comparison.ratio) ** _EARLY_WIDENING for end in comparison.interval
+    )
+    return bool(low > 1 + threshold or high < 1 / (1 + threshold))
 
 
 def compare_runs(old: Results, new: Results, threshold: float, paired: bool = False) -> Comparisons:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import rtcore as rt
 from rtcore.bench._cases import Benchmark
-from rtcore.bench._compare import compare_runs
+from rtcore.bench._compare import compare_runs, is_settled
 from rtcore.bench._plan import Plan
 from rtcore.bench._process import Worker
 from rtcore.bench._progress import Progress
@@ -108,7 +108,7 @@ class InWorkers:
         else:
             new, old = self.results()
             found = compare_runs(old, new, self._plan.threshold, paired=True)
-            wanted = {each.new._key for each in found if each.verdict == "undecided"}
+            wanted = {each.new._key for each in found if not is_settled(each, self._plan.threshold)}
         if number == 0:
             wanted.update(*(side.runs for side in self._sides))  # so that what is missing has a result
         groups: dict[Key, list[Run]] = {}
