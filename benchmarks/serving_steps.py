@@ -29,13 +29,16 @@ import rtcore as rt
 Figure = dict[str, Any]
 DEVICES = {"cuda": "null driver", "cpu": "CPU device"}
 LOCKSTEP_CLIENTS, LOCKSTEP_STEPS = 8, 500
-# One step queued and the one before it read, with two sets of staging memory taken in turn.
-BY_HAND = """
-this, last = last, this
-staged_x, replay, done, _ = this; staged_x[...] = batch; replay(stream); record(done)
-_, _, done, result = last; done.sync(); result()
-"""
-WITH_RUNNER = "step, previous = submit(x=batch), step; previous.result()['y']"
+# By hand, two sets of staging memory are taken in turn, each with a graph and an event.
+QUEUE = "staged_x[...] = batch; replay(stream); record(done)"
+TAKE_TURN = "this, last = last, this; staged_x, replay, done, _ = this"
+STEPS = {
+    "A submit": ("submit(x=batch)", f"{TAKE_TURN}; done.sync(); {QUEUE}"),
+    "A submit and the last step's result": (
+        "step, previous = submit(x=batch), step; previous.result()['y']",
+        f"{TAKE_TURN}; {QUEUE}; _, _, done, result = last; done.sync(); result()",
+    ),
+}
 
 
 def figure(name: str, value: float, at_most: float, detail: str = "") -> Figure:
@@ -64,9 +67,10 @@ def submit(seconds: float) -> Iterator[Figure]:
     this, last = ((each["staged_x"], each["replay"], stream.record(), each["result"]) for each in sets)
     names = {"this": this, "last": last, "stream": stream, "record": stream.record, "batch": batch}
     names |= {"submit": runner.submit, "step": runner.submit(x=batch)}
-    timers = [interleaved.repeated(statement, names) for statement in (WITH_RUNNER, BY_HAND)]
-    ours, theirs = interleaved.sample({timer: partial(timer, 200) for timer in timers}, seconds).values()
-    yield compared("A step with its result", ours, "cuda.core by hand", theirs, 1)
+    for name, statements in STEPS.items():
+        timers = [interleaved.repeated(statement, names) for statement in statements]
+        ours, theirs = interleaved.sample({each: partial(each, 200) for each in timers}, seconds).values()
+        yield compared(name, ours, "cuda.core by hand", theirs, 1)
 
     calls = 0
     for _ in range(1000):

@@ -38,12 +38,13 @@ cdef struct Array:
 cdef Request make_request(Layout layout, dict given, bint single, Stream stream):
     """Checks the arrays and makes room for the results. `given` becomes their dict, to save making one.
 
-    With a `stream`, buffers and device tensors are taken too, for that stream to copy.
+    With a `stream` it is a runner's step. Buffers and device tensors are then taken too, for that stream to
+    copy, and there is no room for results, which nobody may want.
     """
     cdef Request request = Request.__new__(Request)
     cdef Field field
     cdef Py_ssize_t rows
-    request.single, request.results = single, given
+    request.single = single
     request.reserve(len(layout.inputs) + len(layout.outputs))
     if len(given) != len(layout.inputs):
         layout.refuse_names(given)
@@ -70,6 +71,9 @@ cdef Request make_request(Layout layout, dict given, bint single, Stream stream)
         request.rows = rows
         request.add(pack(request, layout, field, parts) if field.ragged else array)
     request.elements = request.start_of(request.rows)
+    if stream is not None:
+        return request
+    request.results = given
     for field in layout.inputs:
         del given[field.name]
     for field in layout.outputs:

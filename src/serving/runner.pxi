@@ -6,14 +6,18 @@ cancel, timeout or error frees it early. All steps share the device buffers, as 
 
 cimport cython
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
+from rtcore._native._backend cimport RT_NOT_READY, RT_OK
 from rtcore._native._base cimport (
-    OWNED, Deadline, FairLock, KeepAlive, Operation, Timeline, acquire, check_caller, check_deadline,
-    drop_owner, keep_alive, perform, process, raise_if_faulted, release, report, start_deadline, timeline_of,
+    OWNED, Deadline, DeviceCore, FairLock, Fence, KeepAlive, Operation, Timeline, acquire, call_backend,
+    check_caller, check_deadline, drop_owner, keep_alive, perform, process, raise_if_faulted, release, report,
+    start_deadline, timeline_of,
 )
-from rtcore._native._rt cimport Callback, Executable, Stream, launch_executable
+from rtcore._native._rt cimport Callback, Executable, LaunchSteps, Stream, launch_executable, queue_executable
 
 import copy
+from collections import deque
 
 import numpy as np
 
@@ -24,6 +28,41 @@ from rtcore._native._rt import WaitPoint
 cdef enum:
     # More than this is staged without the GIL.
     LARGE_BYTES = 64 << 10
+
+cdef object append_to_deque = deque.append  # looking it up would be a fortieth of a submit
+
+
+cdef struct FenceRecord:
+    void* fence
+    int status
+
+
+cdef inline Fence launch_with_fence(Executable executable, Timeline timeline):
+    """Lets go of the GIL once for both. Only for a stream on which no other library can begin a capture."""
+    cdef Fence fence = timeline.new_fence()
+    cdef FenceRecord record = FenceRecord(<void*>fence, RT_NOT_READY)
+    cdef LaunchSteps steps = LaunchSteps(&record, count_fence, record_fence)
+    queue_executable(executable, timeline, True, &steps)
+    if record.status != RT_OK:
+        timeline.apply_status(record.status, 0)
+        return None
+    if timeline.origin != OWNED or timeline.is_fenced(fence.count):  # other threads may have run
+        return None
+    fence.operations = timeline.submitted - timeline.query_count
+    append_to_deque(timeline.fences, fence)
+    return fence
+
+
+cdef void count_fence(void* record) noexcept nogil:
+    cdef void* fence = (<FenceRecord*>record).fence
+    (<Fence>fence).count = (<Fence>fence).timeline.current
+
+
+cdef int record_fence(void* record) except -1 nogil:
+    cdef void* fence = (<FenceRecord*>record).fence
+    (<FenceRecord*>record).status = (<Fence>fence).timeline.device.table.event_record(
+        (<Fence>fence).timeline.device.native, (<Fence>fence).timeline.native, (<Fence>fence).event)
+    return 0
 
 
 @cython.final
@@ -48,6 +87,7 @@ cdef class RunnerSlot:
 
     cdef Staging staging
     cdef Request request       # None if it is free
+    cdef Fence fence           # behind the step, if known: it saves a search
     cdef bint wanted           # somebody can still ask for the results
     cdef uint64_t count_before, count  # the stream's operations before the step, and with it
     cdef uint64_t fault_mark   # the stream's `fault_count` when the step was queued
@@ -146,7 +186,10 @@ cdef class RunnerCore:
         try:
             self.queue(slot, request)
             step.runner, step.slot, step.request = self, slot, request
-            step.number, step.count, slot.wanted = self.submits, slot.count, True
+            step.number, step.count = self.submits, slot.count
+        except BaseException:
+            slot.wanted = False
+            raise
         finally:
             self.unlock()
             request.drop_inputs(len(self.layout.inputs))
@@ -176,6 +219,7 @@ cdef class RunnerCore:
     cdef inline int queue(self, RunnerSlot slot, Request request) except -1:
         cdef Timeline timeline = self.timeline
         cdef Staging staging = slot.staging
+        cdef Fence fence = None
         staging.clear()
         staging.add(request, request.rows)
         cdef Executable executable = staging.choose_executable()
@@ -186,17 +230,22 @@ cdef class RunnerCore:
                 staging.stage()
         self.submits += 1
         slot.count_before, slot.fault_mark = timeline.submitted, timeline.errors.fault_count
-        slot.wanted = False
+        slot.wanted = True  # another thread may end the step before `submit` returns
         try:
             if request.importer is not None:
                 self.queue_with_copies(staging, request)
-            else:
+            elif process.observed or timeline.origin != OWNED:
                 launch_executable(executable, self._stream)
+            else:
+                fence = launch_with_fence(executable, timeline_of(self._stream))
         finally:  # even after an error, some of the work may use the staging memory
             slot.request = request
             slot.count = self.last_count = timeline.submitted
             self.turn = self.turn + 1 if self.turn + 1 < len(self.slots) else 0
-        return timeline.fence_unless_capturing()
+        if fence is None or fence.count != slot.count:
+            return timeline.fence_unless_capturing()
+        slot.fence = fence
+        return 0
 
     cdef int queue_with_copies(self, Staging staging, Request request) except -1:
         """The same as a slot's graph does, but buffers go straight to their place on the device."""
@@ -242,10 +291,14 @@ cdef class RunnerCore:
     cdef inline int wait(self, RunnerSlot slot, Deadline* deadline, str name) except -1:
         """Waits for the step that is in the slot now, and ends it."""
         cdef uint64_t count = slot.count
+        cdef Fence fence = slot.fence
+        cdef DeviceCore device = self.timeline.device
         if process.observed:
             perform(self.describe_wait(slot, deadline[0], name))
-        else:
-            self.wait_until(count, deadline)
+            return self.end_steps(count)
+        if not (fence is None or self.timeline.completed >= count or process.unusual) and device.fault is None:
+            self.timeline.apply_status(call_backend(device, device.table.event_query, fence.event, 0), count)
+        self.wait_until(count, deadline)
         return self.end_steps(count)
 
     cdef inline int wait_until(self, uint64_t count, Deadline* deadline) except -1:
@@ -289,16 +342,29 @@ cdef class RunnerCore:
             error = None
             if self.failures or self.timeline.errors.fault_count != slot.fault_mark:
                 error = self.error_of(slot)
+            results = self.take_results(slot) if slot.wanted and error is None else None
             if slot.request is not request:  # another thread has been here meanwhile
                 continue
             if error is not None:
                 self.fail(slot, error)
-            elif slot.wanted:
-                slot.staging.copy_out()
-            request.done, slot.request = True, None
+            request.results, request.done, slot.request, slot.fence = results, True, None, None
             if not self.is_open and not self.lock.holder:
                 slot.staging = None
         return 0
+
+    cdef inline dict take_results(self, RunnerSlot slot):
+        cdef Staging staging = slot.staging
+        cdef Request request = slot.request
+        cdef Field field
+        cdef size_t index = len(self.layout.inputs)
+        results = {}
+        if staging is None or request is None:  # another thread has been here meanwhile
+            return results
+        for field in self.layout.outputs:
+            results[field.name] = array = field.allocate(request.rows, False)
+            memcpy(fields_of(array).data, staging.stages[index].start, request.rows * field.row_bytes)
+            index += 1
+        return results
 
     cdef object error_of(self, RunnerSlot slot):
         errors = self.timeline.errors
@@ -344,7 +410,7 @@ cdef class RunnerCore:
         self.kept = self.resident = self.bare = self._stream = None
         for slot in self.slots:
             if slot.request is None or not slot.wanted:  # a queued launch keeps what it uses
-                slot.request = slot.staging = None
+                slot.request = slot.staging = slot.fence = None
             else:
                 slot.staging.executables = None
         return 0

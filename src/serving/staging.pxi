@@ -113,7 +113,7 @@ cdef class Staging:
         cdef Stage* stage
         cdef char* ours
         cdef char* theirs
-        for index in range(self.stages.size()):
+        for index in range(request.array_count):
             stage, theirs = &self.stages[index], request.arrays[index].data
             if theirs == NULL:
                 continue
