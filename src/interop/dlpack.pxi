@@ -93,7 +93,8 @@ cdef DeviceCore device_for(int device_type, int device_id, StreamCore user):
 cdef inline bint is_on(DLTensor* tensor, DeviceCore device) except -1:
     if tensor.device_type == DL_CPU:
         return device is device_for(DL_CPU, 0, None)
-    return tensor.device_type == DL_CUDA and tensor.device_id == device.index and device is gpu_at(device.index)
+    cdef bint is_gpu = tensor.device_type == DL_CUDA and tensor.device_id == device.index
+    return is_gpu and device is gpu_at(device.index)
 
 
 cdef ElementType element_of(DLTensor* tensor):
