@@ -137,6 +137,17 @@ def test_headers_of_installed_packages_are_found(tmp_path, monkeypatch):
     assert [each.dtype for each in parameters] == ["int16", "float64"]
 
 
+def test_an_error_that_pytorchs_macros_cause_names_the_options_that_mend_it():
+    source = (
+        "#include <c10/macros/Export.h>\n#include <cuda_fp16.h>\n__global__ void k(half* x) { *x += x[1]; }"
+    )
+    with pytest.raises(rt.CompileError, match="-U__CUDA_NO_HALF_OPERATORS__") as caught:
+        rt.Compiler("compute_90").compile(source, frontend="nvcc")
+    options = str(caught.value).rpartition("pass the options")[2].split()
+    program = rt.Compiler("compute_90").compile(source, options=options, frontend="nvcc")
+    assert program.kernels == ("k",)
+
+
 def test_a_mistake_in_a_plain_kernel_is_reported_by_nvrtc():
     with pytest.raises(rt.CompileError, match=r"module\.cu\(1\): error: identifier \"x\"") as caught:
         rt.Compiler().compile("__global__ void k() { x = 1; }")

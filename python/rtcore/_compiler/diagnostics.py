@@ -14,10 +14,20 @@ _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"\n]+)"
 _HOST_CODE = re.compile(r"host (?:functions|variables) are not allowed in JIT mode")
 _HOST_LAMBDA = re.compile(r"annotation on lambda is not allowed")
 _NOT_FOR_NVRTC = re.compile(r"/cccl/.*#error directive|nvrtc: error: unrecognized option")
+_NO_HALF_ARITHMETIC = re.compile(
+    r'(?:no suitable con\w+ (?:exists|function)|no instance of constructor|no operator ".*\n *operand types)'
+    r".*\b(?:__)?(?:half|nv_bfloat16)2?\b"
+)
 _HINTS = (
     (_MISSING_HEADER, "Give a missing header in headers=, or its folder in include_dirs=."),
     (_HOST_LAMBDA, "A lambda in device code needs no __device__."),
     (re.compile(r"^kernels=", re.M), 'Each entry of kernels= names one instance, such as "axpy<float>".'),
+    (
+        _NO_HALF_ARITHMETIC,
+        "For a file that includes PyTorch's headers, the operators and conversions of 16-bit floats are off, "
+        "as in PyTorch's builds. To have them, pass the options "
+        + " ".join(f"-U{macro}" for macro in packages.TORCH_HALF_MACROS),
+    ),
     (
         re.compile(
             r"'(?:wgmma|setmaxnreg|tensormap\.replace)[^\n]*not supported on \.target '(?:sm|compute)_90'"

@@ -9,13 +9,11 @@ import sysconfig
 _INCLUDES_TORCH = re.compile(r"""^\s*#\s*include\s*["<](?:torch|ATen|c10)/""", re.M)
 _TORCH_STANDARD = re.compile(rb"-std=c\+\+\d\d")
 # As torch.utils.cpp_extension compiles.
-_TORCH_OPTIONS = (
-    "-DTORCH_API_INCLUDE_EXTENSION_H",
-    *(
-        f"-D__CUDA_NO_{what}__"
-        for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
-    ),
+TORCH_HALF_MACROS = tuple(
+    f"__CUDA_NO_{what}__"
+    for what in ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
 )
+_TORCH_OPTIONS = tuple(f"-D{macro}" for macro in ("TORCH_API_INCLUDE_EXTENSION_H", *TORCH_HALF_MACROS))
 # A header's name, or its beginning, and what to install. The first that fits counts.
 _PROVIDERS = {
     "cudnn_frontend": "nvidia-cudnn-frontend",
