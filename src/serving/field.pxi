@@ -157,7 +157,7 @@ cdef class Field:
         for extent in shape:
             self.row_bytes *= extent
 
-    cdef object accept(self, object value, bint single):
+    cdef inline object accept(self, object value, bint single):
         """The value as a packed array of this field's rows."""
         cdef size_t axis, leading = not single
         if type(value) is not ndarray or fields_of(value).dtype != <PyObject*>self.dtype:
@@ -182,7 +182,7 @@ cdef class Field:
             self.refuse_shape(value, False)
         return value
 
-    cdef object allocate(self, Py_ssize_t rows, bint single):
+    cdef inline object allocate(self, Py_ssize_t rows, bint single):
         cdef Py_ssize_t[MAX_DIMENSIONS] shape
         cdef size_t axis
         shape[0] = rows

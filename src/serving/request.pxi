@@ -166,7 +166,7 @@ cdef class Request:
         if self.arrays != self.inline_arrays:
             PyMem_Free(self.arrays)
 
-    cdef int reserve(self, size_t count) except -1:
+    cdef inline int reserve(self, size_t count) except -1:
         if count <= INLINE_ARRAYS:
             self.arrays = self.inline_arrays
         else:
@@ -175,18 +175,18 @@ cdef class Request:
             raise MemoryError()
         return 0
 
-    cdef void add(self, object array) noexcept:
+    cdef inline void add(self, object array) noexcept:
+        cdef bint staged = type(array) is ndarray or not isinstance(array, Buffer)
         Py_INCREF(array)
-        self.arrays[self.array_count] = Array(<PyObject*>array, <char*>NULL)
-        if not isinstance(array, Buffer):
-            self.arrays[self.array_count].data = fields_of(array).data
+        self.arrays[self.array_count].owner = <PyObject*>array
+        self.arrays[self.array_count].data = fields_of(array).data if staged else NULL
         self.array_count += 1
 
     cdef inline size_t start_of(self, size_t row) noexcept:
         """How many elements come before that row."""
         return row if self.starts.empty() else self.starts[row]
 
-    cdef void drop_inputs(self, size_t count) noexcept:
+    cdef inline void drop_inputs(self, size_t count) noexcept:
         cdef size_t index
         cdef PyObject* owner
         self.importer = None
@@ -206,7 +206,7 @@ cdef class Request:
             Py_DECREF(original)
         return 0
 
-    cdef void finish(self, object error) noexcept:
+    cdef inline void finish(self, object error) noexcept:
         """Wakes the caller. It runs no Python code."""
         self.done, self.error = True, error
         if self.token != NULL:
@@ -236,7 +236,7 @@ cdef class Request:
                 PyThread_acquire_lock_timed(self.waiter_lock, (max(end, now) - now) // 1000 + 1, True)
         return True
 
-    cdef dict outcome(self):
+    cdef inline dict outcome(self):
         if self.error is None:
             return self.results
         error, self.error = self.error, None

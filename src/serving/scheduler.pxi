@@ -60,8 +60,9 @@ cdef class Scheduler:
     cdef int turns_left
     cdef uint64_t turned_at
 
-    cdef int check_open(self) except -1:
-        self.device.check_usable()
+    cdef inline int check_open(self) except -1:
+        if process.unusual or self.device.fault is not None:
+            self.device.check_usable()
         if self.closed:
             raise ClosedError("The pipeline is closed.")
         if process.exiting:
@@ -71,7 +72,7 @@ cdef class Scheduler:
     cdef inline Py_ssize_t queued(self) noexcept:
         return self.single_rows.length + self.whole_batches.length
 
-    cdef Slot free_slot(self):
+    cdef inline Slot free_slot(self):
         for slot in self.slots:
             if not ((<Slot>slot).busy or (<Slot>slot).stopped):
                 return <Slot>slot
@@ -83,7 +84,7 @@ cdef class Scheduler:
                 return True
         return False
 
-    cdef bint is_paused_by_this_thread(self) noexcept:
+    cdef inline bint is_paused_by_this_thread(self) noexcept:
         for thread in self.pauses:
             if thread == current_thread_id():
                 return True
@@ -91,7 +92,7 @@ cdef class Scheduler:
 
     # Arrival
 
-    cdef Slot find_room(self, Request request):
+    cdef inline Slot find_room(self, Request request):
         """A slot for the caller to launch the request on, or None if it needs none or must queue."""
         self.check_open()
         if not request.rows:
@@ -108,7 +109,7 @@ cdef class Scheduler:
             return None
         return slot
 
-    cdef int admit(self, Request request, Slot slot) except -1:
+    cdef inline int admit(self, Request request, Slot slot) except -1:
         """`slot` is what `find_room` has just returned. The caller must start it."""
         self.statistics.counts.requests += 1
         if not request.rows:

@@ -85,10 +85,11 @@ cdef class Slot:
         self.worker = Worker(f"rtcore-pipeline-{scheduler.device.label}", self._work, 0)
         return self.worker.start()
 
-    cdef int take(self, Request request, uint64_t now) except -1:
+    cdef inline int take(self, Request request, uint64_t now) except -1:
         """Adds to the batch as many of the request's rows as fit. At least one must."""
         cdef size_t count = self.staging.room_for(request)
-        self.members.push_back(Member(<PyObject*>request, count))
+        self.members.emplace_back()
+        self.members.back().request, self.members.back().rows = <PyObject*>request, count
         Py_INCREF(request)
         if not request.taken:
             request.started = now
@@ -140,6 +141,8 @@ cdef class Slot:
     cdef inline int advance(self) except -1:
         """Takes the next batch or becomes free. The device has finished, or the slot is lost and closed."""
         cdef Member member
+        if self.former_members.empty():
+            self.former_members.swap(self.members)
         for member in self.members:
             self.former_members.push_back(member)
         self.members.clear()

@@ -27,6 +27,14 @@ cdef struct Stage:
     size_t dirty     # an input holds padding from this row on
 
 
+cdef inline int add_move(vector[Move]& moves, char* target, const char* source, size_t nbytes) except -1:
+    """It is written in place, as copying a struct that has just been written stalls the processor."""
+    moves.emplace_back()
+    cdef Move* move = &moves.back()
+    move.target, move.source, move.nbytes = target, source, nbytes
+    return 0
+
+
 cdef inline void move_all(vector[Move]& moves) noexcept nogil:
     cdef size_t index
     for index in range(moves.size()):
@@ -121,10 +129,10 @@ cdef class Staging:
             theirs += (start if stage.by_element else first) * stage.row_bytes
             size = (elements if stage.by_element else count) * stage.row_bytes
             if index < self.input_count:
-                self.moves_in.push_back(Move(ours, theirs, size))
+                add_move(self.moves_in, ours, theirs, size)
                 self.bytes_in += size
             else:
-                self.moves_out.push_back(Move(theirs, ours, size))
+                add_move(self.moves_out, theirs, ours, size)
         if self.offsets != NULL:
             for row in range(1, count + 1):
                 self.offsets[self.rows + row] = self.elements + request.starts[first + row] - start
@@ -139,7 +147,7 @@ cdef class Staging:
         self.bucket = self.layout.buckets[self.choice]
         return <Executable>self.executables[self.choice]
 
-    cdef void stage(self) noexcept nogil:
+    cdef inline void stage(self) noexcept nogil:
         cdef size_t index
         move_all(self.moves_in)
         for index in range(self.input_count):

@@ -17,6 +17,11 @@ cdef struct Counts:
     uint64_t requests, completed, failed, cancelled, timed_out, rejected, rows, padded_rows
 
 
+cdef struct Latency:
+    uint64_t number  # of the request among those completed, from 1; 0: there is none
+    uint64_t arrived, started, ended
+
+
 cdef struct Histogram:
     uint64_t[BOUNDS + 1] counts
     double nanoseconds
@@ -43,6 +48,8 @@ cdef dict describe_histogram(Histogram histogram):
 @cython.final
 cdef class Statistics:
     cdef Counts counts
+    # It is filed later, because after a long wait the tables have left the processor's caches.
+    cdef Latency latest
     cdef vector[uint64_t] batches  # by bucket
     cdef vector[uint64_t] latencies
     cdef Histogram queue, device, total
@@ -52,18 +59,29 @@ cdef class Statistics:
         self.latencies.resize(LATENCY_SAMPLES)
 
     cdef inline void add_batch(self, size_t choice, size_t rows, size_t bucket) noexcept:
+        self.file_latest()
         self.batches[choice] += 1
         self.counts.rows += rows
         self.counts.padded_rows += bucket - rows
 
     cdef inline void add_latency(self, Request request, uint64_t now) noexcept:
         """For a request that is about to be counted as completed."""
-        self.latencies[self.counts.completed % LATENCY_SAMPLES] = now - request.arrived
-        observe(&self.queue, request.started - request.arrived)
-        observe(&self.device, now - request.started)
-        observe(&self.total, now - request.arrived)
+        self.file_latest()
+        self.latest.number, self.latest.ended = self.counts.completed + 1, now
+        self.latest.arrived, self.latest.started = request.arrived, request.started
+
+    cdef inline void file_latest(self) noexcept:
+        cdef Latency* latest = &self.latest
+        if not latest.number:
+            return
+        self.latencies[(latest.number - 1) % LATENCY_SAMPLES] = latest.ended - latest.arrived
+        observe(&self.queue, latest.started - latest.arrived)
+        observe(&self.device, latest.ended - latest.started)
+        observe(&self.total, latest.ended - latest.arrived)
+        latest.number = 0
 
     cdef tuple snapshot(self, Py_ssize_t queued, Py_ssize_t in_flight):
+        self.file_latest()
         # All is copied before any object is made, as that could let another thread in.
         cdef Counts counts = self.counts
         cdef Histogram queue = self.queue, device = self.device, total = self.total
