@@ -40,13 +40,13 @@ def metrics_once_idle(port: int) -> dict[str, float]:
             families = text_string_to_metric_families(answer.read().decode())
         samples = [sample for family in families for sample in family.samples]
         if not any(each.value for each in samples if each.name == "llm_sequences"):
-            return {each.labels.get("outcome", each.name): each.value for each in samples}
+            return {" ".join([each.name, *each.labels.values()]): each.value for each in samples}
         time.sleep(0.01)
 
 
 def measure(requests: int) -> list[dict[str, int]]:
     names = {
-        "cancelled": "cancelled",
+        "cancelled": "llm_requests_total cancelled",
         "swaps": "llm_swaps_total",
         "free_blocks": "llm_cache_free_blocks",
         "resident_bytes": "process_resident_memory_bytes",

@@ -26,7 +26,7 @@ def test_the_server_is_compared_with_transformers(tmp_path):
 def test_memory_is_reported_and_no_block_is_lost():
     rows = figures("llm_memory.py", "--requests", "100")
     assert [(row["requests"], row["free_blocks"]) for row in rows] == [(20 * n, 8) for n in range(1, 6)]
-    assert all(row["resident_bytes"] > 0 for row in rows)
+    assert all(row["resident_bytes"] > 0 and row["cancelled"] <= row["requests"] / 10 for row in rows)
 
 
 def test_the_gap_between_steps_is_reported(cuda):
