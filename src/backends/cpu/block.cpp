@@ -55,7 +55,7 @@ void Block::finish(const Kernel& kernel, const Warp* end, uint32_t site) {
         fragment.reserve(kernel.routine.frame_bytes);
     }
     context_.last_x = context_.block_index[0];
-    if (site && go_on_from(*fragments_[0], site)) run(*fragments_[0]);
+    if (site) run_in_step(site);
     for (;;) {
         bool any_ready = false, any_alive = false;
         for (uint32_t index = 0; index < count_; ++index) {
@@ -68,6 +68,41 @@ void Block::finish(const Kernel& kernel, const Warp* end, uint32_t site) {
         for_each_lane(barriers_in_use_, [&](uint32_t number) { any_ready |= release_barrier(number); });
         if (!any_ready) deadlock();
     }
+}
+
+// A short cut for as long as whole warps go from one __syncthreads() to the next. The first has stopped at `site`.
+void Block::run_in_step(uint32_t site) {
+    const auto code = kernel_->routine.code;
+    const uint32_t count = count_;
+    struct { char* frame; uint32_t site, lanes; } warps[MAX_WARPS];
+    for (uint32_t index = 0; index < count; ++index) warps[index] = {fragments_[index]->frame(0), 0, fragments_[index]->lanes};
+    const Warp* const first = context_.warp;
+    uint32_t index = 0;
+    for (uint32_t running = count;; site = code(&context_, warps[index].frame, warps[index].site)) {
+        if (!site) {
+            warps[index].lanes = 0;
+            if (!--running) return void(count_ = 0);
+        } else {
+            const bool is_plain = sites_[site].kind == Stop::barrier && sites_[site].flags == ALIGNED;
+            if (!is_plain || context_.waiting || context_.barrier || context_.expected) break;
+            warps[index].site = site, warps[index].lanes = context_.active;
+        }
+        do index = index + 1 == count ? 0 : index + 1;
+        while (!warps[index].lanes);
+        context_.warp = context_.last_warp = first + index;
+        context_.active = warps[index].lanes;
+    }
+    // The warps before this one wait at the barrier.
+    const uint32_t active = context_.active, barrier = context_.barrier, expected = context_.expected;
+    for (uint32_t each = 0; each < count; ++each) {
+        fragments_[each]->calls[0].site = warps[each].site;
+        end_lanes(*fragments_[each], ~warps[each].lanes);
+    }
+    context_.barrier = context_.expected = 0;
+    for (uint32_t each = 0; each < index; ++each)
+        if ((context_.active = warps[each].lanes)) arrive(*fragments_[each], sites_[warps[each].site]);
+    context_.active = active, context_.barrier = barrier, context_.expected = expected;
+    if (go_on_from(*fragments_[index], site)) run(*fragments_[index]);
 }
 
 void Block::run(Fragment& fragment) {

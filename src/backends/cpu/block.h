@@ -58,6 +58,7 @@ private:
     static constexpr uint32_t BARRIERS = 16;
 
     Fragment& add_fragment();
+    void run_in_step(uint32_t site);
     void run(Fragment& fragment);
     bool go_on_from(Fragment& fragment, uint32_t site);
     void end_lanes(Fragment& fragment, uint32_t lanes);

@@ -93,6 +93,14 @@ bool Bounds::holds_raw_pointer(uint32_t offset) {
     return is_mapped(value);
 }
 
+const Range* Bounds::shared_array(uint32_t offset, uint32_t nbytes, const char* name) {
+    for (const Range& array : shared_arrays_)
+        if (array.start == shared_.start + offset && array.nbytes == nbytes && array.name == name) return &array;
+    Range& array = shared_arrays_.emplace_back(shared_);
+    array.start += offset, array.nbytes = nbytes, array.name = name;
+    return &array;
+}
+
 Bounds::Reach Bounds::reach_of(const Site& site) {
     Reach reach;
     const bool may_be_shared = !(site.flags & (IN_GLOBAL | IN_LOCAL)), may_be_global = !(site.flags & (IN_SHARED | IN_LOCAL));
@@ -110,10 +118,8 @@ Bounds::Reach Bounds::reach_of(const Site& site) {
         case Origin::shared:
         case Origin::dynamic_shared:
             if (!may_be_shared) break;
-            reach.ranges.push_back(&shared_arrays_.emplace_back(shared_));
-            shared_arrays_.back().start += origin == Origin::shared ? source[1] : context_.dynamic_offset;
-            shared_arrays_.back().nbytes = origin == Origin::shared ? source[2] : context_.dynamic_bytes;
-            shared_arrays_.back().name = site.name;
+            reach.ranges.push_back(origin == Origin::shared ? shared_array(source[1], source[2], site.name)
+                                                            : shared_array(context_.dynamic_offset, context_.dynamic_bytes, site.name));
             break;
         case Origin::loaded:
             reach.any_range = true;

@@ -21,6 +21,8 @@ struct Range {
     const char* name = "";
     bool is_read_only = false;
     bool can_race = false;  // whether the launch may write to it, and its races count
+    // Of shared memory: the block that started at `block_start` is known to have written the first so many bytes.
+    mutable uint64_t written_bytes = 0, block_start = 0;
 
     bool holds(uint64_t address, uint64_t size) const { return address - start <= nbytes && size <= nbytes - (address - start); }
     // As in "element 3 of argument 2".
@@ -48,6 +50,7 @@ private:
         const Range* recent = nullptr;
     };
 
+    const Range* shared_array(uint32_t offset, uint32_t nbytes, const char* name);
     Reach reach_of(const Site& site);
     bool holds_raw_pointer(uint32_t offset);
     bool is_mapped(uint64_t address);

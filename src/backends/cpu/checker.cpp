@@ -3,11 +3,21 @@
 #include <algorithm>
 #include <cstring>
 
+#include "coarse_order.h"
+
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#define VECTORIZED __attribute__((target_clones("default", "avx2", "avx512f")))
+#else
+#define VECTORIZED
+#endif
+
 namespace rtcore::cpu {
 namespace {
 
+constexpr uint32_t HALF = WARP / 2;
 // Past this, the checker forgets the accesses to global memory so far.
 constexpr uint64_t MAX_HISTORY_BYTES = 512 << 20;
+constexpr size_t MAX_DEFERRED_READS = 1 << 14;
 constexpr rt_status ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716;
 
 // A finding has to fit the text of a failure.
@@ -17,15 +27,28 @@ const char* verb_of(const Site& site) { return site.flags & WRITES ? "writes" : 
 
 }  // namespace
 
+void Checker::begin_launch(const std::vector<rt_region>& regions) {
+    bounds_.begin_launch(regions);
+    deferred_.reset(new DeferredRead[MAX_DEFERRED_READS]);
+}
+
 // Time
 
+void Checker::pass_barrier() {
+    barrier_ = tick();
+    deferred_count_ = 0;
+    wrote_shared_ = false;
+}
+
 void Checker::begin_block(uint64_t number) {
-    if (blocks_.size() * sizeof(BlockRecord) > MAX_HISTORY_BYTES / 8) {
+    if (blocks_.size() * sizeof(BlockRecord) > MAX_HISTORY_BYTES / 8 || now_ >> 62) {
         shadow_.forget_all_but(0, 0);
-        blocks_.clear();
+        blocks_.clear(), warps_met_.clear(), lanes_met_.clear();
+        std::fill_n(whole_warp_met_, MAX_WARPS, now_ = 0);
         first_block_ = number;
     }
-    blocks_.push_back({barrier_ = tick(), 0});
+    pass_barrier();
+    blocks_.push_back({barrier_, 0});
     acquired_ = published_ = 0;
 }
 
@@ -36,9 +59,9 @@ void Checker::end_block() {
 void Checker::warps_met(uint32_t warps, bool is_all) {
     if (is_all) {
         end_block();
-        barrier_ = tick();
-        return;
+        return pass_barrier();
     }
+    has_finer_order_ = true;
     warps_met_.resize(MAX_WARPS * MAX_WARPS);
     tick();
     for_each_lane(warps, [&](uint32_t one) { for_each_lane(warps, [&](uint32_t other) { warps_met_[one * MAX_WARPS + other] = now_; }); });
@@ -47,6 +70,7 @@ void Checker::warps_met(uint32_t warps, bool is_all) {
 void Checker::lanes_met(uint32_t warp, uint32_t lanes, bool is_all) {
     tick();
     if (is_all) return void(whole_warp_met_[warp] = now_);
+    has_finer_order_ = true;
     try {
         lanes_met_.resize(MAX_WARPS * WARP * WARP);
     } catch (const std::bad_alloc&) {
@@ -57,7 +81,7 @@ void Checker::lanes_met(uint32_t warp, uint32_t lanes, bool is_all) {
 }
 
 // A fence publishes what its block has done so far, to any thread that later reads with an atomic.
-void Checker::release() { blocks_.back().released = tick(); }
+void Checker::release() { blocks_.back().released = tick(), has_finer_order_ = true; }
 
 const Checker::BlockRecord* Checker::block_of(Stamp stamp) const {
     const auto is_later = [](Stamp time, const BlockRecord& block) { return time < block.start; };
@@ -81,18 +105,17 @@ inline bool Checker::is_ordered(Stamp earlier, Stamp later, bool in_shared) cons
 
 // Accesses
 
-bool Checker::allows(uint32_t number, uint32_t mask, Row* rows, bool is_strided) noexcept {
+bool Checker::allows(uint32_t number, uint32_t mask, const Row* rows, bool is_strided) noexcept {
     const Site& site = kernel_.program->sites[number];
     try {
         if (site.flags & RELEASES) release();
         if (site.flags & ACQUIRES) acquired_ = now_, published_ = blocks_.back().released;
-        if (is_strided && allows_strided(number, mask, rows)) return true;
         if (shadow_.nbytes() > MAX_HISTORY_BYTES)
             shadow_.forget_all_but(reinterpret_cast<uint64_t>(context_.shared), context_.local - context_.shared);
         const char* values = reinterpret_cast<const char*>(rows + 1);
         for (; mask; mask &= mask - 1) {
             const uint32_t lane = first_lane(mask);
-            const uint64_t address = is_strided ? rows[0][lane / 16] + lane % 16 * site.stride : rows[0][lane];
+            const uint64_t address = is_strided ? rows[0][lane / HALF] + lane % HALF * site.stride : rows[0][lane];
             const uint64_t size = site.flags & SIZED ? rows[1][lane] : site.size;
             if (size && !allows_lane(number, lane, address, size, values + lane * site.size)) return false;
         }
@@ -104,13 +127,76 @@ bool Checker::allows(uint32_t number, uint32_t mask, Row* rows, bool is_strided)
     }
 }
 
-// Decides the usual case for all lanes at once. False says only that each lane has to be looked at.
-bool Checker::allows_strided(uint32_t number, uint32_t, const Row* rows) {
+bool Checker::allows_strided(uint32_t number, uint32_t mask, const Row* rows) noexcept {
     const Site& site = kernel_.program->sites[number];
     const Range* range = bounds_.recent(number);
-    const uint64_t low = rows[0][0], high = rows[0][1], span = 15 * site.stride + site.size;
-    if (!range || !range->holds(low, span) || !range->holds(high, span) || (low | high) & (site.size - 1)) return false;
-    return !range->can_race && !(site.flags & WRITES && range->is_read_only);
+    const uint64_t low = rows[0][0], high = rows[0][1], span = (HALF - 1) * site.stride + site.size;
+    if (!range || !range->holds(low, span) || !range->holds(high, span) || (low | high) & (site.size - 1) || site.flags & ATOMIC ||
+        (site.flags & WRITES && range->is_read_only))
+        return allows(number, mask, rows, true);
+    if (!range->can_race) return true;
+    const bool in_shared = range->kind == Range::Kind::shared;
+    if (in_shared && !wrote_shared_ && site.flags & WRITES) {
+        if (deferred_count_) return allows(number, mask, rows, true);
+        wrote_shared_ = true;
+    } else if (in_shared && !wrote_shared_) {
+        const uint64_t end = std::max(low, high) + span;
+        const bool has_values = range->block_start == blocks_.back().start && end <= range->start + range->written_bytes;
+        if (deferred_count_ < MAX_DEFERRED_READS && (has_values || find_values(*range, end))) {
+            deferred_[deferred_count_++] = {low, range, high, stamp_of(number, 0), number, mask};
+            return true;
+        }
+    }
+    return follow_halves(number, mask, rows, in_shared);
+}
+
+// Whether this block has written all of a shared array that comes before `end`.
+bool Checker::find_values(const Range& array, uint64_t end) {
+    const Stamp block_start = blocks_.back().start;
+    if (array.block_start != block_start) array.block_start = block_start, array.written_bytes = 0;
+    while (array.start + array.written_bytes < end) {
+        const uint64_t address = array.start + array.written_bytes;
+        const Shadow::Page* page = shadow_.ready_page_at(address, 4, false);
+        if (!page || page->writes[address % Shadow::PAGE >> page->shift] < block_start) return false;
+        array.written_bytes += (1u << page->shift) - (address & ((1u << page->shift) - 1));
+    }
+    return true;
+}
+
+void Checker::follow_deferred_reads() {
+    wrote_shared_ = true;
+    for (size_t index = 0; index < deferred_count_; ++index) {
+        const DeferredRead& read = deferred_[index];
+        const Site& site = kernel_.program->sites[read.site];
+        for_each_lane(read.mask, [&](uint32_t lane) {
+            follow({site, *read.range, read.stamp + lane, (lane < HALF ? read.low : read.high) + lane % HALF * site.stride, site.size, nullptr});
+        });
+    }
+}
+
+// Each half of the warp that is whole and clearly has no race is done at once, and the rest lane by lane.
+VECTORIZED bool Checker::follow_halves(uint32_t number, uint32_t mask, const Row* rows, bool in_shared) noexcept {
+    const Site& site = kernel_.program->sites[number];
+    const bool writes = site.flags & WRITES;
+    const CoarseOrder order{blocks_.back().start, barrier_, whole_warp_met_[context_.warp->index], in_shared};
+    for (uint32_t first = 0; first < WARP && !has_finer_order_; first += HALF) {
+        const uint32_t lanes = 0xffffu << first;
+        if (!(mask & lanes)) continue;
+        const uint64_t address = rows[0][first / HALF], offset = address % Shadow::PAGE;
+        Shadow::Page* page = shadow_.ready_page_at(address, site.size, !writes);
+        if (!page || ~mask & lanes || offset + HALF * site.stride > Shadow::PAGE) break;
+        const Stamp stamp = stamp_of(number, first);
+        const size_t cell = offset >> page->shift, count = site.size >> page->shift;
+        bool done = false;
+        if (!site.stride) done = !writes && order.read_by_all(*page, cell, count, stamp);
+        else if (count == 1) done = order.access<1>(*page, cell, stamp, writes);
+        else if (count == 2) done = order.access<2>(*page, cell, stamp, writes);
+        else if (count == 4) done = order.access<4>(*page, cell, stamp, writes);
+        if (!done) break;
+        if (writes) std::memcpy(reinterpret_cast<void*>(address), reinterpret_cast<const char*>(rows + 1) + first * site.size, HALF * site.size);
+        mask &= ~lanes;
+    }
+    return !mask || allows(number, mask, rows, true);
 }
 
 inline bool Checker::allows_lane(uint32_t number, uint32_t lane, uint64_t address, uint64_t size, const char* value) {
@@ -129,7 +215,8 @@ inline bool Checker::allows_lane(uint32_t number, uint32_t lane, uint64_t addres
         finding_ = describe("read-only", site, thread, format("writes %s, which is read-only", range->describe(address).c_str()));
         finding_->status = ILLEGAL_ADDRESS;
     } else {
-        return !range->can_race || follow({site, *range, now_ | (number & SITE_BITS) << SITE_SHIFT | thread, address, size, value});
+        if (!wrote_shared_ && site.flags & WRITES && range->kind == Range::Kind::shared) follow_deferred_reads();
+        return !range->can_race || follow({site, *range, stamp_of(number, lane), address, size, value});
     }
     return false;
 }

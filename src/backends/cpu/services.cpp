@@ -259,12 +259,17 @@ Checker& checker_of(Context* context) { return *static_cast<RunContext*>(context
 // The first row has the addresses, or only those of lanes 0 and 16. Then come the values to write, or the sizes.
 template <bool Strided>
 uint32_t check(Context* context, uint32_t site, uint32_t mask, Row* rows) {
-    return !checker_of(context).allows(site, mask, rows, Strided);
+    Checker& checker = checker_of(context);
+    return !(Strided ? checker.allows_strided(site, mask, rows) : checker.allows(site, mask, rows, false));
 }
 
-uint32_t check_order(Context* context, uint32_t flags, uint32_t mask, Row*) {
-    if (flags & RELEASES) checker_of(context).release();
-    else checker_of(context).lanes_met(context->warp->index, mask, !(context->warp->lanes & ~mask));
+// A fence, or lanes that have met. With SIZED they have met in groups, and the row has each lane's.
+uint32_t check_order(Context* context, uint32_t flags, uint32_t mask, Row* rows) {
+    if (flags & RELEASES) return checker_of(context).release(), 0;
+    for (uint32_t group; mask; mask &= ~group) {
+        group = flags & SIZED ? (rows[0][first_lane(mask)] & mask) | (mask & -mask) : mask;
+        checker_of(context).lanes_met(context->warp->index, group, !(context->warp->lanes & ~group));
+    }
     return 0;
 }
 

@@ -24,12 +24,22 @@ public:
 
     // With cells that are no larger than `size`.
     Page& page_at(uint64_t address, uint64_t size, bool for_reading) {
-        Recent& recent = recent_[address / PAGE % RECENT];
+        Recent& recent = recent_for(address);
         if (recent.number != address / PAGE || !recent.page) recent = {address / PAGE, &pages_[address / PAGE]};
         Page& page = *recent.page;
-        if (page.writes.empty() || size & ((1u << page.shift) - 1) || (for_reading && page.newest_reads.empty()))
-            prepare(page, size, for_reading);
+        if (!is_ready(page, size, for_reading)) prepare(page, size, for_reading);
         return page;
+    }
+
+    // The same, or null where that would need memory.
+    Page* ready_page_at(uint64_t address, uint64_t size, bool for_reading) {
+        Recent& recent = recent_for(address);
+        if (recent.number != address / PAGE || !recent.page) {
+            const auto found = pages_.find(address / PAGE);
+            if (found == pages_.end()) return nullptr;
+            recent = {address / PAGE, &found->second};
+        }
+        return is_ready(*recent.page, size, for_reading) ? recent.page : nullptr;
     }
 
     uint64_t nbytes() const { return nbytes_; }
@@ -48,6 +58,12 @@ private:
         uint64_t number;
         Page* page;
     };
+
+    Recent& recent_for(uint64_t address) { return recent_[address / PAGE % RECENT]; }
+
+    static bool is_ready(const Page& page, uint64_t size, bool for_reading) {
+        return !(for_reading ? page.newest_reads : page.writes).empty() && !(size & ((1u << page.shift) - 1));
+    }
 
     void prepare(Page& page, uint64_t size, bool for_reading) {
         const auto grow = [&](std::vector<Stamp>& cells) {

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rtcore._compiler.includes import Includes
 
 _HAS_LINE_INFORMATION = ("-G", "--device-debug", "-lineinfo", "--generate-line-info")
+_RETURN = re.compile(r"\breturn\s*;")
 _FILE = re.compile(r'\.file\s+\d+\s+("(?:[^"\\\n]|\\.)*")')
 
 
@@ -41,8 +42,14 @@ def build(request: Request, includes: "Includes") -> Program:
             files[path] = ""
         elif (name := shown.get(os.path.abspath(path))) is not None:
             files[path] = name
+    returns = [
+        (name, number)
+        for name, text in {**includes.headers, request.filename: includes.text}.items()
+        for number, line in enumerate(text.split("\n"), 1)
+        if _RETURN.search(line)
+    ]
     return Program(
-        binary=_translate(analysis.ptx, request.filename, analysis.kernels, files),
+        binary=_translate(analysis.ptx, request.filename, analysis.kernels, files, returns),
         arch=request.arch,
         name=request.name,
         kernels=analysis.kernels,
@@ -57,7 +64,7 @@ def from_ptx(program: Program, code: str) -> Program:
     """The same program for this processor, given its PTX."""
     filename = f"{program.name}.ptx"
     binary = _cached(
-        [code, filename, program.kernels], lambda: _translate(code, filename, program._kernel_infos, {})
+        [code, filename, program.kernels], lambda: _translate(code, filename, program._kernel_infos, {}, [])
     )
     return Program(
         binary=binary,
@@ -90,9 +97,15 @@ def _translation() -> ModuleType:
     return _shortage.import_late("rtcore._compiler.host.translation", "The translator of PTX")
 
 
-def _translate(code: str, filename: str, kernels: Iterable[KernelInfo], files: dict[str, str]) -> bytes:
+def _translate(
+    code: str,
+    filename: str,
+    kernels: Iterable[KernelInfo],
+    files: dict[str, str],
+    returns: list[tuple[str, int]],
+) -> bytes:
     translation, names = _translation(), {kernel.symbol: kernel.name for kernel in kernels}
-    return bytes(translation.translate(translation.Source(code, filename, names, files)))
+    return bytes(translation.translate(translation.Source(code, filename, names, files, returns)))
 
 
 def fingerprint() -> str:

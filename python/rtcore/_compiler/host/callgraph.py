@@ -23,7 +23,7 @@ _DEVICE_RUNTIME = re.compile(r"_*cuda(CDP2)?[A-Z]")
 
 class CallGraph:
     def __init__(self, module: Module) -> None:
-        self._module = module
+        self.module = module
         self.kernels = [each for each in module.functions.values() if each.is_kernel and each.tokens]
         self.analyses: dict[Function, Divergence] = {}
         self.variables: dict[Function, list[Variable]] = {}  # those that each function names
@@ -67,9 +67,9 @@ class CallGraph:
 
     def _add(self, added: Function) -> None:
         try:
-            self.analyses[added] = analysis = function.analyze(self._module.body(added))
+            self.analyses[added] = analysis = function.analyze(self.module.body(added))
         except PtxError as error:
-            error.place = error.place or self._module.tokens.place
+            error.place = error.place or self.module.tokens.place
             raise
         callees: list[Function] = []
         variables: dict[Variable, None] = {}

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from rtcore._compiler.host.flow import Block, Flow, bits_of, members
 from rtcore._compiler.host.syntax import (
+    Immediate,
     Instruction,
     Operand,
     Register,
@@ -91,9 +92,24 @@ class Divergence:
             if fixed and depth <= 4:
                 depths[target], self.recomputed[target] = depth, instruction
 
+    def constant(self, operand: Operand) -> int | None:
+        """The integer that an operand always is, if there is one."""
+        while isinstance(operand, Register) and (writer := self.recomputed.get(operand)):
+            if writer.opcode != "mov":
+                return None
+            operand = writer.operands[1]
+        return operand.value if isinstance(operand, Immediate) and operand.type == "s64" else None
+
+    def is_broadcast(self, instruction: Instruction) -> bool:
+        """Whether it is a shuffle in which the whole warp reads one fixed lane."""
+        if instruction.opcode != "shfl" or not instruction.has("idx"):
+            return False
+        lane, limits, named = map(self.constant, instruction.operands[2:])
+        return lane is not None and limits == 31 and named in (-1, 0xFFFFFFFF)
+
     def _differs_by_itself(self, instruction: Instruction) -> bool:
         if instruction.opcode in _PER_LANE_RESULTS:
-            return True
+            return not self.is_broadcast(instruction)
         if instruction.opcode == "ld" and instruction.space == "local":
             return True
         return any(
@@ -109,8 +125,10 @@ class Divergence:
                 continue
             self.varying |= register.bit
             for reader in self.readers[register]:
+                if is_barrier(reader) or self.is_broadcast(reader):
+                    continue
                 # A vote gives all lanes one answer, unless they name different masks.
-                if not is_barrier(reader) and (reader.opcode != "vote" or reader.operands[-1] is register):
+                if reader.opcode != "vote" or reader.operands[-1] is register:
                     registers += reader.writes
 
     def _find_varying(self) -> None:

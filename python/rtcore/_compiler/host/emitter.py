@@ -54,6 +54,7 @@ class Emitter:
         self.live = 0  # the registers that are live before the current instruction, if it may suspend
         self.mask = self.builder.constant("i32", 0)  # of the active lanes; never zero when the code runs
         self.converged = True  # whether all the lanes that a warp operation names are active
+        self.assumed: set[str] = set()  # the conditions that are known to hold, in a whole warp
         self.resumptions: dict[int, str] = {}  # the label for each site
         self._waiting = {index: self.frame.slot("i32") for index in members(_union(divergence.waiting))}
 
@@ -211,9 +212,11 @@ class Emitter:
             builder.go_on(resumed)
 
     def check_order(self, flags: int, lanes: Value) -> None:
-        """Tells the checker of a fence, or with no flags of lanes that have waited for each other."""
-        if self.layout.checked:
-            self.runtime.call(Service.CHECK_ORDER, flags, lanes, ())
+        """Tells the checker of a fence, or with no flags of the lanes that each active one has waited for."""
+        if self.layout.checked and lanes.lanes:
+            self.runtime.call(Service.CHECK_ORDER, abi.AccessFlag.SIZED, self.mask, [lanes])
+        elif self.layout.checked:
+            self.runtime.call(Service.CHECK_ORDER, flags, lanes & self.mask, ())
 
 
 def _union(sets: Sequence[int]) -> int:

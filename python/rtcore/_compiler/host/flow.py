@@ -25,6 +25,7 @@ class Block:
     condition: Register | None = None
     # With a condition, where the lanes go for which it is true, and then the rest. None ends the function.
     targets: "list[Block | None]" = field(default_factory=list)
+    place: Place | None = None  # of the branch on that condition
     index: int = 0
     live_in: int = 0
     live_out: int = 0
@@ -204,7 +205,7 @@ class _Splitter:
                 continue
             if statement.guard and not guard:
                 guard, guarded, join = statement.guard, Block(), Block()
-                self._current.condition = registers_in(guard)[0]
+                self._current.condition, self._current.place = registers_in(guard)[0], statement.place
                 self._current.targets = [join, guarded] if isinstance(guard, Negated) else [guarded, join]
                 self._current = guarded
             self._add(statement, statement in ends_thread)

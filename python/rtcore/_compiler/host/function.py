@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from rtcore._compiler.host import abi, instructions
+from rtcore._compiler.host import abi, instructions, speculation
 from rtcore._compiler.host.abi import Site, Stop
-from rtcore._compiler.host.divergence import Divergence, is_warp_operation
+from rtcore._compiler.host.divergence import Divergence, always_suspends, is_warp_operation
 from rtcore._compiler.host.emitter import Emitter
 from rtcore._compiler.host.flow import Block, Flow, bits_of, members
 from rtcore._compiler.host.ir import Value
@@ -166,10 +166,13 @@ class _Translator(Emitter):
             if self._may_have_to_wait(body[position]):
                 end = _end_of_warp_operations(body, position)
                 self._warp_operations(body[position:end], lives[position : end + 1])
-                position = end
+            elif self._may_leave(body[position]):
+                end = position + 1
+                self._run(body[position:end], lives[position:end])
             else:
-                self._run(body[position : position + 1], lives[position : position + 1])
-                position += 1
+                end = next((at for at in range(position, len(body)) if self._may_leave(body[at])), len(body))
+                self._stretch(body[position:end], lives[position : end + 1])
+            position = end
         if block in self.divergence.polling:
             self._yield_sometimes(block.live_out)
         self._leave(block)
@@ -178,10 +181,39 @@ class _Translator(Emitter):
         for instruction, self.live in zip(body, lives, strict=False):
             self.emit(instruction)
 
+    def _stretch(self, body: list[Instruction], lives: list[int]) -> None:
+        builder, mask = self.builder, self.mask
+        try:
+            conditions = speculation.conditions(self, body)
+        except PtxError as error:
+            error.place = error.place or self.place
+            raise
+        if not conditions:
+            return self._run(body, lives)
+        holds = mask.compare("eq", -1)
+        for condition in conditions:
+            holds &= condition
+        usual, general, after = builder.name("usual"), builder.name("general"), builder.name("after")
+        builder.branch(holds, usual, general, likely=True)
+        for label, self.mask, self.assumed in (
+            (usual, builder.constant("i32", -1), {condition.text for condition in conditions}),
+            (general, mask, set()),
+        ):
+            with builder.side_path(label), self.registers.side_path():
+                self._run(body, lives)
+                self._jump(after, lives[-1])
+        self.registers.flush(0, 0, mask)
+        self._begin(after)
+
+    def _may_leave(self, instruction: Instruction) -> bool:
+        return (
+            always_suspends(instruction) or _ends_thread(instruction) or self._may_have_to_wait(instruction)
+        )
+
     def _may_have_to_wait(self, instruction: Instruction) -> bool:
         if not is_warp_operation(instruction):
             return False
-        named = self.strides.constant(instruction.operands[-1])
+        named = self.divergence.constant(instruction.operands[-1])
         return self.divergence.may_split or named is None or named & 0xFFFFFFFF != 0xFFFFFFFF
 
     def _warp_operations(self, body: list[Instruction], lives: list[int]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from rtcore._compiler.host.abi import Site
-from rtcore._compiler.host.syntax import Function, Variable
+from rtcore._compiler.host.syntax import Function, Place, Variable
 
 
 def lay_out(variables: list[Variable], start: int = 0) -> tuple[dict[Variable, int], int]:
@@ -25,6 +25,7 @@ class Layout:
     checked: bool  # whether the code shows each access to the checker
     variables: dict[Variable, int]  # each one's index in the table of addresses
     functions: dict[Function, int]  # a function's address is its number
+    returns: frozenset[Place]  # the source's return statements, if they are known and the code is checked
     shared: dict[Variable, int] = field(default_factory=dict)  # offsets, for the function being translated
     sites: list[Site] = field(default_factory=list)
     declarations: dict[str, str] = field(default_factory=dict)  # of LLVM's intrinsics

@@ -119,14 +119,19 @@ def resize(value: Integer, width: int, is_signed: bool, *, may_wrap: bool = True
         narrow = _derived(lambda: part.vector().resize(width), part.stride, low, high, part.regular, part)
         return Linear(value.base.resize(width), narrow)
     starts, regular = [value.base + part.low, value.base + part.high], part.regular
+    extends_sign = is_signed
     # The stride survives only if no half of the warp passes the end of the narrow type's range.
     if may_wrap and (span := part.stride * (HALF - 1)):
         lowest = -(1 << (value.width - 1)) if is_signed else 0
         limit = (lowest + (1 << value.width) - 1 if span > 0 else lowest) - span
-        relation = ("s" if is_signed else "u") + ("le" if span > 0 else "ge")
+        relation = "sge" if is_signed else "uge"
         if abs(span) >> (value.width - 1):
             return value.vector().resize(width, is_signed)
-        regular = regular & starts[0].compare(relation, limit) & starts[1].compare(relation, limit)
-    low, high = (start.resize(width, is_signed) for start in starts)
+        if span > 0:  # one test for both halves, which a negative number fails needlessly
+            regular = regular & (starts[0] | starts[1]).compare("ule", limit)
+            extends_sign = False
+        else:
+            regular = regular & starts[0].compare(relation, limit) & starts[1].compare(relation, limit)
+    low, high = (start.resize(width, extends_sign) for start in starts)
     wide = _derived(lambda: value.vector().resize(width, is_signed), part.stride, low, high, regular, part)
     return Linear(low.builder.constant(low.type, 0), wide)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from rtcore._compiler.host import abi, function, ir, machine
 from rtcore._compiler.host.callgraph import CallGraph
 from rtcore._compiler.host.layout import Layout, aligned, lay_out
-from rtcore._compiler.host.parser import Module
 from rtcore._compiler.host.syntax import (
     WIDTHS,
     Function,
@@ -32,21 +31,28 @@ _ESCAPES = [
 ]
 
 
-def translate(module: Module, features: frozenset[str], names: Mapping[str, str], source: bytes) -> str:
+def translate(graph: CallGraph, features: frozenset[str], names: Mapping[str, str], source: bytes) -> str:
     """`names` are the kernels' by symbol. The backend hands `source` back to get a kernel's checked code."""
-    writer = _Writer(module, features, checked=False)
-    return writer.text(writer.graph.kernels, names, source)
+    return _Writer(graph, features, False, frozenset()).text(graph.kernels, names, source)
 
 
-def translate_checked(module: Module, features: frozenset[str], names: Mapping[str, str], symbol: str) -> str:
+def translate_checked(
+    graph: CallGraph,
+    features: frozenset[str],
+    names: Mapping[str, str],
+    symbol: str,
+    returns: frozenset[Place],
+) -> str:
     """One kernel that shows each access to the checker. It uses the variables of the ordinary code."""
-    return _Writer(module, features, checked=True).text([module.functions[symbol]], names, b"")
+    return _Writer(graph, features, True, returns).text([graph.module.functions[symbol]], names, b"")
 
 
 class _Writer:
-    def __init__(self, module: Module, features: frozenset[str], checked: bool) -> None:
-        self._module = module
-        self.graph = graph = CallGraph(module)
+    def __init__(
+        self, graph: CallGraph, features: frozenset[str], checked: bool, returns: frozenset[Place]
+    ) -> None:
+        self._module = module = graph.module
+        self.graph = graph
         own = (variable for each in graph.analyses for variable in graph.body(each).variables)
         variables = [
             variable
@@ -61,7 +67,7 @@ class _Writer:
             if each.name in abi.BUILT_IN and not each.tokens
         }
         self._layout = Layout(
-            features, checked, {each: index for index, each in enumerate(variables)}, numbers
+            features, checked, {each: index for index, each in enumerate(variables)}, numbers, returns
         )
         # A device function has one translation, so its shared variables lie at the same place in each kernel.
         self._common_shared = lay_out(

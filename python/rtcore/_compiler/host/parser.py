@@ -44,7 +44,9 @@ class Module:
     """`name_file` turns a path in the PTX into the name to show, or into None for a library's file."""
 
     def __init__(self, text: str, filename: str, name_file: Callable[[str], str | None]) -> None:
-        self.variables: dict[str, Variable] = {}
+        # Cooperative groups of several warps keep their barriers in shared memory that a GPU sets aside.
+        reserved = Variable("%reserved_smem_offset_1", "shared", 1024, 16)
+        self.variables = {reserved.name: reserved}
         self.functions: dict[str, Function] = {}
         self.files: dict[int, str | None] = {}
         self.tokens = tokens = Tokens(text, filename)

@@ -1,5 +1,7 @@
 """Where a function's registers are kept between blocks, and while the function is suspended."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rtcore._compiler.host import abi, linear
@@ -9,6 +11,8 @@ from rtcore._compiler.host.ir import BITS, WARP, Builder, Value, full_type
 from rtcore._compiler.host.linear import Integer, Linear, Part
 from rtcore._compiler.host.strides import Strides
 from rtcore._compiler.host.syntax import WIDTHS, Register
+
+_FEW_REGISTERS = 64
 
 
 def llvm_type(type: str) -> str:
@@ -90,6 +94,7 @@ class Registers:
         self._written = 0
         self._loaded_parts: dict[Register, Part] = {}
         self._saved = 0  # those whose copy in the frame is current
+        self._overwritten: dict[Register, Integer | None] | None = None
 
     def read(self, register: Register) -> Integer:
         if (value := self.values.get(register)) is None:
@@ -97,8 +102,29 @@ class Registers:
         return value
 
     def write(self, register: Register, value: Integer) -> None:
+        if self._overwritten is not None:
+            self._overwritten.setdefault(register, self.values.get(register))
         self.values[register] = value
         self._written |= register.bit
+
+    @contextmanager
+    def undoing_writes(self) -> Iterator[None]:
+        """What is loaded meanwhile stays loaded."""
+        written, self._overwritten = self._written, {}
+        yield
+        for register, value in self._overwritten.items():
+            if value is None:
+                del self.values[register]
+            else:
+                self.values[register] = value
+        self._written, self._overwritten = written, None
+
+    @contextmanager
+    def side_path(self) -> Iterator[None]:
+        """For code that the code after it does not follow."""
+        before = dict(self.values), dict(self._loaded_parts), self._written, self._saved
+        yield
+        self.values, self._loaded_parts, self._written, self._saved = before
 
     def flush(self, live: int, needed_by_waiting: int, mask: Value) -> None:
         """Stores what has changed and is live, and forgets the values."""
@@ -136,9 +162,12 @@ class Registers:
             frame, type = self._frame, llvm_type(register.type)
             resident = bool(register.bit & self._divergence.resident)
             if register in self._strides.addressing:
-                # Its vector is seldom needed, so that stays in memory.
+                # Its vector is seldom needed, so that stays in memory unless there are registers to spare.
                 scalars = (frame.slot(each, resident=resident) for each in (type, type, type, "i1"))
-                slots = [*scalars, frame.slot(type, WARP, resident=True)]
+                slots = [
+                    *scalars,
+                    frame.slot(type, WARP, resident=resident or len(self._all) > _FEW_REGISTERS),
+                ]
             elif not self._divergence.is_varying(register):
                 slots = [frame.slot(type, resident=resident)]
             elif type == "i1":

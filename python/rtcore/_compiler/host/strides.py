@@ -3,11 +3,10 @@
 The generated code tests each prediction before it relies on it, so a wrong one costs only time.
 """
 
-from rtcore._compiler.host.divergence import Divergence
+from rtcore._compiler.host.divergence import Divergence, is_barrier
 from rtcore._compiler.host.syntax import (
     WIDTHS,
     Address,
-    Immediate,
     Instruction,
     Operand,
     Register,
@@ -54,6 +53,10 @@ class Strides:
                     self._strides[register] = stride
                     pending += divergence.readers[register]
         self.addressing = self._find_addressing()
+        # Whether one warp probably goes on in memory where the last one ended.
+        self.walks_in_order = not any(
+            is_barrier(each) or Special("%tid.y") in each.operands for each in divergence.flow.instructions
+        )
 
     def of(self, operand: Operand) -> int | None:
         if isinstance(operand, Address):
@@ -65,14 +68,6 @@ class Strides:
         if any(map(self._divergence.is_per_thread, symbols_in(operand))):
             return None
         return 0 if all(self.of(register) == 0 for register in registers_in(operand)) else None
-
-    def constant(self, operand: Operand) -> int | None:
-        """The integer that an operand always is, if there is one."""
-        while isinstance(operand, Register) and (writer := self._divergence.recomputed.get(operand)):
-            if writer.opcode != "mov":
-                return None
-            operand = writer.operands[1]
-        return operand.value if isinstance(operand, Immediate) and operand.type == "s64" else None
 
     def _predict(self, instruction: Instruction) -> int | None:
         opcode, sources = instruction.opcode, instruction.operands[1:]
@@ -94,7 +89,7 @@ class Strides:
             return sum(known)
         if opcode in ("sub", "neg", "not"):
             return sum(known[:-1]) - known[-1]
-        constants = [self.constant(source) for source in sources]
+        constants = [self._divergence.constant(source) for source in sources]
         if opcode in ("mul", "mad", "mul24", "mad24") and not instruction.has("hi"):
             product = 0 if known[:2] == [0, 0] else None
             for stride, factor in ((known[0], constants[1]), (known[1], constants[0])):

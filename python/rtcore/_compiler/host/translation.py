@@ -1,16 +1,18 @@
 """The steps from PTX to a shared object: parse, translate to LLVM IR, compile and link."""
 
+import functools
 import json
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.host import codegen, linker, module
+from rtcore._compiler.host.callgraph import CallGraph
 from rtcore._compiler.host.parser import Module
-from rtcore._compiler.host.syntax import PtxError, UnsupportedPtxError
+from rtcore._compiler.host.syntax import Place, PtxError, UnsupportedPtxError
 
 _ADVICE = "Keep it for GPUs with #ifndef __RTCORE_CPU__, and give the CPU another way."
 _LIBRARY_FILE = re.compile(
@@ -25,27 +27,38 @@ class Source(NamedTuple):
     kernels: dict[str, str]  # names by symbol
     # For each path in the PTX that is not to be shown as it is, the name to show. An empty one hides a file.
     files: dict[str, str]
+    returns: Sequence[tuple[str, int]] = ()  # the file and line of each return statement
 
     def name_file(self, path: str) -> str | None:
         return self.files.get(path, None if _LIBRARY_FILE.search(path) else os.path.normpath(path)) or None
 
+    def parse(self) -> CallGraph:
+        return CallGraph(Module(self.ptx, self.filename, self.name_file))
+
 
 def translate(source: Source) -> bytes:
     stored = zlib.compress(json.dumps(source).encode(), 1)
-    return _build(source, lambda parsed, features: module.translate(parsed, features, source.kernels, stored))
+    return _build(source, lambda features: module.translate(source.parse(), features, source.kernels, stored))
 
 
 def translate_checked(stored: bytes, symbol: str) -> bytes:
     """`stored` is what `translate` put into its result."""
-    source = Source(*json.loads(zlib.decompress(stored)))
+    source, graph = _unpack(stored)
+    returns = frozenset(Place(*each) for each in source.returns)
     return _build(
-        source, lambda parsed, features: module.translate_checked(parsed, features, source.kernels, symbol)
+        source, lambda features: module.translate_checked(graph, features, source.kernels, symbol, returns)
     )
 
 
-def _build(source: Source, write: Callable[[Module, frozenset[str]], str]) -> bytes:
+@functools.lru_cache(maxsize=1)  # a module's kernels are usually checked one after another
+def _unpack(stored: bytes) -> tuple[Source, CallGraph]:
+    source = Source(*json.loads(zlib.decompress(stored)))
+    return source, source.parse()
+
+
+def _build(source: Source, write: Callable[[frozenset[str]], str]) -> bytes:
     try:
-        text = write(Module(source.ptx, source.filename, source.name_file), codegen.processor().features)
+        text = write(codegen.processor().features)
     except UnsupportedPtxError as error:
         log = f"{error.place or source.filename}: error: the CPU device does not support {error}. {_ADVICE}\n"
     except PtxError as error:

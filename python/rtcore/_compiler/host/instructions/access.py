@@ -1,6 +1,6 @@
 """Moves data between memory and a warp's lanes, with plain vector loads and stores where addresses allow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rtcore._compiler.host import abi, linear
@@ -18,6 +18,7 @@ from rtcore._compiler.host.syntax import (
     Variable,
 )
 
+_PREFETCH_BYTES = 512
 _SPACE_FLAGS = {"shared": AccessFlag.SHARED, "local": AccessFlag.LOCAL, "global": AccessFlag.GLOBAL}
 
 
@@ -37,6 +38,7 @@ class Access:
     count: int
     mask: Value
     site: Site | None  # if the checker is to see it
+    is_global: bool
 
     @classmethod
     def at(
@@ -68,13 +70,32 @@ class Access:
             ]
             flags |= _SPACE_FLAGS.get(space, 0)
             site = Site(Stop.ACCESS, e.place, flags, BITS[type] // 8 * count, 0, details, " or ".join(names))
-        return cls(
-            e, linear.add(address, start) if start else address, operand.offset, type, count, e.mask, site
-        )
+        address = linear.add(address, start) if start else address
+        return cls(e, address, operand.offset, type, count, e.mask, site, space == "global")
 
     @property
     def size(self) -> int:
         return BITS[self.type] // 8 * self.count
+
+    @property
+    def regular(self) -> Value | None:
+        """Whether each half of the warp has one address or consecutive ones, if that is expected."""
+        address = self.address
+        return (
+            address.part.regular
+            if isinstance(address, Linear) and address.part.stride in (0, self.size)
+            else None
+        )
+
+    def _choose(
+        self, address: Linear, usual: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        holds = address.part.regular
+        if holds.text in self.e.assumed and self.mask.constant == -1:
+            return list(usual())
+        if address.part.stride and not self._is_masked():
+            holds &= self.mask.compare("eq", -1)
+        return self.e.builder.choose(holds, usual, otherwise)
 
     def addresses(self) -> Value:
         return linear.plain(self.address) + self.offset
@@ -111,13 +132,13 @@ class Access:
     # Loads
 
     def load(self) -> list[Value]:
-        builder, address = self.e.builder, self.address
+        address = self.address
         if isinstance(address, Value) and not address.lanes:
             self._check_strided([address] * 2, 0)
             return self._load_elements(address)
         if isinstance(address, Linear) and address.part.stride == 0:
-            return builder.choose(
-                address.part.regular,
+            return self._choose(
+                address,
                 lambda: self._broadcast(address),
                 lambda: _split(self._gather(), self.count),
             )
@@ -128,9 +149,7 @@ class Access:
         address = self.address
         if not isinstance(address, Linear) or address.part.stride != self.size:
             return self._gather()
-        return self.e.builder.choose(
-            self._is_contiguous(address), lambda: [self._load_contiguous(address)], lambda: [self._gather()]
-        )[0]
+        return self._choose(address, lambda: [self._load_contiguous(address)], lambda: [self._gather()])[0]
 
     def _load_elements(self, address: Value) -> list[Value]:
         pointer, step = self._pointer(address), BITS[self.type] // 8
@@ -147,12 +166,19 @@ class Access:
 
     def _is_masked(self) -> bool:
         """Masked moves are slow or missing without AVX-512, so a part of a warp then goes lane by lane."""
-        return self.count == 1 and "avx512bw" in self.e.layout.features
+        return self.count == 1 and self.mask.constant != -1 and "avx512bw" in self.e.layout.features
 
-    def _is_contiguous(self, address: Linear) -> Value:
-        return (
-            address.part.regular if self._is_masked() else address.part.regular & self.mask.compare("eq", -1)
-        )
+    def _prefetch(self, starts: list[Value]) -> None:
+        """Later warps will want what follows, and may take turns among more rows than a processor tracks."""
+        if not self.is_global or self.site or self.e.strides.walks_in_order:
+            return
+        builder = self.e.builder
+        hints = [builder.constant("i32", each) for each in (0, 3, 1)]  # to read, into each level, as data
+        for start in starts:
+            for line in range(0, HALF * self.size, 64):
+                builder.call_intrinsic(
+                    "prefetch.p0", "", 0, self._pointer(start).at(_PREFETCH_BYTES + line), *hints
+                )
 
     def _half_masks(self) -> list[Value]:
         return [(self.mask >> first).resize(HALF).view("i1", HALF) for first in (0, HALF)]
@@ -160,6 +186,7 @@ class Access:
     def _load_contiguous(self, address: Linear) -> Value:
         builder, starts = self.e.builder, self._starts(address)
         self._check_strided(starts, self.size)
+        self._prefetch(starts)
         if not self._is_masked():
             low, high = (builder.load(self._pointer(start), self.type, HALF * self.count) for start in starts)
             return low.join(high)
@@ -209,8 +236,8 @@ class Access:
         if not isinstance(address, Linear) or address.part.stride != self.size:
             self._scatter(packed)
             return
-        builder.choose(
-            self._is_contiguous(address),
+        self._choose(
+            address,
             lambda: self._store_contiguous(address, packed),
             lambda: self._scatter(packed),
         )
@@ -218,6 +245,7 @@ class Access:
     def _store_contiguous(self, address: Linear, packed: Value) -> list[Value]:
         builder, starts, lanes = self.e.builder, self._starts(address), packed.lanes // 2
         self._check_strided(starts, self.size, packed)
+        self._prefetch(starts)
         for index, start in enumerate(starts):
             half, pointer = packed.part(index * lanes, lanes), self._pointer(start)
             if self._is_masked():

@@ -76,15 +76,19 @@ def _tanh(x: Value) -> Value:
 
 
 @handles("ex2 tanh", f"f32|{SMALL_FLOAT}", "approx|ftz", "ds")
-@handles("lg2 sin cos", "f32", "approx|ftz", "ds")
+@handles("lg2", "f32", "approx|ftz", "ds")
+@handles("sin cos", "f32", "approx|ftz|2pi", "ds")
 @handles("rsqrt", "f32|f64", "approx|ftz", "ds")
 def _function(e: Emitter, instruction: Instruction) -> None:
+    def angle(x: Value) -> Value:
+        return (x - x.apply("roundeven")) * math.tau if instruction.has("2pi") else x
+
     functions: dict[str, Callable[[Value], Value]] = {
         "ex2": lambda x: _exp2(x, instruction.has("ftz")),
         "tanh": _tanh,
         "lg2": _log2,
-        "sin": lambda x: _sine(x, 0),
-        "cos": lambda x: _sine(x, 0.5),
+        "sin": lambda x: _sine(angle(x), 0),
+        "cos": lambda x: _sine(angle(x), 0.5),
         "rsqrt": lambda x: 1 / x.apply("sqrt"),
     }
     type, results = instruction.type, []

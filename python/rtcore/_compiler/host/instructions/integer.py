@@ -178,6 +178,18 @@ def _sum_of_differences(e: Emitter, instruction: Instruction) -> None:
     e.write(instruction.operands[0], a.apply(f"{sign}max", b) - a.apply(f"{sign}min", b) + c)
 
 
+@handles("vabsdiff2 vabsdiff4", r"u32\.u32\.u32", "add", "dsss")
+def _packed_differences(e: Emitter, instruction: Instruction) -> None:
+    """The one SIMD intrinsic that compilers do not spell out in other instructions."""
+    a, b, c = sources(e, instruction)
+    width, adds = 32 // int(instruction.opcode[-1]), instruction.has("add")
+    result = c if adds else e.builder.constant("i32", 0)
+    for shift in range(0, 32, width):
+        x, y = (each >> shift & (1 << width) - 1 for each in (a, b))
+        result += x.apply("umax", y) - x.apply("umin", y) << (0 if adds else shift)
+    e.write(instruction.operands[0], result)
+
+
 @handles("dp4a", r"[su]32\.[su]32", "", "dsss")
 @handles("dp2a", r"[su]32\.[su]32", "lo|hi", "dsss")
 def _dot_product(e: Emitter, instruction: Instruction) -> None:

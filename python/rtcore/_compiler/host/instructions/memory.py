@@ -33,6 +33,12 @@ def _fence(e: Emitter, ordering: str, needed: bool) -> None:
     e.builder.emit(f"fence {ordering}" if needed else 'fence syncscope("singlethread") seq_cst')
 
 
+def access_of(e: Emitter, instruction: Instruction, flags: int = 0) -> Access:
+    """Of a load or a store."""
+    address = instruction.operands[instruction.opcode != "st"]
+    return Access.at(e, address, instruction.space, llvm_type(instruction.type), _count(instruction), flags)
+
+
 @handles("ld ldu", _TYPES, _MODIFIERS, "Das?")
 def _load(e: Emitter, instruction: Instruction) -> None:
     target, address = instruction.operands[:2]
@@ -44,7 +50,7 @@ def _load(e: Emitter, instruction: Instruction) -> None:
         values = [e.builder.load_fixed(first.at(index * step), type) for index in range(len(targets))]
     else:
         flags = AccessFlag.ATOMIC | AccessFlag.ACQUIRES if _is_strong(instruction) else 0
-        values = Access.at(e, address, instruction.space, type, len(targets), flags).load()
+        values = access_of(e, instruction, flags).load()
         if flags:
             _fence(e, "acquire", instruction.has("acquire"))
     for register, value in zip(targets, values, strict=True):
@@ -53,13 +59,12 @@ def _load(e: Emitter, instruction: Instruction) -> None:
 
 @handles("st", _TYPES, _MODIFIERS, "aSs?")
 def _store(e: Emitter, instruction: Instruction) -> None:
-    address, source = instruction.operands[:2]
-    values = [e.read(each, instruction.type) for each in listed(source, _count(instruction))]
+    values = [e.read(each, instruction.type) for each in listed(instruction.operands[1], _count(instruction))]
     flags = AccessFlag.WRITES
     if _is_strong(instruction):
         flags |= AccessFlag.ATOMIC | (AccessFlag.RELEASES if instruction.has("release") else 0)
         _fence(e, "release", instruction.has("release"))
-    Access.at(e, address, instruction.space, values[0].type, len(values), flags).store(values)
+    access_of(e, instruction, flags).store(values)
 
 
 _ATOMIC_MODIFIERS = "|".join([_SPACES, _ORDERS, _HINTS, "noftz", *_ATOMIC_OPERATIONS])
@@ -75,7 +80,10 @@ def _atomic(e: Emitter, instruction: Instruction) -> None:
     kind = type if "f" in type else type.replace("b", "u")
     if kind not in _ATOMIC_TYPES or ("f" in kind and operation not in ("add", "exch")):
         raise unsupported(instruction)
-    flags = AccessFlag.WRITES | AccessFlag.ATOMIC | (0 if operation == "exch" else AccessFlag.UPDATES)
+    # Cooperative groups give their barriers a first value by clearing one bit at a time.
+    flags = (
+        AccessFlag.WRITES | AccessFlag.ATOMIC | (0 if operation in ("exch", "and") else AccessFlag.UPDATES)
+    )
     flags |= AccessFlag.ACQUIRES if instruction.opcode == "atom" else 0
     flags |= AccessFlag.RELEASES if instruction.has("release", "acq_rel") else 0
     access = Access.at(e, address, instruction.space, llvm_type(type), 1, flags)
@@ -151,7 +159,7 @@ def _copy(e: Emitter, instruction: Instruction) -> None:
     target, source, *rest = instruction.operands
     if instruction.has("L2::cache_hint"):
         rest.pop()
-    size = e.strides.constant(rest[0]) if rest else None
+    size = e.divergence.constant(rest[0]) if rest else None
     if size not in (4, 8, 16):
         raise PtxError("cp.async copies 4, 8 or 16 bytes")
     if len(rest) > 1 and getattr(rest[1], "type", "pred") == "pred":

@@ -22,7 +22,7 @@ def _exchange(e: Emitter, instruction: Instruction, value: Value) -> tuple[Value
         exchanged = builder.load(context.at(abi.CONTEXT_EXCHANGE), "i64", WARP, 64)
         value, present = exchanged.resize(value.width).view(value.type), e.runtime.get("present")
     else:
-        e.check_order(0, present)
+        e.check_order(0, e.read(instruction.operands[-1], "b32"))
     return value, present
 
 
@@ -76,7 +76,9 @@ def _shuffle(e: Emitter, instruction: Instruction) -> None:
     values, present = _exchange(e, instruction, e.read(instruction.operands[1], "b32"))
     values = present.view("i1", WARP).select(values, 0)
     amount, limits = (e.read(operand, "b32") for operand in instruction.operands[2:4])
-    if amount.constant is not None and limits.constant is not None:
+    if e.divergence.is_broadcast(instruction):
+        result, valid = values.lane(amount & 31), e.builder.constant("i1", 1)
+    elif amount.constant is not None and limits.constant is not None:
         sources = [
             _constant_source(mode, lane, amount.constant & 31, limits.constant) for lane in range(WARP)
         ]
