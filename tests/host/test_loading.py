@@ -13,6 +13,9 @@ SOURCE = 'extern "C" __global__ void k(int* x) { *x = VALUE; }'
 # Built by the first release for any x86-64 processor. `reverse` adds the variable `base`, which is 100.
 VERSION_1 = Path(__file__).parent / "data/version-1.rtc"
 
+# Translated from PTX for any x86-64 processor. Its `reverse` is the same.
+VERSION_2 = Path(__file__).parent / "data/version-2.rtc"
+
 
 @pytest.fixture(autouse=True)
 def _empty_cache(tmp_path, monkeypatch):
@@ -63,6 +66,18 @@ def test_a_program_for_another_processor_is_translated_again(cpu, monkeypatch):
     assert value_from(cpu.load(program)) == 1 and not compiled
     monkeypatch.setattr(machine, "architecture", lambda: "riscv64")
     assert value_from(cpu.load(program)) == 1 and len(compiled) == 1
+
+
+def test_a_program_of_version_2(cpu):
+    module, x = cpu.load(VERSION_2), cpu.upload(np.arange(64, dtype="int32"))
+    cpu.default_stream.launch(module["reverse"], 1, 64, x)
+    assert x.numpy().tolist() == list(range(163, 99, -1))
+    with (
+        rt.check_kernels(),
+        pytest.raises(rt.KernelError, match=r"sample\.cu:4: .* element 63 of argument 1"),
+    ):
+        cpu.default_stream.launch(module["reverse"], 1, 64, x[:63])
+        cpu.default_stream.synchronize()
 
 
 def test_a_program_of_version_1(cpu, monkeypatch):

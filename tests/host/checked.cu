@@ -1,0 +1,129 @@
+// Kernels for the checker. A comment at the end of a line names it for the tests.
+
+__global__ void shift(float* out, const float* x, int by) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < 1000) out[i] = x[i + by];  // shift
+}
+
+__global__ void poke(int* x, long long at) { x[at] = 1; }  // poke
+__global__ void poke_bytes(char* x, int at) { *(int*)(x + at) = 1; }
+
+struct Pair {
+    int *first, *second;
+};
+__global__ void poke_field(Pair pair, int at) { pair.second[at] = 1; }
+__global__ void poke_table(int* const* table, int at) { table[1][at] = 1; }
+
+__device__ __noinline__ void set(int* x, int at) { x[at] = 1; }  // set
+__global__ void poke_in_call(int* x, int at) { set(x, at); }
+
+__device__ int counters[8];
+__constant__ int constants[8];
+__global__ void poke_variable(int* x, int at) { counters[at] = *x; }
+__global__ void poke_constant(int* x, int at) { set(constants, at); }
+
+__global__ void poke_heap(int* x, int at) {
+    int* block = (int*)malloc(32);
+    set(block, at);
+    free(block);
+}
+
+__global__ void poke_shared(int* x, int at) {
+    __shared__ int first[8], second[8];
+    second[threadIdx.x] = 2, first[at] = 1;
+    __syncthreads();
+    *x = first[*x + at] + second[*x];
+}
+
+__global__ void poke_local(int* x, int at) {
+    int own[8] = {};
+    own[at] = 1;
+    *x = own[*x];
+}
+
+// Each thread below `writers` writes a slot, and each thread then reads the slot `distance` further on.
+__global__ void pass_on(int* out, int writers, int distance, int wait) {
+    __shared__ int slots[128];
+    int t = threadIdx.x;
+    if (t < writers) slots[t] = t;  // fill
+    if (wait == 1) __syncwarp();
+    if (wait == 2) __syncthreads();
+    if (wait == 3) asm volatile("bar.sync %0, 64;" ::"r"(1 + t / 64) : "memory");
+    if (wait == 4) __syncwarp(0xffffu << (t & 16));
+    out[blockIdx.x * blockDim.x + t] = slots[t ^ distance];  // take
+}
+
+__global__ void overwrite_too_soon(int* out, int reader, int writer) {
+    __shared__ int slots[64];
+    int t = threadIdx.x;
+    slots[t] = t;
+    __syncthreads();
+    if (t / 32 == reader) out[t] = slots[t % 32 + out[t]];  // early
+    if (t / 32 == writer) slots[(t + 1) % 32] = -1;         // late
+}
+
+__global__ void write_together(int* x, int step, int how) {
+    int value = 7 + step * (blockIdx.x + threadIdx.x);
+    if (how == 0) *x = value;  // together
+    if (how == 1) *(volatile int*)x = value;
+    if (how == 2) atomicAdd(x, value);
+    if (how == 3) ((char*)x)[blockIdx.x + threadIdx.x] = value;
+}
+
+__global__ void smooth_in_place(float* x) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    x[i] += x[i ^ blockDim.x];
+}
+
+// Thread 0 of the first block hands a number to the second block.
+__global__ void hand_over(int* data, int* flag, int* out, bool fence) {
+    if (blockIdx.x == 0) {
+        *data = 5;
+        if (fence) __threadfence();
+        atomicExch(flag, 1);
+    } else if (atomicAdd(flag, 0)) {
+        *out = *data;
+    }
+}
+
+__global__ void skip_barrier(int* out, int count) {
+    if (threadIdx.x < count) __syncthreads();  // skipped
+    out[threadIdx.x] = 1;
+}
+
+__global__ void two_barriers(int* out, int count) {
+    __shared__ int slots[64];
+    if (threadIdx.x < count) {
+        slots[threadIdx.x] = 1;
+        __syncthreads();
+        out[threadIdx.x] = slots[0];
+    } else {
+        atomicAdd(out + threadIdx.x, 2);
+        __syncthreads();
+        atomicAdd(out + threadIdx.x, 2);
+    }
+}
+
+// A compiler may give the two ways one store at the end, so that the threads which return seem to go on.
+__global__ void return_early(int* out, int count) {
+    __shared__ int slots[64];
+    int t = threadIdx.x;
+    if (t >= count) {
+        out[t] = 0;
+        return;
+    }
+    slots[t] = t;
+    __syncthreads();
+    out[t] = slots[count - 1 - t];
+}
+
+__device__ __noinline__ int skip_in_call(int count) {
+    if (threadIdx.x < count) __syncthreads();
+    return count;
+}
+__global__ void skip_barrier_in_call(int* out, int count) { out[threadIdx.x] = skip_in_call(count); }
+
+__global__ void uneven_loop(int* out, int count) {
+    for (int i = threadIdx.x; i < count; i += 64) __syncthreads();
+    out[threadIdx.x] = 1;
+}
