@@ -63,75 +63,64 @@ extern "C" __global__ void add_and_norm(float* state, const float* update, const
     }
 }
 
-constexpr int TILE_ROWS = 32, TILE_COLUMNS = 128, TILE_DEPTH = 32;
-constexpr int THREAD_ROWS = 4, THREAD_COLUMNS = 8;
-constexpr int TILE_THREADS = TILE_ROWS / THREAD_ROWS * (TILE_COLUMNS / THREAD_COLUMNS);
+constexpr int TILE_ROWS = 12, TILE_COLUMNS = 128, TILE_DEPTH = 128;
 
-// out = x @ weight + bias, then GELU if asked. Block x has 128 columns, and strides over tiles of 32 tokens.
-extern "C" __global__ void __launch_bounds__(TILE_THREADS)
+// out = x @ weight + bias, then GELU if asked. Block y has 128 columns, and strides over tiles of 12 tokens.
+// A thread has one column. `weight` is stored as [column / 32][depth][column % 32], so a warp reads it in order.
+extern "C" __global__ void __launch_bounds__(TILE_COLUMNS)
     linear(const float* __restrict__ x, const float* __restrict__ weight, const float* __restrict__ bias,
            float* __restrict__ out, const int* tokens, int depth, int columns, bool gelu) {
-    __shared__ __align__(32) float x_tile[TILE_ROWS][TILE_DEPTH];
-    __shared__ __align__(32) float weight_tile[TILE_DEPTH][TILE_COLUMNS];
-    const int rows = *tokens, left = blockIdx.x * TILE_COLUMNS;
-    const int row = threadIdx.x / (TILE_COLUMNS / THREAD_COLUMNS) * THREAD_ROWS;
-    const int column = threadIdx.x % (TILE_COLUMNS / THREAD_COLUMNS) * THREAD_COLUMNS;
+    __shared__ __align__(16) float tile[TILE_ROWS][TILE_DEPTH];
+    const int rows = *tokens, column = blockIdx.y * TILE_COLUMNS + threadIdx.x;
+    weight += size_t(column / WARP) * depth * WARP + column % WARP;
 
-    for (int top = blockIdx.y * TILE_ROWS; top < rows; top += gridDim.y * TILE_ROWS) {
-        float sums[THREAD_ROWS][THREAD_COLUMNS] = {};
+    for (int top = blockIdx.x * TILE_ROWS; top < rows; top += gridDim.x * TILE_ROWS) {
+        float sums[TILE_ROWS] = {};
         for (int front = 0; front < depth; front += TILE_DEPTH) {
-            for (int i = 4 * threadIdx.x; i < TILE_ROWS * TILE_DEPTH; i += 4 * TILE_THREADS) {
-                const int r = i / TILE_DEPTH, k = i % TILE_DEPTH;
-                *(float4*)&x_tile[r][k] = top + r < rows ? *(const float4*)&x[size_t(top + r) * depth + front + k]
-                                                         : make_float4(0, 0, 0, 0);
-            }
-            for (int i = 4 * threadIdx.x; i < TILE_DEPTH * TILE_COLUMNS; i += 4 * TILE_THREADS) {
-                const int k = i / TILE_COLUMNS, c = i % TILE_COLUMNS;
-                *(float4*)&weight_tile[k][c] = *(const float4*)&weight[(front + k) * columns + left + c];
-            }
+            for (int r = 0; r < TILE_ROWS; ++r) tile[r][threadIdx.x] = x[size_t(min(top + r, rows - 1)) * depth + front + threadIdx.x];
             __syncthreads();
-            if (top + row < rows)
-                for (int k = 0; k < TILE_DEPTH; ++k)
-                    for (int r = 0; r < THREAD_ROWS; ++r)
-                        for (int c = 0; c < THREAD_COLUMNS; ++c)
-                            sums[r][c] += x_tile[row + r][k] * weight_tile[k][column + c];
+#pragma unroll 4
+            for (int k = 0; k < TILE_DEPTH; ++k) {
+                const float factor = weight[(front + k) * WARP];
+                for (int r = 0; r < TILE_ROWS; ++r) sums[r] += tile[r][k] * factor;
+            }
             __syncthreads();
         }
 #pragma unroll
-        for (int r = 0; r < THREAD_ROWS; ++r)
-            if (top + row + r < rows)
-#pragma unroll
-                for (int c = 0; c < THREAD_COLUMNS; ++c) {
-                    const float value = sums[r][c] + bias[left + column + c];
-                    out[size_t(top + row + r) * columns + left + column + c] =
-                        gelu ? 0.5f * value * (1 + erff(value * 0.70710678f)) : value;
-                }
+        for (int r = 0; r < TILE_ROWS; ++r) {
+            if (top + r >= rows) break;
+            const float value = sums[r] + bias[column];
+            out[size_t(top + r) * columns + column] = gelu ? 0.5f * value * (1 + erff(value * 0.70710678f)) : value;
+        }
     }
 }
 
-// A thread per token and head (blockIdx.y), with the softmax kept as a running maximum and sum.
-// Each token's row of `qkv` is its query, key and value.
-extern "C" __global__ void attend(const float* __restrict__ qkv, const int* starts, int texts,
-                                  float* __restrict__ out) {
-    constexpr int PARTS = 8;  // separate sums, which need not wait for each other
-    const int head = blockIdx.y * HEAD_SIZE, stride = gridDim.x * blockDim.x;
-    for (int token = blockIdx.x * blockDim.x + threadIdx.x; token < starts[texts]; token += stride) {
-        const int text = text_of(token, starts);
+// Blocks of one warp. Block (x, y, z) has head y of text z, and strides over that text's tokens. A thread has one
+// token, and keeps its softmax as a running maximum and sum. Each token's row of `qkv` is its query, key and value.
+extern "C" __global__ void attend(const float* __restrict__ qkv, const int* starts, float* __restrict__ out) {
+    constexpr int KEYS = 4;  // are scored at once, so that their sums need not wait for each other
+    const int head = blockIdx.y * HEAD_SIZE, first = starts[blockIdx.z], end = starts[blockIdx.z + 1];
+    for (int top = first + blockIdx.x * WARP; top < end; top += gridDim.x * WARP) {
+        const size_t token = min(top + int(threadIdx.x), end - 1);
         float query[HEAD_SIZE], mixed[HEAD_SIZE] = {}, highest = -INFINITY, total = 0;
-        for (int i = 0; i < HEAD_SIZE; ++i) query[i] = qkv[size_t(token) * 3 * HIDDEN + head + i] * rsqrtf(HEAD_SIZE);
-        for (int other = starts[text]; other < starts[text + 1]; ++other) {
-            const float* key = qkv + size_t(other) * 3 * HIDDEN + HIDDEN + head;
-            float parts[PARTS] = {}, score = 0;
-            for (int i = 0; i < HEAD_SIZE; i += PARTS)
-                for (int j = 0; j < PARTS; ++j) parts[j] += query[i + j] * key[i + j];
-            for (int j = 0; j < PARTS; ++j) score += parts[j];
-            const float ratio = expf(-fabsf(score - highest));
-            const float fade = score > highest ? ratio : 1, share = score > highest ? 1 : ratio;
-            for (int i = 0; i < HEAD_SIZE; ++i) mixed[i] = mixed[i] * fade + share * key[HIDDEN + i];
-            total = total * fade + share;
-            highest = fmaxf(highest, score);
+        for (int i = 0; i < HEAD_SIZE; ++i) query[i] = qkv[token * 3 * HIDDEN + head + i] * rsqrtf(HEAD_SIZE);
+        for (int other = first; other < end; other += KEYS) {
+            const float* keys[KEYS];
+            float shares[KEYS] = {}, raised = highest;
+            for (int j = 0; j < KEYS; ++j) keys[j] = qkv + size_t(min(other + j, end - 1)) * 3 * HIDDEN + HIDDEN + head;
+            for (int i = 0; i < HEAD_SIZE; ++i)
+                for (int j = 0; j < KEYS; ++j) shares[j] += query[i] * keys[j][i];
+            for (int j = 0; j < KEYS; ++j) raised = fmaxf(raised, shares[j]);
+            const float fade = __expf(highest - raised);
+            highest = raised, total *= fade;
+            for (int j = 0; j < KEYS; ++j) total += shares[j] = other + j < end ? __expf(shares[j] - raised) : 0;
+            for (int i = 0; i < HEAD_SIZE; ++i) {
+                mixed[i] *= fade;
+                for (int j = 0; j < KEYS; ++j) mixed[i] += shares[j] * keys[j][HIDDEN + i];
+            }
         }
-        for (int i = 0; i < HEAD_SIZE; ++i) out[size_t(token) * HIDDEN + head + i] = mixed[i] / total;
+        if (top + threadIdx.x < end)
+            for (int i = 0; i < HEAD_SIZE; ++i) out[token * HIDDEN + head + i] = mixed[i] / total;
     }
 }
 

@@ -11,11 +11,11 @@ import rtcore as rt
 
 # As in encoder.cu.
 WARP = 32
-TILE_ROWS, TILE_COLUMNS, TILE_THREADS = 32, 128, 128
+TILE_ROWS, TILE_COLUMNS = 12, 128
 
 
 class Affine(NamedTuple):
-    """A linear layer's matrix, as (inputs, outputs), or a layer norm's gain; and the bias."""
+    """A linear layer's matrix, as (outputs / 32, inputs, 32), or a layer norm's gain; and the bias."""
 
     weight: rt.Buffer
     bias: rt.Buffer
@@ -53,7 +53,9 @@ class Encoder:
         def linear(names: list[str], inputs: int, outputs: int) -> Affine:
             weight = np.concatenate([tensor(f"{name}.weight", outputs, inputs) for name in names])
             bias = np.concatenate([tensor(f"{name}.bias", outputs) for name in names])
-            return Affine(device.upload(weight.T), device.upload(bias))
+            return Affine(
+                device.upload(weight.reshape(-1, WARP, inputs).transpose(0, 2, 1)), device.upload(bias)
+            )
 
         def norm(name: str) -> Affine:
             return Affine(
@@ -86,15 +88,16 @@ class Encoder:
         cores = self.device.attributes.multiprocessor_count
         warps = min(n, 16 * cores)
         tiles = min(-(-n // TILE_ROWS), cores)
+        groups = min(-(-n // WARP), cores, 16)
 
         tokens = starts[texts:]
         state, mixed, update = (stream.empty((n, self.hidden), "float32") for _ in range(3))
         wide = stream.empty((n, max(3 * self.hidden, self.wide)), "float32")
 
         def linear(layer: Affine, x: rt.Buffer, out: rt.Buffer, gelu: bool = False) -> None:
-            depth, columns = layer.weight.shape
-            grid = (columns // TILE_COLUMNS, tiles)
-            stream.launch(kernels["linear"], grid, TILE_THREADS, x, *layer, out, tokens, depth, columns, gelu)
+            depth, columns = layer.weight.shape[1], len(layer.bias)
+            grid = (tiles, columns // TILE_COLUMNS)
+            stream.launch(kernels["linear"], grid, TILE_COLUMNS, x, *layer, out, tokens, depth, columns, gelu)
 
         def add_and_norm(norm: Affine) -> None:
             stream.launch(kernels["add_and_norm"], warps, WARP, state, update, tokens, *norm, self.epsilon)
@@ -103,7 +106,7 @@ class Encoder:
         stream.launch(kernels["embed"], warps, WARP, ids, starts, texts, *tables, state)
         for layer in self.layers:
             linear(layer.qkv, state, wide)
-            stream.launch(kernels["attend"], (tiles, self.heads), WARP, wide, starts, texts, mixed)
+            stream.launch(kernels["attend"], (groups, self.heads, texts), WARP, wide, starts, mixed)
             linear(layer.mix, mixed, update)
             add_and_norm(layer.first_norm)
             linear(layer.widen, state, wide, gelu=True)
