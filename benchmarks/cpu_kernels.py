@@ -27,11 +27,21 @@ BLOCK = 256
 ITERATIONS = 200  # of the logistic map, which keeps its value in a register
 BARRIERS = 64
 
-KERNELS = """
-extern "C" __global__ void saxpy(float a, const float* x, const float* y, float* out, int n) {
-    int i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < n) out[i] = a * x[i] + y[i];
+# Ways to write saxpy's index and its bound check.
+CHECKS = {
+    "if": "int i = blockIdx.x * blockDim.x + threadIdx.x; if (i < n)",
+    "return": "unsigned i = threadIdx.x + blockDim.x * blockIdx.x; if (i >= n) return;",
+    "size_t": "size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x; if (i < size_t(n))",
+    "two_sided": "int i = int(blockIdx.x * blockDim.x) + int(threadIdx.x); if (i >= 0 && i <= n - 1)",
+    "clamped": "int i = min(int(blockIdx.x * blockDim.x + threadIdx.x), n - 1);",
+    "loop": "for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)",
 }
+SAXPY = """
+extern "C" __global__ void saxpy_{}(float a, const float* x, const float* y, float* out, int n) {{
+    {} out[i] = a * x[i] + y[i];
+}}
+"""
+KERNELS = """
 extern "C" __global__ void logistic(const float* x, float* out, int iterations) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     float value = x[i];
@@ -102,7 +112,7 @@ class Bench:
     def __init__(self, folder: Path, seconds: float) -> None:
         self.seconds = seconds
         self.dev = rt.device("cpu")
-        self.module = self.dev.compile(KERNELS)
+        self.module = self.dev.compile(KERNELS + "".join(SAXPY.format(*each) for each in CHECKS.items()))
         variants = {"C++ loop": [], "C++ loop, not vectorised": ["-fno-tree-vectorize"]}
         if os.uname().machine == "x86_64":  # rtcore may ask for these too
             variants["C++ loop, widest vectors"] = ["-mprefer-vector-width=512"]
@@ -158,18 +168,24 @@ class Bench:
         self.allocate(n)
         x, y, out = self.x, self.y, self.out
         pointers = [array.ctypes.data for array in (x, y, out)]
+        ours = {
+            f"rtcore, {form}": self.launcher(self.dev.default_stream, f"saxpy_{form}", 2.0, *self.buffers, n)
+            for form in CHECKS
+        }
         contenders = {
-            "rtcore": self.launcher(self.dev.default_stream, "saxpy", 2.0, *self.buffers, n),
+            **ours,
             **{name: functools.partial(loop, 2.0, *pointers, n) for name, loop in self.loops.items()},
             "NumPy": lambda: np.add(np.multiply(x, 2, out=out), y, out=out),
             **self.warp_launcher(1, 2.0, x, y, out),
         }
         best = self.race(f"Elementwise: saxpy of {n:,} floats, on one thread", contenders, 2 * x + y)
-        ratio = best["rtcore"] / min(best[name] for name in self.loops)
-        return verdict(f"{ratio:.2f} times the fastest C++ loop", "at most 1.25", ratio <= 1.25)
+        ratio = max(best[name] for name in ours) / min(best[name] for name in self.loops)
+        return verdict(
+            f"The slowest form takes {ratio:.2f} times the fastest C++ loop", "at most 1.25", ratio <= 1.25
+        )
 
     def compute_bound(self) -> bool:
-        self.allocate(1 << 15)
+        self.allocate(1 << 19)
         x, out = self.x, self.out
 
         def with_numpy() -> None:
