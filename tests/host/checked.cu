@@ -127,3 +127,20 @@ __global__ void uneven_loop(int* out, int count) {
     for (int i = threadIdx.x; i < count; i += 64) __syncthreads();
     out[threadIdx.x] = 1;
 }
+
+__global__ void return_from_loop(int* out, int count) {
+    __shared__ int slots[64];
+    int sum = 0;
+#pragma unroll 1
+    for (int turn = 0; turn < count; ++turn) {
+        slots[threadIdx.x] = turn;
+        __syncthreads();
+        sum += slots[63];
+        __syncthreads();
+        if (threadIdx.x == turn) {
+            out[threadIdx.x] = -1;
+            return;
+        }
+    }
+    out[threadIdx.x] = sum;
+}

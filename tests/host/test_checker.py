@@ -182,8 +182,27 @@ def test_a_barrier_that_part_of_a_warp_reaches(cpu, check, name):
     assert kind_of(check(name, 1, 64, cpu.zeros(64, "int32"), 40)) == "barrier"
 
 
-def test_threads_that_have_returned_miss_no_barrier(cpu, check):
-    assert check("return_early", 1, 64, cpu.zeros(64, "int32"), 40) is None
+@pytest.mark.parametrize("name", ["return_early", "return_from_loop"])
+def test_threads_that_have_returned_miss_no_barrier(cpu, check, name):
+    assert check(name, 1, 64, cpu.zeros(64, "int32"), 40) is None
+
+
+def test_a_way_out_of_a_loop_that_shares_no_code_is_a_return_even_without_the_source(cpu):
+    module = cpu.load(""".version 8.0
+        .target sm_80
+        .address_size 64
+        .visible .entry k(.param .u64 out) {
+            .reg .b32 %t, %turn; .reg .b64 %out; .reg .pred %p;
+            ld.param.u64 %out, [out]; mov.u32 %t, %tid.x; mov.u32 %turn, 0;
+        again: bar.sync 0; setp.eq.u32 %p, %t, %turn; @%p bra early;
+            add.u32 %turn, %turn, 1; setp.lt.u32 %p, %turn, 3; @%p bra again;
+            red.global.add.u32 [%out], 1; ret;
+        early: red.global.add.u32 [%out], 100; ret;
+        }""")
+    out = cpu.zeros(1, "int32")
+    with rt.check_kernels():
+        cpu.default_stream.launch(module["k"], 1, 32, out)
+    assert out.numpy()[0] == 329
 
 
 # Where it applies

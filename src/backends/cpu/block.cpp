@@ -34,13 +34,6 @@ Fragment& Block::add_fragment() {
     return *fragments_[count_++];
 }
 
-void* Block::first_frame(const Kernel& kernel) {
-    count_ = 0;
-    Fragment& fragment = add_fragment();
-    fragment.reserve(kernel.routine.frame_bytes);
-    return fragment.frame(0);
-}
-
 void Block::finish(const Kernel& kernel, const Warp* end, uint32_t site) {
     kernel_ = &kernel, sites_ = kernel.program->sites;
     count_ = barriers_in_use_ = warps_in_operations_ = 0;

@@ -45,7 +45,11 @@ public:
     explicit Block(RunContext& context) : context_(context) {}
 
     // The frame to start a kernel with.
-    void* first_frame(const Kernel& kernel);
+    void* first_frame(const Kernel& kernel) {
+        if (fragments_.empty()) add_fragment();
+        fragments_[0]->reserve(kernel.routine.frame_bytes);
+        return fragments_[0]->frame(0);
+    }
     // Runs the rest of the context's block. Its warp has stopped at `site`, or with 0 has not started.
     // It throws a Fault if the kernel fails.
     void finish(const Kernel& kernel, const Warp* end, uint32_t site);

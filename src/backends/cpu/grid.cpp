@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "block.h"
 #include "checker.h"
@@ -21,7 +22,7 @@ public:
     ~Workspace() { unmap(); }
 
     void prepare(const Kernel& kernel, void* const* variables, const Shape& shape, Checker* checker) {
-        if (!std::equal(shape.block, shape.block + 3, context.block)) number_threads(shape.block);
+        if (std::memcmp(shape.block, context.block, sizeof context.block)) number_threads(shape.block);
         // An odd number of cache lines keeps the threads' stacks from competing for the same ones.
         context.local_stride = kernel.stack_bytes ? kernel.stack_bytes | 64 : 0;
         const size_t shared_bytes = (kernel.dynamic_offset + shape.dynamic_shared_bytes + 2 * MARGIN_BYTES) & ~(MARGIN_BYTES - 1);
@@ -30,7 +31,7 @@ public:
         context.params = shape.params, context.variables = variables, context.checker = checker;
         context.services = SERVICES, context.first_warp = warps_;
         context.dynamic_offset = kernel.dynamic_offset, context.dynamic_bytes = shape.dynamic_shared_bytes;
-        std::copy_n(shape.grid, 3, context.grid);
+        std::memcpy(context.grid, shape.grid, sizeof context.grid);
     }
 
     void move_to(uint64_t block) {

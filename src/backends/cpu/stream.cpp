@@ -75,7 +75,7 @@ void Stream::destroy() {
     step_pushed_.notify();
 }
 
-Node* Stream::queue(Work work) {
+Node* Stream::queue(Work&& work) {
     if (capture_) return capture_->add(std::move(work), frontier_);
     push(std::move(work));
     return nullptr;

@@ -84,7 +84,7 @@ public:
     static Stream* create(const rt_stream_options& options);
     void destroy();
 
-    Node* queue(Work work);  // null outside a capture
+    Node* queue(Work&& work);  // null outside a capture
     void record(Event& event);
     void wait(Event& event);
     void replay(Executable& executable, bool checked);

@@ -2,10 +2,9 @@
 
 from rtcore._compiler.host import abi
 from rtcore._compiler.host.abi import BarrierFlag, Service, Site, Stop
+from rtcore._compiler.host.bypassing import blocks_past
 from rtcore._compiler.host.emitter import Emitter
-from rtcore._compiler.host.flow import Block
 from rtcore._compiler.host.instructions.registry import handles, required
-from rtcore._compiler.host.ir import Value
 from rtcore._compiler.host.syntax import Function, Instruction, PtxError, Symbol, Variable, items_of
 
 
@@ -14,36 +13,6 @@ from rtcore._compiler.host.syntax import Function, Instruction, PtxError, Symbol
 @handles("ret", "", "uni", "")
 def _branch(e: Emitter, instruction: Instruction) -> None:
     raise AssertionError("branches become the edges between blocks")
-
-
-def _lanes_ahead(e: Emitter) -> Value:
-    """Those that wait at a block to which the active lanes may go, and so have skipped this one."""
-    blocks = e.divergence.flow.blocks
-    ahead = 1 << e.block.index
-    for block in blocks[e.block.index :]:
-        if ahead >> block.index & 1:
-            for successor in block.successors:
-                ahead |= 1 << successor.index
-    for block in blocks[: e.block.index]:
-        for target in block.successors:
-            if target.index > e.block.index and _may_return(e, block, target):
-                ahead &= ~(1 << target.index)
-    return e.waiting_at(ahead & e.divergence.waiting[e.block.index])
-
-
-def _may_return(e: Emitter, branch: Block, target: Block) -> bool:
-    """Whether the lanes that jump may be returning in the source.
-
-    A compiler merges a store before an early return with the kernel's last one. The PTX is then that of
-    threads which skip the barrier, and only the source tells the two apart.
-    """
-    if branch.place is None or not e.layout.returns:
-        return False
-    file, first = branch.place
-    skipped = e.divergence.flow.blocks[branch.index + 1 : target.index + 1]
-    places = [each.place for block in skipped for each in block.instructions]
-    end = min((line for name, line in places if name == file and line > first), default=first + 1)
-    return any(name == file and first <= line < end for name, line in e.layout.returns)
 
 
 @handles("bar barrier", "", "cta|sync|arrive|aligned", "ss?")
@@ -61,7 +30,8 @@ def _barrier(e: Emitter, instruction: Instruction) -> None:
     runtime.set("barrier", numbers[0])
     runtime.set("expected", numbers[1] if len(numbers) > 1 else e.builder.constant("i32", 0))
     if e.layout.checked:
-        runtime.set("bypassed", _lanes_ahead(e))
+        blocks, waiting = e.divergence.flow.blocks, e.divergence.waiting[e.block.index]
+        runtime.set("bypassed", e.waiting_at(blocks_past(blocks, e.block, waiting, e.layout.returns)))
     e.suspend(Site(Stop.BARRIER, e.place, flags))
     if reduction:
         count = runtime.get("present")

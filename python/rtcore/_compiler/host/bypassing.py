@@ -1,0 +1,47 @@
+"""Which waiting lanes have gone past a barrier, and which are only on their way out of the kernel."""
+
+from rtcore._compiler.host.flow import Block, members
+from rtcore._compiler.host.syntax import Place
+
+
+def blocks_past(blocks: list[Block], barrier: Block, waiting: int, returns: frozenset[Place]) -> int:
+    """Those of `waiting` whose lanes have skipped the barrier. `returns` are the source's return statements."""
+    ahead, past = _reached(barrier), 0
+    for target in ahead.intersection(blocks[index] for index in members(waiting)):
+        sources = [block for block in blocks if target in block.targets]
+        if len(sources) == 1 and _is_side_exit(barrier, target):
+            continue
+        if not any(_may_return(blocks, source, target, returns) for source in sources):
+            past |= 1 << target.index
+    return past
+
+
+def _reached(start: Block, avoided: Block | None = None) -> set[Block]:
+    found, pending = {start}, [start]
+    while pending:
+        new = {each for each in pending.pop().successors if each not in found and each is not avoided}
+        found |= new
+        pending += new
+    return found
+
+
+def _is_side_exit(barrier: Block, target: Block) -> bool:
+    """Whether there is another way to the function's end, which shares no code with this one."""
+    others = _reached(barrier, target)
+    return others.isdisjoint(_reached(target)) and any(None in (block.targets or [None]) for block in others)
+
+
+def _may_return(blocks: list[Block], branch: Block, target: Block, returns: frozenset[Place]) -> bool:
+    """Whether the source has a return statement between a branch and the next line that has code.
+
+    A compiler merges a store before an early return with the kernel's last one. The PTX is then that of
+    threads which skip the barrier, and only the source tells the two apart.
+    """
+    if branch.place is None:
+        return False
+    file, first = branch.place
+    places = (
+        each.place for block in blocks[branch.index + 1 : target.index + 1] for each in block.instructions
+    )
+    end = min((line for name, line in places if name == file and line > first), default=first + 1)
+    return any(name == file and first <= line < end for name, line in returns)
