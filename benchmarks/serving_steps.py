@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ import rtcore as rt
 
 Figure = dict[str, Any]
 DEVICES = {"cuda": "null driver", "cpu": "CPU device"}
-LOCKSTEP_CLIENTS, LOCKSTEP_STEPS = 8, 500
+LOCKSTEP_CLIENTS, LOCKSTEP_STEPS, LONE_REQUESTS = 8, 500, 3000
 # By hand, two sets of staging memory are taken in turn, each with a graph and an event.
 QUEUE = "staged_x[...] = batch; replay(stream); record(done)"
 TAKE_TURN = "this, last = last, this; staged_x, replay, done, _ = this"
@@ -96,45 +95,33 @@ async def lockstep(kind: str) -> Figure:
     return figure(f"Batches a step for {LOCKSTEP_CLIENTS} clients, {DEVICES[kind]}", batches, 1.2)
 
 
-async def time_lone_client(kind: str) -> None:
-    """Answers each line of its input with the median latency of some requests."""
+async def print_lone_latency(kind: str) -> None:
     row = np.ones(INPUTS, "float32")
     with serving.pipeline(rt.device(kind), (1, 4, 16)) as pipe:
-        for _ in sys.stdin:
-            times = [time.perf_counter_ns()]
-            for _ in range(200):
-                await pipe.infer(x=row)
-                times.append(time.perf_counter_ns())
-            print(np.median(np.diff(times)), flush=True)
+        times = [time.perf_counter_ns()]
+        for _ in range(LONE_REQUESTS):
+            await pipe.infer(x=row)
+            times.append(time.perf_counter_ns())
+    print(np.median(np.diff(times)))
 
 
 def lone_client(kind: str, baseline: Path, seconds: float) -> Figure:
-    """Each rtcore has several processes, as speed varies from one to the next."""
+    """Each sample is a new process, since where its threads land can change the latency twofold."""
 
-    def ask(processes: list[subprocess.Popen[str]]) -> Iterator[float]:
-        for process in processes:
-            print(file=process.stdin, flush=True)
-            yield float(process.stdout.readline())
+    def latency(**environment: str) -> float:
+        code = f"import asyncio, serving_steps; asyncio.run(serving_steps.print_lone_latency({kind!r}))"
+        place = {"cwd": Path(__file__).parent, "env": os.environ | environment}
+        return float(subprocess.check_output([sys.executable, "-c", code], **place))
 
-    code = f"import asyncio, serving_steps; asyncio.run(serving_steps.time_lone_client({kind!r}))"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parent}
-    start = partial(subprocess.Popen, [sys.executable, "-c", code], **pipes)
-    with ExitStack() as stack:
-        groups = [
-            [stack.enter_context(start(env=os.environ | change)) for _ in range(3)]
-            for change in ({}, {"PYTHONPATH": str(baseline.resolve())})
-        ]
-        cases = {
-            index: lambda group=group: statistics.median(ask(group)) for index, group in enumerate(groups)
-        }
-        ours, theirs = interleaved.sample(cases, seconds).values()
+    cases = {"ours": latency, "theirs": partial(latency, PYTHONPATH=str(baseline.resolve()))}
+    ours, theirs = interleaved.sample(cases, 5 * seconds).values()
     return compared(f"A lone client's latency, {DEVICES[kind]}", ours, "the baseline", theirs, 1.1)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--seconds", type=float, default=4, help="for each comparison (default: 4)")
+    parser.add_argument("--seconds", type=float, default=4, help="for each submit (default: 4)")
     parser.add_argument(
         "--baseline", type=Path, metavar="FOLDER", help="another rtcore, installed with pip install --target"
     )
