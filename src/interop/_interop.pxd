@@ -50,7 +50,7 @@ cdef Importer new_importer(StreamCore stream)
 
 # pinning.pxi
 
-cdef Memory pinned_range(uint64_t start, uint64_t stop)
+cdef Memory pinned_range(uint64_t start, uint64_t stop, bint written)
 
 
 # dlpack.pxi and export.pxi

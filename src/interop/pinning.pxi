@@ -67,7 +67,7 @@ cdef inline bint covers(Registration registration, uint64_t start, uint64_t stop
     return registration.pointer <= start and stop <= registration.pointer + registration.nbytes
 
 
-cdef Memory pinned_range(uint64_t start, uint64_t stop):
+cdef Memory pinned_range(uint64_t start, uint64_t stop, bint written):
     """What a copy of this host memory must keep pinned until it is done, or None."""
     if not registrations:
         return None
@@ -77,6 +77,11 @@ cdef Memory pinned_range(uint64_t start, uint64_t stop):
             "only a part of this array is pinned by dev.pin(), and the driver "
             "refuses a copy that crosses the "
             "end of pinned memory. Pin all of it, or copy the parts separately."
+        )
+    if found is not None and written and found.read_only:
+        raise ValueError(
+            "dev.pin() has pinned the destination of this copy as read-only, so the GPU cannot write to it. "
+            "Pin a writable array, or a tensor under torch.no_grad()."
         )
     return found
 

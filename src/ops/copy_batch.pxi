@@ -14,13 +14,13 @@ from rtcore._native._base cimport (
     timeline_of, to_index,
 )
 from rtcore._native._memory cimport to_axis
-from rtcore._native._interop cimport FOR_COPY, WRITES, Importer, new_importer
+from rtcore._native._interop cimport FOR_COPY, WRITES, Importer, is_tensor_with_table, new_importer
 
 from collections.abc import Iterable
 
 from numpy import ndarray
 
-from rtcore._errors import UnsupportedError
+from rtcore._errors import ClosedError, UnsupportedError
 
 cdef enum:
     MAX_RUNS = 1 << 20
@@ -202,7 +202,7 @@ cdef int copy_many(StreamCore stream, object pairs) except -1:
                 plan_copy(&runs, target, source)
                 batch.reserve(count_runs(&runs))
                 batch.add_runs(&runs, 0, 0)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, BufferError, ClosedError, UnsupportedError) as error:
             error.add_note(f"That is pair {len(imported)} of copy_many, counted from 0. Nothing was queued.")
             raise
         imported.append((to, start))
@@ -210,7 +210,7 @@ cdef int copy_many(StreamCore stream, object pairs) except -1:
 
 
 cdef list to_rows(object rows, object extent, str what):
-    if isinstance(rows, ndarray) and rows.ndim == 1:
+    if (isinstance(rows, ndarray) or (is_tensor_with_table(rows) and rows.is_cpu)) and rows.ndim == 1:
         rows = rows.tolist()
     if not isinstance(rows, (list, tuple, range)):
         raise TypeError(

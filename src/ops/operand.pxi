@@ -27,9 +27,11 @@ cdef class Operand:
     cdef ElementType element
     cdef uint64_t size
     cdef tuple strides  # None: contiguous in C order
+    cdef bint written
     cdef bint direct    # a backend can use it as it is: it does not run backwards, and is not byte-swapped
 
     def __cinit__(self, operand, bint written):
+        self.written = written
         if isinstance(operand, Buffer):
             self.buffer = operand
             self.memory = self.buffer.memory()
@@ -103,7 +105,7 @@ cdef class Operand:
         if device.traits & RT_HOST_DEVICE or not self.size or not self.is_pageable_for(device):
             return None
         start, stop = self.bounds()
-        memory = pinned_range(start, stop)
+        memory = pinned_range(start, stop, self.written)
         return None if memory is None else plan_buffer(0, "uint8").attach(memory, 0)
 
 

@@ -47,12 +47,14 @@ def test_copy_many_takes_views_and_host_arrays_and_keeps_them(dev, s):
 
 def test_one_bad_pair_queues_none(dev, s):
     cache, ones = dev.zeros((4, 2), "int32"), dev.upload(np.ones((4, 2), "int32"))
-    good = cache[0], ones[0]
+    good, closed = (cache[0], ones[0]), ones[1]
+    closed.close()
     for call, error, message in [
         (lambda: s.copy_many([good, (cache[1], ones)]), ValueError, r"sizes(.|\n)*pair 1"),
         (lambda: s.copy_many([good, (cache[1], ones[1].view("float32"))]), TypeError, "float32"),
         (lambda: s.copy_many([good, (cache[:, 1], ones[:, 0])]), ValueError, "destinations overlap"),
         (lambda: s.copy_many([good, (cache[1], cache[0])]), ValueError, "source overlaps"),
+        (lambda: s.copy_many([good, (cache[1], closed)]), rt.ClosedError, "pair 1"),
         (lambda: s.copy_many([good, cache]), TypeError, r"\(dst, src\)"),
         (lambda: s.copy_many(cache), TypeError, "list"),
         (lambda: s.copy_rows(cache, [0, 0], ones, [1, 2]), ValueError, "destinations overlap"),
@@ -132,6 +134,18 @@ def test_read_only_memory_is_pinned_as_that(dev, tmp_path):
     for source in (mapped, bytes(mapped)):
         pinned = dev.pin(source)
         assert (pinned.readonly, dev.upload(pinned).numpy().tobytes()) == (True, b"abcd")
+
+
+@needs_simulator
+def test_no_copy_writes_to_memory_that_is_pinned_as_read_only(cuda):
+    array, s, ones, other = np.zeros(8, "uint8"), cuda.stream(), cuda.upload(b"\1" * 8), cuda.zeros(8)
+    with cuda.pin(memoryview(array).toreadonly()):
+        for call in (lambda: s.copy(array, ones), lambda: s.copy_many([(other, ones), (array, ones)])):
+            with pytest.raises(ValueError, match="as read-only"):
+                call()
+    s.copy(array, ones)
+    s.synchronize()
+    assert array.all() and not other.numpy().any()
 
 
 def test_what_cannot_be_pinned_says_why(dev):
