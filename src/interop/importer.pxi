@@ -48,7 +48,7 @@ cdef class Importer:
         if process.observed:
             return perform(Operation(
                 "import", "Stream.import", partial(import_array, self, value, use), stream=self.stream,
-                subjects=(value,),
+                subjects=(owner_of_bytes(value),),
             ))
         return import_any(self, value, producer, use)
 
@@ -187,6 +187,8 @@ cdef object import_any(Importer importer, object source, Producer producer, int 
             )
         if producer.table == NULL:
             imported = import_through_dlpack(source, producer, user, use)
+            if isinstance(imported, Buffer):
+                check_exported(source, producer, <Buffer>imported)
         else:
             imported = import_from_table(importer, source, producer, use)
         if tracked:

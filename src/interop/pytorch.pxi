@@ -24,13 +24,18 @@ from rtcore._native._base import reraise_interrupt
 cdef unordered_map[uintptr_t, uintptr_t] storages
 
 
+cdef struct StorageExtent:
+    uint64_t base, nbytes
+
+
 @cython.final
 cdef class Torch:
-    cdef object tensor, is_grad_enabled, increment_versions, whole_bytes, storage_bytes
+    cdef object tensor, is_grad_enabled, increment_versions, whole_bytes, storage_base, storage_bytes
 
     def __cinit__(self, module):
         self.tensor, self.is_grad_enabled = module.Tensor, module.is_grad_enabled
-        self.whole_bytes, self.storage_bytes = (module.uint8, module.int8), module.UntypedStorage.nbytes
+        self.whole_bytes = module.uint8, module.int8
+        self.storage_base, self.storage_bytes = module.UntypedStorage.data_ptr, module.UntypedStorage.nbytes
         # Releases that have DLPack's table take all the tensors in one call, with no Python frame.
         if hasattr(module.Tensor, "__dlpack_c_exchange_api__"):
             self.increment_versions = module._C._increment_version
@@ -62,11 +67,13 @@ cdef bint is_tensor_type(object cls) except -1:
 cdef class StorageMemory(ForeignMemory):
     """Holds a storage for all the operations that are using it. Its buffers' offsets are their addresses.
 
-    Between uses it lets go of the storage, but stays listed, so that the next use allocates nothing.
+    Between uses it lets go of the storage, but stays listed, so that the next use allocates nothing. It may
+    be `remembered` meanwhile: it stands for the same bytes again, and the race checker relies on that.
     """
 
     cdef uintptr_t key         # in `storages`
     cdef uint64_t start, stop  # the addresses that are known to lie in the storage
+    cdef uint64_t base         # the storage's address when it was last checked
     cdef object watcher        # a weak reference to the storage
 
     cdef int enlist(self, object storage) except -1:
@@ -91,8 +98,6 @@ cdef class StorageMemory(ForeignMemory):
         if release_must_wait():
             self.unlist()
             return self.device.disposer.add(self)
-        if self.remembered:
-            self.unlist()
         forget_last_use(self)
         return self.destroy()
 
@@ -122,6 +127,15 @@ cdef object storage_of(object tensor, Producer producer):
         raise unusable(tensor, error) from None
 
 
+cpdef object owner_of_bytes(object array):
+    """What lives as long as an array's memory does. A tensor may die sooner, as a slice does, or later."""
+    cdef Producer producer = producer_of(type(array))
+    try:
+        return storage_of(array, producer) if producer.is_torch else array
+    except BufferError:
+        return array  # the import says why
+
+
 cdef int check_dtype(object tensor, int code, int bits) except -1:
     if code == 5 and tensor.is_conj():
         raise BufferError(
@@ -136,12 +150,26 @@ cdef inline bint is_tracked_by_autograd(object tensor) except -1:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-cdef uint64_t check_inside(object storage, uint64_t start, uint64_t span) except? 0:
-    """Gives the size of the storage, which may have been resized under the tensor."""
+cdef uint64_t base_of(object storage) except? 0:
+    """It is 0 for a storage that only pretends to have memory, as a fake tensor's or a wrapper's does."""
+    try:
+        return torch.storage_base(storage)
+    except RuntimeError as error:
+        reraise_interrupt(error)
+        return 0
+
+
+cdef StorageExtent check_inside(object storage, uint64_t start, uint64_t span, uint64_t known_base) except *:
+    """The storage may have been resized under the tensor. `known_base` is from an earlier check, or 0."""
     cdef uint64_t nbytes = torch.storage_bytes(storage)
-    if span and span != nbytes and (span > nbytes or start - <uint64_t>storage.data_ptr() > nbytes - span):
+    if not span or (start == known_base and span == nbytes):
+        return StorageExtent(known_base, nbytes)
+    cdef uint64_t base = base_of(storage)
+    if nbytes and not base:
+        raise BufferError("the tensor is not a plain array in memory: its storage has no valid address")
+    if span > nbytes or start - base > nbytes - span:
         raise BufferError(f"the tensor reaches outside its storage, which has been resized to {nbytes} bytes")
-    return nbytes
+    return StorageExtent(base, nbytes)
 
 
 cdef StorageMemory memory_of_storage(
@@ -156,13 +184,14 @@ cdef StorageMemory memory_of_storage(
     if memory is not None and memory.owner is not None:
         if memory.start <= pointer and pointer + span <= memory.stop:
             return memory
-    cdef uint64_t nbytes = check_inside(storage, pointer, span)
+    cdef StorageExtent extent = check_inside(storage, pointer, span, 0 if memory is None else memory.base)
     memory = listed_for(key, device, pinned)  # that call may have let another thread release it
     if memory is None:
-        return new_storage_memory(storage, device, pinned, pointer, span, nbytes)
-    if memory.owner is None:
+        memory = new_storage_memory(storage, device, pinned, pointer, span, extent.nbytes)
+    elif memory.owner is None:
         reuse(memory)
         memory.owner, memory.nbytes, memory.start, memory.stop = storage, 0, pointer, pointer + span
+    memory.base = extent.base
     return memory
 
 
@@ -191,6 +220,20 @@ cdef Buffer attach_storage(Buffer buffer, DeviceCore device, bint pinned, uint64
     return buffer.attach(memory_of_storage(storage, device, pinned, pointer, span_of(buffer)), pointer)
 
 
+cdef bint is_pinned_for_good(object tensor, object storage) except -1:
+    """PyTorch also says yes where `dev.pin` has pinned the storage's first byte, which does not last."""
+    cdef uint64_t base
+    if registrations:
+        base = base_of(storage)
+        if overlapping_registration(base, base + 1) is not None:
+            return False
+    try:
+        return tensor.is_pinned()
+    except RuntimeError as error:
+        reraise_interrupt(error)
+        raise unusable(tensor, error) from None
+
+
 cdef object import_torch_tensor(
     object source, Producer producer, StreamCore user, int use, DLTensor* tensor,
 ):
@@ -208,7 +251,7 @@ cdef object import_torch_tensor(
     check_dtype(source, tensor.code, tensor.bits)
     cdef uint64_t pointer = <uint64_t>tensor.data + tensor.byte_offset
     if tensor.device_type == DL_CPU and not runs_on_host(user):
-        device = some_gpu(user, 0) if source.is_pinned() else exporting_gpu(pointer, user)
+        device = some_gpu(user, 0) if is_pinned_for_good(source, storage) else exporting_gpu(pointer, user)
     cdef bint pinned = device is not None
     if not pinned:
         device = device_for(tensor.device_type, tensor.device_id, user)
@@ -220,7 +263,7 @@ cdef object import_torch_tensor(
     pointer = address_of(tensor, buffer)
     if not use & FOR_KEEPING:
         return attach_storage(buffer, device, pinned, pointer, storage)
-    nbytes = check_inside(storage, pointer, span_of(buffer))
+    nbytes = check_inside(storage, pointer, span_of(buffer), 0).nbytes
     borrow(buffer, device, pointer, storage, pinned, False).resource.nbytes = nbytes
     discount_if_seen(buffer, storage)
     return buffer
@@ -256,3 +299,14 @@ cdef object plain_tensor(object source, Producer producer):
     """For a tensor with no table: one that nobody else can give other memory, and that DLPack will export."""
     storage_of(source, producer)
     return source.detach()
+
+
+cdef int check_exported(object source, Producer producer, Buffer buffer) except -1:
+    """The table's checks, for a tensor with none. A subclass that exports other memory answers for that."""
+    cdef uint64_t pointer = buffer.memory().pointer + buffer.offset
+    storage = storage_of(source, producer)
+    if pointer == base_of(storage) + source.storage_offset() * source.element_size():
+        check_inside(storage, pointer, span_of(buffer), 0)
+        if buffer.element.dtype.kind in "iu":
+            check_dtype(source, 0, 8 * buffer.element.size)
+    return 0

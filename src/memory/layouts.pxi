@@ -83,9 +83,9 @@ cdef Py_ssize_t to_axis(object axis, Py_ssize_t dimensions) except -1:
 
 
 cdef list to_permutation(tuple axes, Py_ssize_t dimensions):
-    if not axes or axes == (None,):
+    if not axes or (len(axes) == 1 and axes[0] is None):
         return list(reversed(range(dimensions)))
-    if len(axes) == 1 and isinstance(axes[0], (tuple, list)):
+    if len(axes) == 1 and (isinstance(axes[0], (tuple, list)) or getattr(axes[0], "ndim", 0) == 1):
         axes = tuple(axes[0])
     order = [to_axis(axis, dimensions) for axis in axes]
     if sorted(order) != list(range(dimensions)):

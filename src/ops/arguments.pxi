@@ -17,6 +17,7 @@ import sys
 import numpy as np
 
 from rtcore._errors import ClosedError, UnsupportedError
+from rtcore._native._base import reraise_interrupt
 
 cdef extern from "Python.h":
     int PyFloat_Pack2(double value, char* into, int little_endian) except -1
@@ -125,7 +126,7 @@ cdef class Parameter:
         if self.form == POINTER:
             if isinstance(value, np.ndarray):
                 raise self.mismatch(value, "Kernels cannot read it: use dev.upload() or dev.pinned().")
-            raise self.mismatch(value, "A pointer takes a buffer or None.")
+            raise self.mismatch(value, "A pointer takes a buffer, a tensor or None.")
         if self.form == INTEGER:
             return self.pack_integer(value, into)
         if self.form == COMPLEX:
@@ -143,7 +144,11 @@ cdef class Parameter:
             value = bool(value)
         if not PyIndex_Check(value) or isinstance(value, (np.ndarray, np.timedelta64)):
             raise self.mismatch(value, "Convert it with int() if that is meant." if is_real(value) else "")
-        integer = PyNumber_Index(value)
+        try:
+            integer = PyNumber_Index(value)
+        except TypeError as error:  # every tensor has __index__, which works only for one integer
+            reraise_interrupt(error)
+            raise self.mismatch(value, "") from error
         if not self.bounds[0] <= integer <= self.bounds[1]:
             raise self.out_of_range(value)
         if integer % self.ctype.multiple_of:

@@ -14,6 +14,7 @@ from rtcore._errors import ClosedError
 
 cdef enum:
     MAX_TABLE_ENTRIES = 1 << 20
+    MAX_TABLE_DEPTH = 8
 
 
 @cython.final
@@ -23,8 +24,9 @@ cdef class PointerTable(Memory):
 
     cdef list targets   # a buffer of its own for each entry, or None
     cdef list samples   # one of them for each dtype, alignment and writability
-    cdef list foreign   # (index, array) for those that are other libraries'
+    cdef list foreign   # (index, array) for those that are other libraries', or tables that have such
     cdef list holds
+    cdef int depth      # 1 unless it has tables as targets
 
     cdef int dispose(self) except -1:
         return self.destroy_here_if_safe()
@@ -66,11 +68,14 @@ cdef int check_table(Parameter parameter, Buffer view, DeviceCore device) except
 
 cdef int take_targets(Importer importer, Parameter parameter, Buffer view, int use) except -1:
     """Other libraries' arrays in a table are ordered, and marked as written, as if they were arguments."""
-    if parameter.target is not None and parameter.target.writes:
-        use |= WRITES
+    cdef Parameter target = None if parameter is None else parameter.target
     for index, array in (<PointerTable>view.resource).foreign:
-        if view.offset <= 8 * index < view.offset + span_of(view):
-            importer.take(array, use)
+        if not view.offset <= 8 * index < view.offset + span_of(view):
+            continue
+        if is_buffer(array):
+            take_targets(importer, target, <Buffer>array, use)
+        else:
+            importer.take(array, use | (WRITES if target is not None and target.writes else 0))
     return 0
 
 
@@ -87,10 +92,13 @@ cdef Buffer to_target(DeviceCore device, object entry, Py_ssize_t index, list fo
         raise TypeError(f"entry {index} of a table for {device.label} is memory of {buffer.device.label}")
     if buffer.byte_strides is not None and not may_be_strided:
         raise ValueError(f"entry {index} of the table is not contiguous. Give it as rt.strided(x).")
+    buffer.memory().wait_for_move()
+    buffer = buffer.view()
     if imported is not given:
         foreign.append((index, given))
-    buffer.memory().wait_for_move()
-    return buffer.view()
+    elif is_table(buffer) and (<PointerTable>buffer.resource).foreign:
+        foreign.append((index, buffer))
+    return buffer
 
 
 def make_table(DeviceCore device not None, entries, upload):
@@ -99,12 +107,17 @@ def make_table(DeviceCore device not None, entries, upload):
     cdef Buffer target, stored
     cdef uint64_t address
     targets, foreign, addresses, samples, fixed = [], [], [], {}, {}
+    table.depth = 1
     for entry in entries:
         if len(targets) == MAX_TABLE_ENTRIES:
             raise ValueError(f"a table has at most {<int>MAX_TABLE_ENTRIES} entries")
         target = None if entry is None else to_target(device, entry, len(targets), foreign)
         address = 0
         if target is not None:
+            if is_table(target):
+                table.depth = max(table.depth, (<PointerTable>target.resource).depth + 1)
+                if table.depth > MAX_TABLE_DEPTH:
+                    raise ValueError(f"tables of pointers nest at most {<int>MAX_TABLE_DEPTH} deep")
             fixed[target.resource] = hold(target.resource)  # so that no pool moves it from here on
             address = (<Memory>target.resource).pointer + target.offset
             alignment = address & -address & 1023

@@ -97,6 +97,8 @@ cdef class PreparedLaunch:
         cdef char* into = self.params.data() + offset
         if type(value) is MarkedArgument:
             value, marks = (<MarkedArgument>value).value, (<MarkedArgument>value).marks | marks
+        if isinstance(value, GraphParameter):
+            raise TypeError(f"{parameter.place}: an rt.Parameter must be a whole argument, and not a field.")
         if parameter.form == STRUCT or parameter.form == UNTYPED:
             if type(value) is TensorMap:
                 return self.pack_tensor_map(parameter, <TensorMap>value, offset, argument, marks)
@@ -117,7 +119,11 @@ cdef class PreparedLaunch:
             )
         if is_table(<Buffer>value):
             check_table(parameter, <Buffer>value, device)
-            take_targets(self.importer, parameter, <Buffer>value, self.array_use)
+            try:
+                take_targets(self.importer, parameter, <Buffer>value, self.array_use)
+            except (TypeError, ValueError, BufferError) as error:
+                error.add_note(f"That is {parameter.place}, in its table.")
+                raise
         return self.bind(<Buffer>value, parameter, offset, argument, marks)
 
     cdef int pack_fields(

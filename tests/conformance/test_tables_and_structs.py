@@ -88,6 +88,19 @@ def test_a_tables_targets_are_checked_like_arguments(dev, s):
     assert dev.pointers([]).shape == (0,)
 
 
+def test_tables_nest_only_so_deep(dev):
+    table = counting(dev)
+    for _ in range(8):
+        table = dev.pointers([None, table])
+    with pytest.raises(ValueError, match="at most 8 deep"):
+        dev.pointers([table])
+
+
+def test_a_parameter_is_no_field(dev, s):
+    with pytest.raises(TypeError, match=r"field gain: an rt\.Parameter must be a whole argument"):
+        s.launch(compiled(dev)["run"], 1, 1, job(dev, gain=rt.Parameter(1.0)), 1)
+
+
 def test_a_pool_does_not_move_a_tables_targets(dev):
     upstream = dev.allocator
     dev.allocator = pool = rt.PoolAllocator(upstream)

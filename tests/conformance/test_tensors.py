@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import warnings
 import weakref
 
@@ -9,7 +10,8 @@ import numpy as np
 import pytest
 
 import rtcore as rt
-from conformance.support import Gate, eventually, kernels, let_releases_happen
+import simcuda
+from conformance.support import Gate, eventually, kernels, let_releases_happen, needs_simulator, replay
 
 torch = pytest.importorskip("torch")
 
@@ -158,6 +160,19 @@ def shrunk(nbytes):
     return part
 
 
+def fake():
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(8)[4:]
+
+
+class Wrapper(torch.Tensor):
+    """It has no memory of its own, like a distributed tensor."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, *_):
+        raise NotImplementedError(function)
+
+
 UNUSABLE = {
     "negated": (lambda: torch.tensor([1 + 2j]).conj().imag, "resolve_neg"),
     "conjugated": (lambda: torch.tensor([1 + 2j]).conj(), "resolve_conj"),
@@ -172,6 +187,13 @@ UNUSABLE = {
     "half complex": (lambda: torch.empty(2, dtype=torch.chalf), "32 bits"),
     "freed storage": (lambda: shrunk(0), "storage|address"),
     "shrunk storage": (lambda: shrunk(16), "resized to 16 bytes"),
+    "storage shrunk to the tensor's size": (lambda: shrunk(8), "resized to 8 bytes"),
+    "slice of a fake": (fake, "no valid address"),
+    "slice of lazy zeros": (lambda: torch._efficientzerotensor(8)[4:], "no valid address"),
+    "slice of a wrapper": (
+        lambda: Wrapper._make_wrapper_subclass(Wrapper, (2,), (1,), 4),
+        "not a plain array",
+    ),
 }
 
 
@@ -180,10 +202,102 @@ def test_what_dlpack_would_misread_is_refused(cpu, case):
     make, message = UNUSABLE[case]
     with warnings.catch_warnings(action="ignore"):
         value = make()
-    for use in (cpu.upload, rt.from_dlpack):
+    copy = cpu.compile(COPY)["copy"]
+    for use in (
+        cpu.upload,
+        rt.from_dlpack,
+        lambda x: cpu.default_stream.launch(copy, 1, 1, torch.ones(1), x),
+    ):
         with pytest.raises((TypeError, ValueError, BufferError), match=message) as caught:
             use(value)
         assert "frame #" not in str(caught.value)
+
+
+@pytest.mark.parametrize("case", ["negated", "four bits", "shrunk storage"])
+def test_it_is_refused_without_the_table_too(cpu, case):
+    make, message = UNUSABLE[case]
+    value = make()
+    value.__class__ = OwnExport
+    with pytest.raises((TypeError, BufferError), match=message):
+        cpu.upload(value)
+
+
+def test_a_tensor_in_place_of_an_integer_names_the_argument(cpu, on_cpu):
+    with pytest.raises(TypeError, match="'add', argument 2: expected int, got Tensor"):
+        on_cpu.launch(kernels(cpu)["add"], 1, 1, ints(1), ints(1, 2))
+
+
+def test_a_tensor_in_a_table_of_tables_is_treated_as_an_argument(cpu, on_cpu):
+    module = cpu.compile("""
+        __global__ void put(float* const* const* t) { ***t = 5; }
+        __global__ void get(const float*** t, float* out) { *out = ***t; }""")
+    weight, out = torch.ones(1, requires_grad=True), torch.zeros(1)
+    table = cpu.pointers([cpu.pointers([weight])])
+    with pytest.raises(TypeError, match=r"no_grad(.|\n)*argument 1, in its table"):
+        on_cpu.launch(module["put"], 1, 1, table)
+    with torch.no_grad():
+        on_cpu.launch(module["put"], 1, 1, table)
+    on_cpu.launch(module["get"], 1, 1, table, out)
+    on_cpu.synchronize()
+    assert (out.item(), weight._version) == (5, 1)
+
+
+def test_copy_rows_takes_its_indices_from_host_tensors(dev, s):
+    rows = dev.zeros(3, "int32")
+    s.copy_rows(rows, torch.tensor([2, 0]), ints(7, 8), ints(0, 1))
+    assert rows.numpy().tolist() == [8, 0, 7]
+    with pytest.raises(TypeError, match="not bool"):
+        s.copy_rows(rows, torch.tensor([True, False]), ints(7, 8), [0, 1])
+
+
+class SeenAsPinned(torch.Tensor):
+    """With a GPU, PyTorch says this of any storage whose first byte is pinned."""
+
+    def is_pinned(self):
+        return True
+
+
+@needs_simulator
+def test_memory_stays_pinned_under_a_copy_that_names_only_the_tensor(cuda):
+    x, s, out = ints(1, 2).as_subclass(SeenAsPinned), cuda.stream(), cuda.empty(2, "int32")
+    pinned = cuda.pin(x.numpy())
+    with s.capture() as graph:
+        s.copy(out, x)
+    cuda.synchronize()
+    with simcuda.counting_calls() as calls:
+        pinned.close()
+        let_releases_happen()
+        replay(graph, s)
+    assert (out.numpy().tolist(), calls["cuMemHostUnregister"]) == ([1, 2], 0)
+
+
+def test_threads_share_a_storage_while_captures_come_and_go(cpu):
+    twice, shared, alive, wrong = kernels(cpu)["twice"], ints(3), [], []
+
+    def work(captures):
+        s = cpu.stream()
+        for _ in range(100):
+            middle, out = ints(0), ints(0)
+            alive.append(weakref.ref(middle.untyped_storage()))
+            if captures:
+                s.begin_capture()
+            s.launch(twice, 1, 1, shared, middle)
+            s.launch(twice, 1, 1, middle, out)
+            del middle
+            if captures:
+                s.end_capture().instantiate().launch(s)
+            s.synchronize()
+            wrong.extend(value for value in out.tolist() if value != 12)
+
+    threads = [threading.Thread(target=work, args=(captures,)) for captures in (False, False, True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (len(alive), wrong) == (300, [])
+    alive.append(weakref.ref(shared.untyped_storage()))
+    shared = None
+    eventually(lambda: not any(each() is not None for each in alive))
 
 
 def test_strided_tensors_are_copied_filled_and_passed_on_request(dev, s, cpu, on_cpu, tensor):
@@ -239,12 +353,46 @@ def test_a_race_on_a_tensor_is_found_through_any_view_of_it(cpu):
     cpu.synchronize()
 
 
+@pytest.mark.parametrize("take", [lambda x: x, rt.from_dlpack], ids=["argument", "imported"])
+def test_a_race_is_found_after_the_slice_has_died_and_its_work_is_done(cpu, take):
+    x, one, two = torch.zeros(8), cpu.stream(), cpu.stream()
+    with rt.check_races():
+        one.fill(take(x[:4]), 1)
+        eventually(lambda: x[3] == 1)
+        let_releases_happen()
+        with pytest.raises(rt.RaceError):
+            two.fill(take(x[2:]), 2)
+
+
+def test_memory_that_a_living_tensor_gave_up_is_no_race(cpu):
+    memory, one, two = np.zeros(4, "float32"), cpu.stream(), cpu.stream()
+    x = torch.from_numpy(memory)
+    alive = weakref.ref(x.untyped_storage())
+    with rt.check_races():
+        one.fill(x, 1)
+        x.data = torch.zeros(1)
+        eventually(lambda: alive() is None)
+        two.fill(torch.from_numpy(memory), 2)  # as if the allocator had handed it out again
+        two.synchronize()
+    assert memory.tolist() == [2] * 4
+
+
+def test_a_blocking_copy_of_a_tensor_is_no_race_with_work_that_has_ended(cpu, on_cpu):
+    x = torch.zeros(2)
+    with rt.check_races():
+        on_cpu.fill(x, 1)
+        eventually(lambda: x[1] == 1)
+        let_releases_happen()
+        assert cpu.upload(x).numpy().tolist() == [1, 1]
+
+
 def test_passing_tensors_leaves_nothing_behind(cpu, on_cpu):
     def round_of_launches():
         for _ in range(500):
             on_cpu.launch(kernels(cpu)["twice"], 1, 1, ints(1), ints(0))
         on_cpu.synchronize()
         gc.collect(1)
+        sys._clear_type_cache()  # it keeps up to 4,096 of the strings that PyTorch looks attributes up by
         return sys.getallocatedblocks()
 
     first = round_of_launches()

@@ -248,3 +248,7 @@ def test_upload_converts_arrays_and_buffers(dev):
     assert dev.upload([2**63 + 1, 1.0], dtype="uint64").numpy().tolist() == [2**63 + 1, 1]
     with pytest.raises(ValueError, match="NaN"):
         dev.upload([1.0, np.nan], dtype="int32")
+
+
+def test_transpose_takes_its_axes_as_an_array(dev):
+    assert dev.empty((2, 3, 4)).transpose(np.argsort([2, 0, 1])).shape == (3, 4, 2)

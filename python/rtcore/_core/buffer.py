@@ -125,7 +125,7 @@ def from_dlpack(obj: object) -> Buffer:
     """Another library's array as a buffer, with no copy. It is ready for the current stream."""
     run = partial(_load_interop().from_dlpack, obj)
     if _base.is_observed():
-        return Operation("import", "Stream.import", run, subjects=(obj,)).perform()
+        return Operation("import", "Stream.import", run, subjects=(_interop.owner_of_bytes(obj),)).perform()
     return run()
 
 
