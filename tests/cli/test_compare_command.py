@@ -88,3 +88,9 @@ def test_an_invalid_result_fails(rtcore):
     bench.Results([bench.Result([0.01] * 20, name="a", flags=["unjoined-stream"])]).save("new.json")
     outcome = rtcore("compare", "old.json", "new.json", "--json")
     assert (outcome.status, outcome.json["invalid"][0]["flags"]) == (1, ["unjoined-stream"])
+
+
+def test_an_old_run_in_which_everything_failed_gives_the_cause(rtcore):
+    bench.Results([], failures=[bench.Omission(name="k", reason="it crashed")]).save("old.json")
+    bench.Results([bench.Result([1.0], name="k")]).save("new.json")
+    assert rtcore("compare", "old.json", "new.json").is_error(2, "In old.json, k [hot] failed: it crashed")

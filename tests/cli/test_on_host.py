@@ -1,5 +1,6 @@
 """`rtcore bench --on`, against a real sshd on loopback, with keys and settings of its own."""
 
+import dataclasses
 import getpass
 import os
 import shlex
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from cli.test_workers import HANG, is_running, write
 
 from conformance.support import eventually
 from rtcore import bench
-from rtcore.bench import _progress, _remote
+from rtcore.bench import _agent, _channel, _plan, _progress, _remote
 
 SSHD = shutil.which("sshd", path=f"/usr/sbin:/usr/local/sbin:{os.environ.get('PATH', '')}")
 PYTHON = ["--python", sys.executable]
@@ -103,7 +105,8 @@ def test_listing_there_and_a_suite_that_fails_there(rtcore):
     write("suite.py", "suite.case('k', n=[1, 2])(print)")
     assert rtcore("bench", "suite.py", "--on", "box", *PYTHON, "--list", "-k", "n=2").out == "k n=2 [hot]\n"
     write("suite.py", "import unsent")
-    assert rtcore("bench", "suite.py", "--on", "box", *PYTHON).is_error(2, "On box: ")
+    outcome = rtcore("bench", "suite.py", "--on", "box", *PYTHON)
+    assert outcome.is_error(2, "On box: ") and "what --send names" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -112,7 +115,8 @@ def test_listing_there_and_a_suite_that_fails_there(rtcore):
         (["--on", "nowhere"], 3, "nowhere cannot be reached: ssh: connect to host 127.0.0.1"),
         (["--on=-oProxyCommand=true"], 2, "not the name of a host"),
         (["--on", "box; true"], 2, "not the name of a host"),
-        (["--on", "box", "--send", "absent"], 2, "absent: No such file"),
+        ([__file__, "--on", "box", "--send", "absent"], 2, "absent: No such file"),
+        (["--on", "box", "--send", "kernels", "suite.py"], 2, "--send needs a FILE"),
         (["--on", "box", "--python", "no such; true"], 3, "On box, no such; true did not start"),
         (["--on", "box", "--python", "BARE"], 3, "has no rtcore"),
         (["--on", "box", *PYTHON], 3, "has a different rtcore"),
@@ -126,21 +130,76 @@ def test_a_host_that_cannot_be_used_gets_one_line(rtcore, tmp_path, monkeypatch,
     assert outcome.is_error(status, message), outcome
 
 
-@pytest.mark.parametrize("how", ["link", "ctrl-c"])
-def test_a_run_that_is_cut_off_leaves_no_process(server, tmp_path, how):
-    write(tmp_path / "suite.py", HANG, PIDS=str(pids := tmp_path / "pids"))
-    command = [sys.executable, "-m", "rtcore", "bench", "suite.py", "--on", "box", *PYTHON, "-o", "a.json"]
+# It prints once the host has had time to send the results so far, and names the program that sends them.
+HANG_AND_SAY = HANG.replace(
+    "            ctypes.PyDLL",
+    """            pathlib.Path(PIDS + ".agent").write_text(str(os.getppid()))
+            time.sleep(SECONDS)
+            os.write(1, b"hanging\\n")
+            ctypes.PyDLL""",
+)
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "message"),
+    [
+        ("link", 3, "rtcore: error: The link to box was lost"),
+        ("host", 3, "rtcore: error: The run on box was stopped there"),
+        ("ctrl-c", 130, "rtcore: interrupted"),
+    ],
+)
+def test_a_run_that_is_cut_off_keeps_its_results_and_leaves_no_process(
+    server, tmp_path, how, status, message
+):
+    seconds = (_agent._LONG_STEP_SECONDS + 1) * (how == "link")
+    write(tmp_path / "suite.py", HANG_AND_SAY, PIDS=str(pids := tmp_path / "pids"), SECONDS=seconds)
+    words = ["bench", "suite.py", "--on", "box", *PYTHON, "-o", "a.json", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=tmp_path, process_group=0, **pipes) as process:
-        eventually(pids.exists)
+    with subprocess.Popen(
+        [sys.executable, "-m", "rtcore", *words], cwd=tmp_path, process_group=0, **pipes
+    ) as process:
+        assert process.stderr.readline() == "hanging\n"
         if how == "link":
             os.kill(int((server / "ssh.pid").read_text()), signal.SIGKILL)
+        elif how == "host":
+            os.kill(int((tmp_path / "pids.agent").read_text()), signal.SIGTERM)
         else:
             os.killpg(process.pid, signal.SIGINT)
-        _, err = process.communicate()
-    if how == "link":
-        assert (process.returncode, err.count("\n"), "The link to box was lost" in err) == (3, 1, True)
-    else:
-        assert (process.returncode, err) == (130, "rtcore: interrupted\n")
-        assert "interrupted" in bench.load(tmp_path / "a.json").find("case", hangs=False).flags
+        out, err = process.communicate()
+    assert (process.returncode, err.count("\n"), err.startswith(message)) == (status, 1, True), err
+    assert out == (tmp_path / "a.json").read_text()
+    assert "interrupted" in bench.load(tmp_path / "a.json").find("case", hangs=False).flags
     eventually(lambda: not any(map(is_running, pids.read_text().split())))
+
+
+@pytest.mark.parametrize("stalls", ["before the plan", "while it sends"])
+def test_the_host_cleans_up_when_the_link_goes_silent(server, tmp_path, stalls):
+    """Nobody reads or closes the pipes, as when a cable is pulled."""
+    body = "open(BEGAN, 'w').close(); print('x' * 2**20, flush=True); time.sleep(600)"
+    suite = write(tmp_path / "suite.py", body, BEGAN=str(tmp_path / "began"))
+    program = (
+        "from rtcore.bench import _agent as a; a._SLOWEST_BYTES_PER_SECOND = 1e9; "
+        "a._SILENCE_SECONDS = 1; a._Link.should_stop = lambda link: False; a.main()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | {"TMPDIR": str(server / "tmp")}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as agent:
+        with Connection(os.dup(agent.stdin.fileno()), readable=False) as outgoing:
+            _channel.send(outgoing, file=str(suite), executable=False)
+            outgoing.send_bytes(suite.read_bytes())
+            outgoing.send_bytes(b"")
+            if stalls == "while it sends":
+                plan = _plan.Plan([_plan.Source(str(suite))], "cpu", [], {}, timeout=600)
+                _channel.send(outgoing, plan=dataclasses.asdict(plan), folder=str(tmp_path))
+        agent.wait()
+    assert (os.listdir(server / "tmp"), (tmp_path / "began").exists()) == ([], stalls == "while it sends")
+
+
+def test_a_linked_folder_is_sent_and_a_loop_is_not(tmp_path):
+    for folder in ("sent/.git", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "file").touch()
+    (tmp_path / "sent/link").symlink_to("../elsewhere")
+    (tmp_path / "sent/up").symlink_to("..")
+    (tmp_path / "elsewhere/back").symlink_to("../sent")
+    assert _remote._files_under([str(tmp_path / "sent")]) == [str(tmp_path / "sent/link/file")]

@@ -74,9 +74,29 @@ def test_a_crash_or_an_exit_fails_only_its_own_benchmark(rtcore):
     crash = "The worker process crashed: Segmentation fault, SIGSEGV (é.py:8)"
     assert {failure.params["how"]: failure.reason for failure in results.failures} == {
         "segfault": crash,
-        "exit": "The worker process exited with status 0",
+        "exit": "The worker process exited with status 0 (é.py:10)",
         "late": crash,
     }
+
+
+def test_a_failure_with_no_line_of_its_own_points_at_its_case(rtcore):
+    body = """
+@suite.case
+def wild(device):
+    kernel = device.compile("__global__ void k(long address) { *(volatile int*)address = 1; }")["k"]
+    return lambda s: s.launch(kernel, 1, 1, 8)
+
+@suite.case
+def cancelled(device):
+    import threading
+    threading.Thread(target=time.sleep, args=[600]).start()
+    raise GeneratorExit
+"""
+    outcome = rtcore("bench", write("suite.py", body), "-d", "cpu", "--isolate", "--json")
+    assert [failure["reason"] for failure in outcome.json["failures"]] == [
+        "The worker process crashed: Segmentation fault, SIGSEGV (suite.py:7)",
+        "The worker process exited with status 1 (suite.py:12)",
+    ]
 
 
 def test_a_hang_is_killed_with_its_children(rtcore, tmp_path):
@@ -185,6 +205,7 @@ def test_old_against_new(rtcore, tmp_path, monkeypatch):
         (["--against", "suite.py", "--against-python", "./bare"], 3, "./bare has no rtcore"),
         (["--against-python", "python"], 2, "needs --against"),
         (["--threshold", "0"], 2, "needs --against"),
+        (["--against", "other.py", "-k", "fine"], 2, "other.py: no benchmark's label contains 'fine'"),
         (["--send", "suite.py"], 2, "needs --on"),
         (["--processes", "0"], 2, "--processes must be from 1"),
         (["--timeout", "0"], 2, "--timeout must be"),
@@ -193,4 +214,5 @@ def test_old_against_new(rtcore, tmp_path, monkeypatch):
 def test_a_run_that_cannot_start_gets_one_line(rtcore, words, status, message):
     Path("bare").write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "$@"')
     Path("bare").chmod(0o755)
+    write("other.py", "suite.case('k')(print)")
     assert rtcore("bench", write("suite.py", MISHAPS), "-d", "cpu", *words).is_error(status, message)

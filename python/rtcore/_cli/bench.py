@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from rtcore._cli import compare, output
-from rtcore._cli.outcome import CommandError, Status, show_json
+from rtcore._cli.outcome import CommandError, Status, print_diagnostic, show_json
+from rtcore._errors import DeviceUnavailableError
 from rtcore.bench import Results, _loading, _options
 from rtcore.bench._compare import compare_runs
 from rtcore.bench._jobs import InWorkers, Job
@@ -102,11 +103,13 @@ def run(arguments: argparse.Namespace) -> Status:
         ):
             job.run(bar)
     except KeyboardInterrupt:
-        # An empty file must not replace the results of an earlier run.
-        if job and (so_far := job.results()) and (so_far[0].results or so_far[0].failures):
-            with contextlib.suppress(CommandError):
-                _report(so_far, plan, arguments)
+        _report_so_far(job, plan, arguments)
         raise
+    except DeviceUnavailableError as error:
+        if not _report_so_far(job, plan, arguments):
+            raise
+        print_diagnostic("error", str(error))  # with --json, the results are the one object
+        return Status.UNAVAILABLE
     return _report(job.results(), plan, arguments)
 
 
@@ -117,6 +120,8 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         ):
             partner = "a FILE" if needed == "file" else f"--{needed}"
             raise CommandError(f"--{name.replace('_', '-')} needs {partner}")
+    if arguments.send and arguments.file is None:
+        raise CommandError("--send needs a FILE. Put that first, since --send takes every path after it.")
     overrides = {name: value for name in _OVERRIDES if (value := getattr(arguments, name)) is not None}
     try:
         _options.checked(overrides)
@@ -157,9 +162,17 @@ def _labels(plan: Plan, arguments: argparse.Namespace) -> list[str]:
     return [each.label for each in job.results()[0].skipped]
 
 
+def _report_so_far(job: Job | None, plan: Plan, arguments: argparse.Namespace) -> bool:
+    """Says whether there was anything to report."""
+    # An empty file must not replace the results of an earlier run.
+    if job and (so_far := job.results()) and (so_far[0].results or so_far[0].failures):
+        with contextlib.suppress(CommandError):
+            _report(so_far, plan, arguments)
+            return True
+    return False
+
+
 def _report(results: Sequence[Results], plan: Plan, arguments: argparse.Namespace) -> Status:
-    if not results:
-        raise CommandError(f"the run on {arguments.on} was stopped there", Status.UNAVAILABLE)
     new, paths = results[0], [*arguments.output, arguments.plot]
     if arguments.against is None:
         written = output.write(paths, new, new if new.results else None)
@@ -167,7 +180,7 @@ def _report(results: Sequence[Results], plan: Plan, arguments: argparse.Namespac
         return written or (Status.FAILED if new.failures or not all(x.valid for x in new) else Status.OK)
     found = compare_runs(results[1], new, plan.threshold, paired=True)
     written = output.write(paths, new, found if found.comparisons or found.failed else None)
-    return max(written, compare.report(found, arguments.against, arguments.file, arguments))
+    return max(written, compare.report(found, results[1], (arguments.against, arguments.file), arguments))
 
 
 @contextlib.contextmanager

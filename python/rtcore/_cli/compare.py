@@ -50,13 +50,16 @@ def run(arguments: argparse.Namespace) -> Status:
     output.check_arguments(arguments)
     old, new = bench.load(arguments.old), bench.load(arguments.new)
     found = bench.compare(old, new, threshold=threshold_of(arguments))
-    status = report(found, arguments.old, arguments.new, arguments)
+    status = report(found, old, (arguments.old, arguments.new), arguments)
     return output.write([arguments.plot], None, found) or status
 
 
-def report(found: bench.Comparisons, old: str, new: str, arguments: argparse.Namespace) -> Status:
+def report(
+    found: bench.Comparisons, old: bench.Results, paths: tuple[str, str], arguments: argparse.Namespace
+) -> Status:
     if not (found.comparisons or found.regressed):
-        raise CommandError(f"{old} and {new} have no benchmark in common")
+        cause = "".join(f". In {paths[0]}, {each.label} failed: {each.reason}" for each in old.failures[:1])
+        raise CommandError(f"{' and '.join(paths)} have no benchmark in common{cause}")
     unsure = bool(found.missing) or any(comparison.verdict == "undecided" for comparison in found)
     if arguments.json:
         show_json("compare", {"threshold": threshold_of(arguments), **_describe(found)})

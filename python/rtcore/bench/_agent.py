@@ -5,29 +5,79 @@ import dataclasses
 import os
 import signal
 import tempfile
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from time import monotonic
 from typing import IO, Any
 
-from rtcore._native._base import suppress
+from rtcore._native._base import contextmanager, suppress
 from rtcore.bench import _channel, _plan
 from rtcore.bench._jobs import InWorkers
 from rtcore.bench._results import Results
 
 # A link can die without either machine being told.
 _SILENCE_SECONDS = 90.0
+_SLOWEST_BYTES_PER_SECOND = 10e3
 _REPORT_SECONDS = 0.2
 _OUTPUT_CHUNK_BYTES = 1 << 16
+# The results so far are sent whole, so that happens less often as they grow.
+_SO_FAR_SECONDS, _SO_FAR_TIME_SHARE, _SO_FAR_BYTES_PER_SECOND = 1.0, 0.02, 200e3
+_LONG_STEP_SECONDS = 2.0
 
 
 class _Link:
-    """Sends progress and the workers' output, and raises KeyboardInterrupt when it is time to stop."""
+    """Standard input and output. A transfer that stalls is ended by SIGALRM, and all after it fail."""
 
-    def __init__(self, incoming: Connection, outgoing: Connection, output: IO[bytes]) -> None:
-        self._incoming, self._outgoing, self._output = incoming, outgoing, output
+    def __init__(self) -> None:
+        self._incoming = Connection(os.dup(0), writable=False)
+        self._outgoing = Connection(os.dup(1), readable=False)
         self._heard = monotonic()
-        self._draw_at = self._attend_at = 0.0
+        self._is_broken = False
+
+    def send(self, **message: Any) -> None:
+        data = _channel.encode(message)
+        with self._transfer(_SILENCE_SECONDS + len(data) / _SLOWEST_BYTES_PER_SECOND):
+            self._outgoing.send_bytes(data)
+
+    def receive(self) -> _channel.Message:
+        with self._transfer(_SILENCE_SECONDS):
+            message = _channel.receive(self._incoming)
+        self._heard = monotonic()
+        return message
+
+    def receive_bytes(self) -> bytes:
+        with self._transfer(_SILENCE_SECONDS):
+            return self._incoming.recv_bytes()
+
+    def should_stop(self) -> bool:
+        while self._incoming.poll():
+            if self.receive().get("stop"):
+                return True
+        if monotonic() > self._heard + _SILENCE_SECONDS:
+            self._is_broken = True
+        return self._is_broken
+
+    @contextmanager
+    def _transfer(self, seconds: float) -> Iterator[None]:
+        if self._is_broken:
+            raise ConnectionError("the link has gone silent")
+        self._is_broken = True  # nothing can follow half a message
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        self._is_broken = False
+
+
+class _Reporter:
+    """Sends progress, output and the results so far, and raises KeyboardInterrupt when it is time to stop."""
+
+    def __init__(self, link: _Link, output: IO[bytes], results: Callable[[], list[str]]) -> None:
+        self._link, self._output, self._results = link, output, results
+        self._draw_at = self._attend_at = self._results_at = 0.0
+        self._has_news = False
         self._forwarded = 0
 
     @property
@@ -35,8 +85,10 @@ class _Link:
         return monotonic() >= self._draw_at
 
     def draw(self, share: float, label: str) -> None:
-        self._draw_at = monotonic() + _REPORT_SECONDS
-        _channel.send(self._outgoing, share=share, label=label)
+        """This is called between steps, when sending disturbs no sample."""
+        self._link.send(share=share, label=label)
+        self._send_results_so_far()
+        self._draw_at, self._has_news = monotonic() + _REPORT_SECONDS, True
 
     def attend(self) -> None:
         if (now := monotonic()) < self._attend_at:
@@ -44,14 +96,12 @@ class _Link:
         self._attend_at = now + _REPORT_SECONDS
         try:
             self.forward_output()
-            while self._incoming.poll():
-                self._heard = now
-                if _channel.receive(self._incoming).get("stop"):
-                    raise KeyboardInterrupt
+            if self._has_news and now > self._draw_at + _LONG_STEP_SECONDS:
+                self._send_results_so_far()
+            if self._link.should_stop():
+                raise KeyboardInterrupt
         except (EOFError, OSError):
             raise KeyboardInterrupt from None
-        if now > self._heard + _SILENCE_SECONDS:
-            raise KeyboardInterrupt
 
     def forward_output(self) -> None:
         descriptor = self._output.fileno()
@@ -59,40 +109,56 @@ class _Link:
         while self._forwarded < end:
             chunk = os.pread(descriptor, _OUTPUT_CHUNK_BYTES, self._forwarded)
             self._forwarded += len(chunk)
-            _channel.send(self._outgoing, output=base64.b64encode(chunk).decode())
+            self._link.send(output=base64.b64encode(chunk).decode())
+
+    def _send_results_so_far(self) -> None:
+        if (began := monotonic()) < self._results_at:
+            return
+        results = self._results()
+        pause = max(
+            _SO_FAR_SECONDS,
+            (monotonic() - began) / _SO_FAR_TIME_SHARE,
+            sum(map(len, results)) / _SO_FAR_BYTES_PER_SECOND,
+        )
+        self._link.send(results=results)
+        self._results_at, self._has_news = monotonic() + pause, False
 
 
 def main() -> None:
-    for number in (signal.SIGHUP, signal.SIGTERM):
+    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
-    incoming, outgoing = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
+    link = _Link()
     os.write(1, _channel.GREETING)
     with (
         tempfile.TemporaryDirectory(prefix="rtcore-bench-", ignore_cleanup_errors=True) as root,
         tempfile.TemporaryFile("a+b") as output,
         suppress(EOFError, ConnectionError),
     ):
-        _channel.send(outgoing, rtcore=version("rtcore"), protocol=_channel.PROTOCOL)
+        link.send(rtcore=version("rtcore"), protocol=_channel.PROTOCOL)
         root = os.path.realpath(root)
-        plan = _unpack(incoming, root)
-        link, stderr = _Link(incoming, outgoing, output), os.dup(2)
+        job = InWorkers(_unpack(link, root))
+
+        def results() -> list[str]:
+            return [_with_original_paths(each, root).to_json() for each in job.results()]
+
+        reporter, stderr = _Reporter(link, output, results), os.dup(2)
         try:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-            answer = _run(plan, link, root)
+            ending = _run(job, reporter, root)
         finally:
             os.dup2(stderr, 2)  # ssh passes a failure of this program on
-        link.forward_output()
-        _channel.send(outgoing, **answer)
+        reporter.forward_output()
+        link.send(results=results(), **ending)
 
 
-def _unpack(incoming: Connection, root: str) -> _plan.Plan:
+def _unpack(link: _Link, root: str) -> _plan.Plan:
     """Each file gets its own path under `root`, so that relative paths between them still hold."""
-    while "file" in (message := _channel.receive(incoming)):
+    while "file" in (message := link.receive()):
         path = root + message["file"]
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "wb") as file:
-            file.writelines(iter(incoming.recv_bytes, b""))
+            file.writelines(iter(link.receive_bytes, b""))
         os.chmod(path, 0o700 if message["executable"] else 0o600)
     sources = []
     for fields in message["plan"]["sources"]:
@@ -110,15 +176,17 @@ def _unpack(incoming: Connection, root: str) -> _plan.Plan:
     return _plan.Plan(**message["plan"] | {"sources": sources})
 
 
-def _run(plan: _plan.Plan, link: _Link, root: str) -> dict[str, Any]:
-    job = InWorkers(plan)
+def _run(job: InWorkers, reporter: _Reporter, root: str) -> _channel.Message:
     try:
-        job.run(link)
+        job.run(reporter)
     except _plan.REFUSALS as error:
-        return _plan.describe_refusal(error) | {"message": str(error).replace(root, "")}
+        message = str(error).replace(root, "")
+        if "ModuleNotFoundError" in message or "FileNotFoundError" in message:
+            message += ". The host has only the suite's file, and what --send names."
+        return _plan.describe_refusal(error) | {"message": message}
     except KeyboardInterrupt:
-        pass
-    return {"results": [_with_original_paths(results, root).to_json() for results in job.results()]}
+        return {"ending": "stopped"}
+    return {"ending": "finished"}
 
 
 def _with_original_paths(results: Results, root: str) -> Results:

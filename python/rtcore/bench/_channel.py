@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 # Raise it when a message changes. The two ends may have different installations of rtcore.
-PROTOCOL = 1
+PROTOCOL = 2
 # The line with which the far end of ssh begins, after whatever the login scripts there have printed.
 GREETING = b"rtcore.bench is here\n"
 

@@ -61,9 +61,18 @@ def explain(error: BaseException, case: object = None) -> str:
         if each is not None
         for frame in reversed(traceback.extract_tb(each.__traceback__))
     ]
-    if inspect.isfunction(case):
-        frames.append(traceback.FrameSummary(case.__code__.co_filename, case.__code__.co_firstlineno, ""))
-    return f"{type(error).__name__}{': ' if text else ''}{text[:2000]}{place_among(frames)}"
+    place = place_among([*frames, *_first_line(case)])
+    return f"{type(error).__name__}{': ' if text else ''}{text[:2000]}{place}"
+
+
+def place_of(case: object) -> str:
+    return place_among(_first_line(case))
+
+
+def _first_line(case: object) -> list[traceback.FrameSummary]:
+    if not inspect.isfunction(case):
+        return []
+    return [traceback.FrameSummary(case.__code__.co_filename, case.__code__.co_firstlineno, "")]
 
 
 def place_among(innermost_first: Iterable[traceback.FrameSummary]) -> str:

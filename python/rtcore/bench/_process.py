@@ -30,6 +30,10 @@ _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
 class _Ended(Exception):
     """The process gave no answer, and is gone. The message says what became of it."""
 
+    def __init__(self, fate: str, place: str = "") -> None:
+        super().__init__(fate + place)
+        self.fate, self.place = fate, place
+
 
 class Worker:
     """Takes a `Session`'s steps in another process, which it starts again after a crash."""
@@ -43,6 +47,7 @@ class Worker:
         self._python = source.python or sys.executable
         self._process: subprocess.Popen[bytes] | None = None
         self._refusal = ""
+        self._places: list[str] = []
 
     def start(self) -> None:
         """The process imports rtcore meanwhile. `load` must follow."""
@@ -87,11 +92,13 @@ class Worker:
             reply = self._answer(request, plan.timeout + _IMPORT_SECONDS)
         except _Ended as ended:
             raise _plan.SuiteError(f"{path} cannot be run: {ended}") from None
-        _plan.raise_refusal(reply)
+        is_ambiguous = len(plan.sources) > 1 and path not in reply.get("message", "")
+        _plan.raise_refusal(reply, f"{path}: " * is_ambiguous)
         benchmarks = [Named(**fields) for fields in reply["benchmarks"]]
         if self.facts and benchmarks != self.benchmarks:
             raise _plan.SuiteError(f"{path} gives other benchmarks each time that it is imported")
         self.benchmarks, self.facts = benchmarks, self.facts or reply["facts"]
+        self._places = reply["places"]
 
     def step(self, action: Action, index: int, most: int = TURN_SAMPLES, rewarm: bool = False) -> Step:
         if self._process is None and not self._refusal:
@@ -108,7 +115,8 @@ class Worker:
             request = {"action": action, "index": index, "most": most, "rewarm": rewarm}
             return Step(**self._answer(request, self._plan.timeout))
         except _Ended as ended:
-            return Step("failed", reason=str(ended), lost=True)
+            # A kernel runs after its launch has returned, so none of the user's lines is on the stack.
+            return Step("failed", reason=ended.fate + (ended.place or self._places[index]), lost=True)
 
     def restart(self) -> bool:
         self.stop()
@@ -149,14 +157,14 @@ class Worker:
         if status >= 0:
             raise _Ended(f"The worker process exited with status {status}")
         name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-        raise _Ended(f"The worker process crashed: {signal.strsignal(-status)}, {name}{self._place()}")
+        raise _Ended(f"The worker process crashed: {signal.strsignal(-status)}, {name}", self._place())
 
     def _give_up(self, timeout: float) -> _Ended:
         assert self._process is not None
         os.kill(self._process.pid, signal.SIGUSR1)  # it dumps its stacks, and dies
         self._await_exit(1.0)
         self.stop()
-        return _Ended(f"Timed out: no answer for {timeout:g} s, so the worker was killed{self._place()}")
+        return _Ended(f"Timed out: no answer for {timeout:g} s, so the worker was killed", self._place())
 
     def _place(self) -> str:
         main_thread = self._output.rpartition("(most recent call first):")[2]

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import math
 import os
 import shlex
 import signal
@@ -46,10 +47,17 @@ class OnHost:
             raise _plan.SuiteError(f"{host!r} is not the name of a host")
         self._plan, self._host, self._python = plan, host, python
         self._files = _files_under([*(source.path for source in plan.sources), *paths])
-        self._results: list[Results] = []
+        self._commits = [git_commit(os.path.dirname(os.path.abspath(each.path))) for each in plan.sources]
+        self._latest: list[str] = []
+        self._is_within_a_message = False
 
     def results(self) -> list[Results]:
-        return self._results
+        """The latest that the host has sent, which outlive the link."""
+        origin = f"The answer from {self._host}"
+        return [
+            dataclasses.replace(_json.decode(text.encode(), origin, Results), commit=commit)
+            for text, commit in zip(self._latest, self._commits, strict=False)
+        ]
 
     def run(self, progress: Progress) -> None:
         with tempfile.TemporaryFile() as log:
@@ -93,7 +101,7 @@ class OnHost:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _converse(self, incoming: Connection, outgoing: Connection, progress: Progress) -> None:
-        theirs, ours = _receive(incoming), version("rtcore")
+        theirs, ours = self._receive(incoming), version("rtcore")
         if (theirs.get("rtcore"), theirs.get("protocol")) != (ours, _channel.PROTOCOL):
             raise UnsupportedError(
                 f"On {self._host}, {self._python} has a different rtcore: {theirs.get('rtcore')}, "
@@ -109,22 +117,25 @@ class OnHost:
                 outgoing.send_bytes(b"")
         _channel.send(outgoing, plan=dataclasses.asdict(self._plan), folder=os.getcwd())
         try:
-            self._follow(incoming, outgoing, progress, float("inf"))
+            ending = self._follow(incoming, outgoing, progress, math.inf)
         except KeyboardInterrupt:
-            with suppress(EOFError, OSError, ValueError):
-                _channel.send(outgoing, stop=True)
-                self._follow(incoming, outgoing, progress, _STOP_SECONDS)
+            if not self._is_within_a_message:
+                with suppress(EOFError, OSError, *_plan.REFUSALS):
+                    _channel.send(outgoing, stop=True)
+                    self._follow(incoming, outgoing, progress, _STOP_SECONDS)
             raise
+        if ending != "finished":
+            raise DeviceUnavailableError(f"The run on {self._host} was stopped there")
 
-    def _follow(self, incoming: Connection, outgoing: Connection, progress: Progress, seconds: float) -> None:
+    def _follow(self, incoming: Connection, outgoing: Connection, progress: Progress, seconds: float) -> str:
+        """Gives how the run ended, or nothing if it has not ended in time."""
         began = beat = time.monotonic()
         while (now := time.monotonic()) < began + seconds:
-            if not incoming.poll(1.0):
-                message = {}
-            elif "results" in (message := _receive(incoming)):
-                self._results = list(map(self._with_commit, message["results"], self._plan.sources))
-                return
+            message = self._receive(incoming) if incoming.poll(1.0) else {}
             _plan.raise_refusal(message, f"On {self._host}: ")
+            self._latest = message.get("results", self._latest)
+            if "ending" in message:
+                return str(message["ending"])
             if "share" in message and progress.is_due:
                 progress.draw(message["share"], message["label"])
             if "output" in message:
@@ -133,18 +144,17 @@ class OnHost:
                 beat = now
                 with suppress(ConnectionError):  # its last words may still be on their way
                     _channel.send(outgoing)
+        return ""
 
-    def _with_commit(self, text: str, source: _plan.Source) -> Results:
-        results = _json.decode(text.encode(), f"The answer from {self._host}", Results)
-        return dataclasses.replace(results, commit=git_commit(os.path.dirname(os.path.abspath(source.path))))
-
-
-def _receive(incoming: Connection) -> _channel.Message:
-    try:
-        return _channel.receive(incoming)
-    except OSError as error:  # the link broke within a message
-        reraise_interrupt(error)
-        raise EOFError from None
+    def _receive(self, incoming: Connection) -> _channel.Message:
+        self._is_within_a_message = True
+        try:
+            message = _channel.receive(incoming)
+        except OSError as error:  # the link broke within the message
+            reraise_interrupt(error)
+            raise EOFError from None
+        self._is_within_a_message = False
+        return message
 
 
 def _hang_up(ssh: "subprocess.Popen[bytes]", patience: float) -> None:
@@ -173,9 +183,14 @@ def _files_under(paths: Sequence[str]) -> list[str]:
     return list(files)
 
 
-def _walk(path: str) -> Iterator[str]:
+def _walk(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Follows links, except to a folder that it is already inside."""
     if not os.path.isdir(path):
         yield path
-    for folder, subfolders, names in os.walk(path):
-        subfolders[:] = [name for name in subfolders if name not in _NOT_SENT]
-        yield from filter(os.path.isfile, (os.path.join(folder, name) for name in names))
+        return
+    real = os.path.realpath(path)
+    if any(os.path.commonpath([real, folder]) == real for folder in above):
+        return
+    for name in sorted(set(os.listdir(path)) - _NOT_SENT):
+        if os.path.isdir(entry := os.path.join(path, name)) or os.path.isfile(entry):
+            yield from _walk(entry, (*above, real))

@@ -7,10 +7,11 @@ import os
 import resource
 import signal
 import sys
+import traceback
 from multiprocessing.connection import Connection
 
-from rtcore._native._base import suppress
 from rtcore.bench import _channel, _loading, _plan
+from rtcore.bench._errors import place_of
 from rtcore.bench._provenance import describe_run
 from rtcore.bench._resources import DeviceResources
 from rtcore.bench._session import Session
@@ -33,9 +34,15 @@ def main() -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it prints from the background
     os.set_inheritable(channel, False)
     Suite._in_worker = True
-    with Connection(channel) as connection, suppress(EOFError, ConnectionError):
+    connection = Connection(channel)
+    try:
         _channel.send(connection, protocol=_channel.PROTOCOL)
         _serve(connection)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # or a thread of the user's could keep it alive until it is killed
 
 
 def _serve(connection: Connection) -> None:
@@ -53,6 +60,7 @@ def _serve(connection: Connection) -> None:
         resources = stack.enter_context(DeviceResources(device))
         session = Session(chosen, resources, suite._options, request["overrides"], request["time_share"])
         reply: _channel.Message = {"benchmarks": [vars(benchmark.identity) for benchmark in chosen]}
+        reply["places"] = [place_of(benchmark.setup) for benchmark in chosen]
         if request["wants_facts"]:  # which load the CUDA libraries, for their versions
             reply["facts"] = {"name": suite.name, "baseline": suite._baseline, **describe_run(device)}
         while True:
