@@ -1,5 +1,6 @@
 import enum
 import itertools
+import signal
 import socket
 import subprocess
 import sys
@@ -169,6 +170,7 @@ def test_find_wants_exactly_one():
         (["n=1", "n=100"], "a1 a100 b1 b100"),
         (["a ", "n=10"], "a10"),
         (["a ", "b ", "n=1"], "a1 b1"),
+        (["n=1", "n=7"], "a1 b1"),
         ("=10", "a10 a100 b10 b100"),
     ],
 )
@@ -236,6 +238,11 @@ def test_results_record_the_host_and_the_commit(cpu, brief, tmp_path, monkeypatc
     assert commit() == git("rev-parse", "HEAD")
     (tmp_path / "tracked").write_text("22")
     assert commit() == git("rev-parse", "HEAD") + "-dirty"
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert commit().endswith("-dirty")
+    finally:
+        signal.signal(signal.SIGCHLD, before)
     monkeypatch.setenv("PATH", "")
     assert commit() == ""
 

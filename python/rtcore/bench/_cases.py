@@ -76,7 +76,7 @@ def patterns_of(only: str | Iterable[str]) -> list[str]:
 def select(benchmarks: Sequence[Benchmark], patterns: Sequence[str]) -> list[Benchmark]:
     """Those that match, for each axis that is named, one of its patterns, and one of the other patterns.
 
-    "n=64" names an axis if some benchmark has just that value. Any other pattern is part of a label.
+    "n=64" names the axis n, and is exact if some benchmark has that value. Others are parts of labels.
     """
     if not benchmarks:
         raise ValueError("the suite has no cases")
@@ -85,16 +85,19 @@ def select(benchmarks: Sequence[Benchmark], patterns: Sequence[str]) -> list[Ben
         return {f"{axis}={value}": axis for axis, value in benchmark.identity.params.items()}
 
     axis_of = {setting: axis for benchmark in benchmarks for setting, axis in settings(benchmark).items()}
+    axes = set(axis_of.values())
+
+    def matches(pattern: str, benchmark: Benchmark) -> bool:
+        return pattern in (settings(benchmark) if pattern in axis_of else benchmark.identity.label)
+
     groups: dict[str | None, list[str]] = {}
     for pattern in patterns:
-        groups.setdefault(axis_of.get(pattern), []).append(pattern)
+        axis, equals, _ = pattern.partition("=")
+        groups.setdefault(axis_of.get(pattern, axis if equals and axis in axes else None), []).append(pattern)
     chosen = [
         benchmark
         for benchmark in benchmarks
-        if all(
-            any(each in (benchmark.identity.label if axis is None else settings(benchmark)) for each in group)
-            for axis, group in groups.items()
-        )
+        if all(any(matches(each, benchmark) for each in group) for group in groups.values())
     ]
     if not chosen:
         wanted = " and ".join(" or ".join(map(repr, group)) for group in groups.values())

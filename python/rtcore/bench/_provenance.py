@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import rtcore as rt
-from rtcore._native._base import reraise_interrupt
+from rtcore._native._base import reraise_interrupt, suppress
 from rtcore.bench._results import describe_device, describe_versions
 
 
@@ -36,7 +36,8 @@ def git_commit(folder: str) -> str:
         finally:
             os.close(writing)
         lines = output.read().decode(errors="replace").splitlines()
-    os.waitpid(child, 0)
+    with suppress(ChildProcessError):  # a program that ignores SIGCHLD has no children to wait for
+        os.waitpid(child, 0)
     commit = lines[0].removeprefix("# branch.oid ") if lines else ""
     if not commit.isalnum():
         return ""
