@@ -16,6 +16,7 @@ import rtcore as rt
 from rtcore import bench
 from rtcore.bench import _cache, _sampler
 from rtcore.bench._options import Options
+from rtcore.bench._resources import DeviceResources
 from rtcore.bench._verifier import Verifier
 
 N = 32
@@ -106,6 +107,73 @@ def test_an_answer_that_is_cached_by_its_inputs_shows_in_the_time(cpu, brief, mo
         )
 
 
+@pytest.mark.parametrize("skips", [True, False])
+def test_work_with_no_inputs_cannot_skip_outputs_that_are_written(cpu, brief, monkeypatch, skips):
+    y, now = np.empty(N), [0.0]
+    monkeypatch.setattr(_sampler, "perf_counter", lambda: now[0])
+
+    def work(stream):
+        now[0] += 0.001 if skips and y[0] == 2 else 0.1
+        y[:] = 2
+
+    with pytest.raises(bench.CheckError, match=r"cached.*poisoned") if skips else contextlib.nullcontext():
+        assert bench.measure(work, device=cpu, clock="host", outputs=[y], reference=lambda: 2, **brief).valid
+
+
+@pytest.mark.parametrize("mode", ["hot", "cold"])
+def test_benchmarks_that_share_a_buffer_are_each_timed_on_their_own_inputs(dev, brief, small_cache, mode):
+    x, y, seen = dev.empty(N, "f4"), dev.empty(N, "f4"), set()
+    suite = bench.Suite(**brief | {"max_samples": 12}, clock="host", outputs=[y], reference=lambda x: x)
+
+    @suite.case(value=[1, 2], mode=mode)
+    def copy(device, value):
+        def work(stream):
+            seen.add((value, x.numpy()[0]))
+            stream.copy(y, x)
+
+        return bench.Work(work, inputs={x[:N]: lambda random: value})
+
+    assert len(suite.run(dev, table=False)) == 2
+    assert seen == {(1, 1), (2, 2)}
+
+
+@pytest.mark.parametrize(
+    "part", [{"outputs": [np.ones(1)]}, {"inputs": [(np.ones(1), print)]}, {"reference": print}]
+)
+def test_part_of_a_check_is_refused_before_any_call(cpu, part):
+    with pytest.raises(ValueError, match="given together"):
+        bench.measure(pytest.fail, device=cpu, **part)
+    suite = bench.Suite(**part)
+    suite.case("k")(lambda device: pytest.fail)
+    assert "given together" in suite.run(cpu, table=False).failures[0].reason
+
+
+def test_a_reference_may_return_a_buffer(dev, kernels, brief):
+    x, y = dev.empty(N, "f4"), dev.empty(N, "f4")
+    options = doubling(x, y) | {"reference": lambda x: dev.upload(2 * x)}
+    assert bench.measure(
+        lambda s: s.launch(kernels["twice"], 1, N, x, y), device=dev, **options, **brief
+    ).valid
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(), (3, 4)])
+def test_a_layers_weight_can_be_an_input_and_pytorch_the_reference(cpu, brief, dtype, shape):
+    import torch
+
+    weight = torch.empty(shape, dtype=getattr(torch, dtype), requires_grad=True)
+    y = torch.empty_like(weight)
+    options = {
+        "inputs": {weight: lambda random: random.normal(size=shape)},
+        "outputs": [y],
+        "reference": lambda w: -torch.tensor(w.astype("f4"), dtype=y.dtype, requires_grad=True),
+        "library": "torch",
+    }
+    assert bench.measure(lambda s: y.copy_(-weight.detach()), device=cpu, **options, **brief).valid
+    with pytest.raises(bench.CheckError):
+        bench.measure(lambda s: y.copy_(weight.detach()), device=cpu, **options, **brief)
+
+
 @pytest.mark.parametrize("mode", ["hot", "graph"])
 def test_inputs_that_are_overwritten_are_restored_for_each_call(dev, kernels, brief, mode):
     x, drawn = dev.empty(N, "f4"), []
@@ -133,7 +201,7 @@ def verify(cpu, expected, actual, **options):
     output = expected.copy()
     options = Options(outputs=[output], **{"reference": lambda: expected} | options)
     write = (lambda: None) if actual is None else lambda: np.copyto(output, actual, "unsafe")
-    Verifier(options, cpu, lambda: None).check(write, "it", new_inputs=True, poison=True)
+    Verifier(options, DeviceResources(cpu), lambda: None).check(write, "it", new_inputs=True, poison=True)
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "f8", "c8", ml_dtypes.bfloat16, "i4,f4"], ids=str)
@@ -175,8 +243,6 @@ def test_a_bad_reference_is_named(cpu, answer, error, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"outputs": [np.ones(1)]}, "given together"),
-        ({"inputs": [(np.ones(1), print)]}, "given together"),
         ({"outputs": np.ones(1), "reference": print}, "must be a list"),
         ({"outputs": [1], "reference": print}, "outputs must be buffers"),
         ({"inputs": [np.ones(2)]}, "must map each buffer"),

@@ -131,6 +131,9 @@ class Options:
             for array in arrays:
                 if not hasattr(array, "__dlpack__"):
                     raise TypeError(f"{name} must be buffers, tensors or arrays, not {type(array).__name__}")
+
+    def check_complete(self) -> None:
+        """Apart from the other checks, as a suite may give some of these and a `Work` the rest."""
         if (self.inputs or self.outputs or self.reference) and not (self.outputs and self.reference):
             raise ValueError("outputs and reference must be given together, and inputs needs both")
 

@@ -14,6 +14,8 @@ class DeviceResources:
     def __init__(self, device: rt.Device) -> None:
         self.device = device
         self.clock_error = ""
+        # Which benchmark last wrote to each checked array, by the array's address.
+        self.writers: dict[int, object] = {}
         self._clock: Clock | None = None
         self._flusher: Flusher | None = None
 

@@ -45,6 +45,7 @@ class Sampler:
     """Call `prepare`, then `sample` until `stopped_by` is set, then `finish`, all inside `current()`."""
 
     def __init__(self, fn: Function, options: Options, resources: DeviceResources, stream: rt.Stream) -> None:
+        options.check_complete()
         device = resources.device
         self._by_host_clock = _libraries.is_timed_by_host(options, device)
         if self._by_host_clock:
@@ -58,7 +59,7 @@ class Sampler:
         self._reset, self._check = _given_stream(options.reset), _given_stream(options.check)
         self._verifier = None
         if options.reference is not None:
-            self._verifier = Verifier(options, device, _then_wait(self._reset, stream))
+            self._verifier = Verifier(options, resources, _then_wait(self._reset, stream))
         self._watches_clock = device.kind == "cuda" and options.mode != "host" and options.min_clock > 0
         self._gate = SampleGate(stream, options.gate_timeout)
         self._strays = StrayWatch(stream, options.gate or options.mode == "graph")
@@ -112,11 +113,13 @@ class Sampler:
         self._gate.timeout += _GATE_MARGIN * host * (self._repeats - 1 + self._warmup.max_calls)
 
     def rewarm(self) -> None:
-        """Brings back into the caches what another benchmark has pushed out."""
+        """Brings back the inputs that another benchmark replaced, and what it pushed out of the caches."""
+        began = perf_counter()
+        if self._verifier:
+            self._verifier.resume()
         if self._options.mode != "cold" and not self._warmup.calls:
-            began = perf_counter()
             self._run_once(self._body)
-            self._seconds += perf_counter() - began
+        self._seconds += perf_counter() - began
 
     def sample(self) -> None:
         began = perf_counter()

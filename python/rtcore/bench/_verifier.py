@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import rtcore as rt
 from rtcore.bench._errors import CheckError
 from rtcore.bench._options import Options
+from rtcore.bench._resources import DeviceResources
 
 Array = NDArray[Any]
 Operand = rt.Buffer | Array
@@ -25,14 +26,15 @@ _CACHING_ROUNDS, _CACHING_RATIO, _CACHING_MS = 20, 3.0, 0.01
 class Verifier:
     """Each check writes the inputs, makes one call and compares the outputs, or raises `CheckError`."""
 
-    def __init__(self, options: Options, device: rt.Device, reset: Callable[[], None]) -> None:
+    def __init__(self, options: Options, resources: DeviceResources, reset: Callable[[], None]) -> None:
         assert options.reference is not None
-        self._device, self._reset, self._reference = device, reset, options.reference
+        self._device, self._reset, self._reference = resources.device, reset, options.reference
         self._rtol, self._atol = options.rtol, options.atol
         self._inputs = [(_operand(target), make) for target, make in options.input_pairs]
         self._outputs = [_operand(output) for output in options.outputs]
         self._seed, self._values = 0, list[Array]()
         self._expected: list[Array] | None = None
+        self._writers, self._token = resources.writers, object()
 
     def check(self, call: Call, when: str, *, new_inputs: bool, poison: bool) -> float:
         """Without `poison`, the outputs still hold the last answer, which fools work that skips them."""
@@ -54,16 +56,18 @@ class Verifier:
         return milliseconds
 
     def check_both_ways(self, call: Call, when: str) -> float:
-        """Gives the time of the call on new inputs."""
-        milliseconds = self.check(call, f"{when} on new inputs", new_inputs=True, poison=False)
-        self.check(call, f"{when} on poisoned outputs", new_inputs=False, poison=True)
-        return milliseconds
+        """Gives the time of a call that could not have used the last answer."""
+        on_new = self.check(call, f"{when} on new inputs", new_inputs=True, poison=False)
+        on_poisoned = self.check(call, f"{when} on poisoned outputs", new_inputs=False, poison=True)
+        return on_new if self._inputs else on_poisoned
 
     def refuse_caching(self, call: Call) -> None:
         """Work that remembers its last inputs is always right, and shows only in its time."""
         new, repeated = [], []
+        # With no inputs to change, only poison makes the last answer wrong.
+        poison, fresh = (False, "new inputs") if self._inputs else (True, "poisoned outputs")
         for _ in range(_CACHING_ROUNDS):
-            new.append(self.check(call, "a timed call on new inputs", new_inputs=True, poison=False))
+            new.append(self.check(call, f"a timed call on {fresh}", new_inputs=True, poison=poison))
             self._draw()  # so that the device has idled as long before either call
             repeated.append(self.check(call, "a repeated call", new_inputs=False, poison=False))
             if len(new) > 1 and min(new) <= _CACHING_RATIO * min(repeated):
@@ -72,7 +76,7 @@ class Verifier:
         if min(new) > max(_CACHING_RATIO * usual, usual + _CACHING_MS):
             raise CheckError(
                 f"The answer seems to be cached, so there is no time: a call takes {min(new):.3g} ms or more "
-                f"on new inputs, and {usual:.3g} ms when they are repeated."
+                f"on {fresh}, and {usual:.3g} ms when it is repeated."
             )
 
     def restore_inputs(self) -> None:
@@ -80,12 +84,22 @@ class Verifier:
         for (target, _), values in zip(self._inputs, self._values, strict=True):
             _write(target, values)
         self._device.synchronize()
+        self._claim([*(target for target, _ in self._inputs), *self._outputs])
+
+    def resume(self) -> None:
+        """Another benchmark may share the inputs, and have left its own values in them."""
+        if any(self._writers.get(_address(target)) is not self._token for target, _ in self._inputs):
+            self.restore_inputs()
+        self._claim(self._outputs)
 
     def inputs_changed(self) -> bool:
         return any(
             _read(target).tobytes() != values.tobytes()
             for (target, _), values in zip(self._inputs, self._values, strict=True)
         )
+
+    def _claim(self, operands: list[Operand]) -> None:
+        self._writers.update(dict.fromkeys(map(_address, operands), self._token))
 
     def _draw(self) -> tuple[int, list[Array]]:
         seed = secrets.randbits(32)
@@ -138,8 +152,15 @@ class Verifier:
         return rtol, rtol * float(np.median(sizes)) if sizes.size else 0.0
 
 
-def _operand(array: object) -> Operand:
-    return array if isinstance(array, rt.Buffer | np.ndarray) else rt.from_dlpack(array)
+def _operand(array: Any) -> Operand:
+    if isinstance(array, rt.Buffer | np.ndarray):
+        return array
+    # A tensor that requires gradients, such as a layer's weight, would be read-only.
+    return rt.from_dlpack(array.detach() if getattr(array, "requires_grad", False) else array)
+
+
+def _address(operand: Operand) -> int:
+    return operand.ptr if isinstance(operand, rt.Buffer) else operand.ctypes.data
 
 
 def _read(operand: Operand) -> Array:
@@ -154,7 +175,9 @@ def _write(operand: Operand, values: Array) -> None:
 
 
 def _shaped_like(operand: Operand, values: object, source: str) -> Array:
-    array = np.asarray(values)
+    # NumPy cannot convert a tensor that is on a GPU, is bfloat16 or requires gradients.
+    is_tensor = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
+    array = _read(_operand(values)) if is_tensor else np.asarray(values)
     if array.dtype.kind in "OSU":
         raise TypeError(f"{source} must return numbers, not {type(values).__name__}")
     if array.ndim and array.size != np.prod(operand.shape):
