@@ -67,7 +67,10 @@ cdef int check_table(Parameter parameter, Buffer view, DeviceCore device) except
 
 
 cdef int take_targets(Importer importer, Parameter parameter, Buffer view, int use) except -1:
-    """Other libraries' arrays in a table are ordered, and marked as written, as if they were arguments."""
+    """Other libraries' arrays in a table are ordered, and marked as written, as if they were arguments.
+
+    Those whose type the parameter does not give, as with `void*`, count as written.
+    """
     cdef Parameter target = None if parameter is None else parameter.target
     for index, array in (<PointerTable>view.resource).foreign:
         if not view.offset <= 8 * index < view.offset + span_of(view):
@@ -75,7 +78,7 @@ cdef int take_targets(Importer importer, Parameter parameter, Buffer view, int u
         if is_buffer(array):
             take_targets(importer, target, <Buffer>array, use)
         else:
-            importer.take(array, use | (WRITES if target is not None and target.writes else 0))
+            importer.take(array, use | (WRITES if target is None or target.writes else 0))
     return 0
 
 

@@ -166,15 +166,16 @@ cdef class PreparedLaunch:
         cdef Buffer scratch
         cdef Parameter hidden = Parameter.__new__(Parameter)
         hidden.writes = True
+        programs = count_blocks(&self.shape) // self.kernel._info.triton.num_ctas
         for index, (size, alignment) in enumerate(self.kernel._info.triton.scratch):
-            if size and count_blocks(&self.shape):
+            if size and programs:
                 if self.variable is not None and self.variable.has_variable_grid():
                     raise UnsupportedError(
                         f"Kernel {self.kernel.name!r} needs scratch memory for each "
                         "program, so its grid cannot be "
                         "a Parameter."
                     )
-                scratch = plan_buffer(size * count_blocks(&self.shape), "uint8")
+                scratch = plan_buffer(size * programs, "uint8")
                 empty_on(self.stream, scratch, to_alignment(alignment or None), None)
                 self.bind(scratch, hidden, self.kernel.hidden_offset + 8 * index, 0, UNCHECKED)
         return 0
@@ -257,12 +258,13 @@ cdef class PreparedLaunch:
 
 cdef int describe_argument(
     list accesses, Kernel kernel, Buffer buffer, Parameter parameter, int argument, bint checked,
+    bint opaque=False,
 ) except -1:
-    """`parameter` is None for a table's target whose type is not known."""
+    """With `opaque`, it is a target of a table that went to `parameter`, which says nothing of targets."""
     writes, role = None, ""
-    if checked and parameter is not None:
-        role = f"argument {argument}, {parameter.ctype.name}"
-        writes = parameter.writes and not buffer.read_only
+    if checked:
+        role = f"argument {argument}, {'through ' if opaque else ''}{parameter.ctype.name}"
+        writes = (opaque or parameter.writes) and not buffer.read_only
     cdef OperandAccess access = describe_access(buffer, writes, role)
     if access is None:
         return 0
@@ -270,10 +272,11 @@ cdef int describe_argument(
         access.writes, access.untyped = False, kernel.name  # all that is certain is a read
     access.argument = argument
     accesses.append(access)
-    cdef Parameter pointee = None if parameter is None else parameter.target
+    opaque = parameter.target is None
+    cdef Parameter pointee = parameter if opaque else parameter.target
     for target in targets_of(buffer) if is_table(buffer) else ():
         if target is not None:
-            describe_argument(accesses, kernel, <Buffer>target, pointee, argument, checked)
+            describe_argument(accesses, kernel, <Buffer>target, pointee, argument, checked, opaque)
     return 0
 
 

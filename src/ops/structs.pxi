@@ -97,6 +97,9 @@ cdef int check_layout(Parameter parameter, object ctype, object layout, object v
         return 0
     misfit = find_misfit(ctype, layout, "", 0)
     if misfit is not None:
+        size = layout.itemsize if isinstance(layout, np.dtype) else sys.modules["ctypes"].sizeof(layout)
+        if size != ctype.size:
+            misfit += f" It must have {ctype.size} bytes, not {size}."
         raise parameter.mismatch(value, misfit)
     if parameter.layouts is None or len(parameter.layouts) >= MAX_KNOWN_LAYOUTS:
         parameter.layouts = set()

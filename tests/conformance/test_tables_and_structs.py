@@ -17,6 +17,7 @@ __global__ void gather(const int* const* rows, int* out) {
     out[threadIdx.x] = row ? row[1] : -1;
 }
 __global__ void scatter(int** rows, int value) { rows[threadIdx.x][0] = value; }
+__global__ void hidden(const long* rows) { *(int*)rows[0] = 1; }
 
 struct Range { short low, high; };
 struct Job { float gain; int n; const int* in; float* out; Range range; int taps[2][2]; };
@@ -68,6 +69,16 @@ def test_a_use_of_a_table_is_a_use_of_its_targets(dev, s):
         assert gate.holds_up(rows[1].synchronize)
         other.fill(rows[1][1:], 0)
     assert rows[1].numpy().tolist() == [9, 0, 0, 0]
+
+
+def test_targets_whose_type_the_kernel_does_not_give_count_as_written(dev, s):
+    row, frozen, other = counting(dev), counting(dev), dev.stream()
+    table = dev.pointers([row, dev.wrap(frozen.ptr, 4, "int32", owner=frozen, readonly=True)])
+    with rt.check_races():
+        s.launch(compiled(dev)["hidden"], 1, 1, table.view("int64"))
+        other.copy(dev.empty(4, "int32"), frozen)
+        with pytest.raises(rt.RaceError, match="argument 1, through const long"):
+            other.copy(dev.empty(4, "int32"), row)
 
 
 def test_a_tables_targets_are_checked_like_arguments(dev, s):

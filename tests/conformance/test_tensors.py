@@ -230,11 +230,13 @@ def test_a_tensor_in_place_of_an_integer_names_the_argument(cpu, on_cpu):
 def test_a_tensor_in_a_table_of_tables_is_treated_as_an_argument(cpu, on_cpu):
     module = cpu.compile("""
         __global__ void put(float* const* const* t) { ***t = 5; }
+        __global__ void hidden(const void* t) {}
         __global__ void get(const float*** t, float* out) { *out = ***t; }""")
     weight, out = torch.ones(1, requires_grad=True), torch.zeros(1)
     table = cpu.pointers([cpu.pointers([weight])])
-    with pytest.raises(TypeError, match=r"no_grad(.|\n)*argument 1, in its table"):
-        on_cpu.launch(module["put"], 1, 1, table)
+    for name in ("put", "hidden"):
+        with pytest.raises(TypeError, match=r"no_grad(.|\n)*argument 1, in its table"):
+            on_cpu.launch(module[name], 1, 1, table)
     with torch.no_grad():
         on_cpu.launch(module["put"], 1, 1, table)
     on_cpu.launch(module["get"], 1, 1, table, out)

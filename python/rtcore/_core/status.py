@@ -42,6 +42,7 @@ _KINDS: dict[int, tuple[type[Error], str]] = {
     **dict.fromkeys(range(900, 909), (CaptureError, _CAPTURE_RULE)),
     904: (CaptureError, "Join each forked stream with origin.wait(fork) before the capture ends."),
     910: (GraphError, "Instantiate the new graph instead."),
+    912: (Error, "If the kernel must run in clusters, pass a cluster= that it accepts."),
 }
 _DEFAULT_KIND = (Error, "If it happens again, check the system's limits, its log and the driver.")
 _DEVICE_LOST = (
