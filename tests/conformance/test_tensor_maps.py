@@ -1,5 +1,6 @@
 """Tensor maps: their rules, what the driver is given, and the buffer that they own."""
 
+import ctypes
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,12 +8,13 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from driver.support import raw
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rtcore as rt
 import simcuda
-from conformance.support import Gate, eventually, let_releases_happen, needs_simulator, replay
+from conformance.support import Gate, eventually, isolated, let_releases_happen, needs_simulator, replay
 from rtcore._core.tensor_map import describe
 
 SOURCE = Path(__file__).with_name("kernels") / "launch_options.cu"
@@ -144,11 +146,40 @@ def test_a_single_row_may_have_any_length(gpu):
 
 
 @needs_simulator
-def test_the_bit_that_faults_on_blackwell_is_cleared_below_128_kib(gpu):
-    matrix = gpu.empty((256, 128), "float32")
+@isolated(SIMCUDA_ARCH=100)
+def test_the_bit_that_faults_on_blackwell_is_cleared_below_128_kib(cuda):
+    from cuda import core
+    from cuda.bindings import driver
+    from cuda.core.utils import StridedMemoryView
+
+    matrix = cuda.empty((256, 128), "float32")
     views = [matrix, matrix[:-1], matrix[:, :-1], matrix.view(shape=-1), matrix.view(shape=-1)[:-1]]
-    found = [fields(gpu.tensor_map(view, (4,) * len(view.shape))).bit_85 for view in views]
+    found = [fields(cuda.tensor_map(view, (4,) * len(view.shape))).bit_85 for view in views]
     assert found == [True, False, False, True, False]
+
+    # The case in the driver's release notes: a tensor with gaps, in a small allocation.
+    core.Device(cuda.index).set_current()
+    pointer = driver.cuMemAlloc(1024)[1]
+    gaps = cuda.wrap(int(pointer), (16, 16), "float32")[:, :8]
+    room, wide, narrow = ctypes.create_string_buffer(256), ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    unmended = ctypes.c_void_p(ctypes.addressof(room) + -ctypes.addressof(room) % 128)
+    layout = ctypes.c_void_p(gaps.ptr), wide(8, 16), wide(64), narrow(4, 4), narrow(1, 1)
+    encode = raw("cuTensorMapEncodeTiled", 12000)
+    assert encode(unmended, 7, 2, *layout, 0, 0, 0, 0) == 0
+    ours = bytes(cuda.tensor_map(gaps, (4, 4)))
+    assert fields(ctypes.string_at(unmended, 128)) == fields(ours)._replace(bit_85=True)
+    assert not fields(ours).bit_85
+
+    theirs = core.ObjectCode.from_cubin(cuda.compiler.compile(SOURCE).binary).get_kernel("take_map")
+    stream, ran = cuda.stream(), cuda.zeros(1, "int32")
+    descriptor = StridedMemoryView.from_dlpack(gaps, -1).as_tensor_map((4, 4))
+    cuda.synchronize()
+    with simcuda.recording_launches() as launches:
+        their_stream = core.Stream.from_handle(stream.handle)
+        core.launch(their_stream, core.LaunchConfig(1, block=1), theirs, descriptor, np.uint64(ran.ptr))
+    assert launches[0].arguments[0] == ours
+    stream.synchronize()
+    driver.cuMemFree(pointer)
 
 
 @needs_simulator
@@ -177,6 +208,8 @@ def test_a_kernel_gets_the_descriptor_that_cuda_core_makes(gpu, take_map):
     for buffer, box, ours, options in [
         *[(matrix.view(dtype, (16, -1)), (4, 16), {}, {}) for dtype in types],
         (matrix[0], (64,), {}, {}),
+        (gpu.empty((512, 128), "float32"), (8, 8), {}, {}),
+        (gpu.empty(1 << 16, "float32"), (64,), {}, {}),
         (matrix[::2, 4:36], (8, 8), steps, steps),
         (matrix.view(shape=(2, 2, 4, 8, 16)), (1, 2, 3, 4, 8), {}, {}),
         (
@@ -204,7 +237,8 @@ def test_a_kernel_gets_the_descriptor_that_cuda_core_makes(gpu, take_map):
             stream.launch(take_map, 1, 1, gpu.tensor_map(buffer, box, **ours), ran)
             core.launch(their_stream, core.LaunchConfig(1, block=1), theirs, descriptor, np.uint64(ran.ptr))
         mine, other = (simcuda.tensor_map_fields(launch.arguments[0]) for launch in launches)
-        assert mine == other
+        # The driver made no bit 85, which Hopper ignores. cuda.core sets it for some large tensors.
+        assert mine == other._replace(bit_85=False)
         assert (mine.address, mine.box) == (buffer.ptr, box[::-1])
     stream.synchronize()
 

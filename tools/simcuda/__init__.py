@@ -162,7 +162,7 @@ class TensorMapFields(NamedTuple):
     swizzle: int
     l2_promotion: int
     fill: int
-    bit_85: bool  # no argument: it is set in every new descriptor, to imitate a driver bug
+    bit_85: bool  # no argument: on Blackwell it marks a large tensor, and by a driver bug some small ones
 
 
 def tensor_map_fields(descriptor: bytes) -> TensorMapFields:

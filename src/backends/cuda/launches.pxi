@@ -194,7 +194,8 @@ cdef bint is_small(const rt_tensor_map* tensor) noexcept nogil:
 cdef int mend_small_tensor_map(Gpu* gpu, uint64_t* words) except? -1 nogil:
     """Some drivers set bit 85 for a small tensor, and Blackwell may then fault on it.
 
-    NVIDIA's remedy is to clear it, which Hopper ignores. Later GPUs may give the bit another meaning.
+    The remedy in the driver's release notes is to clear it. CCCL and CUTLASS do so on Hopper too, where it
+    is reserved. Later GPUs may give the bit another meaning.
     """
     cdef uint32_t major = 0
     cdef int status = attribute(gpu.device, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major)

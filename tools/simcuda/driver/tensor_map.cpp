@@ -17,6 +17,7 @@ struct TensorMapFields {
 static_assert(sizeof(TensorMapFields) <= sizeof(CUtensorMap));
 
 constexpr unsigned tensor_element_bytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+constexpr uint64_t large_tensor_bytes = 128 << 10;
 
 }  // namespace
 
@@ -38,13 +39,13 @@ OFFER(cuTensorMapEncodeTiled, 12000, health,
     require(rank >= (interleave ? 3 : 1) && rank <= 5 && (strides || rank == 1));
     const unsigned alignment = interleave == CU_TENSOR_MAP_INTERLEAVE_32B ? 32 : 16;
     require(uintptr_t(address) % alignment == 0);
-    live_allocation_at(CUdeviceptr(address));
+    const auto allocation = live_allocation_at(CUdeviceptr(address));
 
     TensorMapFields fields{};
     memcpy(fields.mark, "simcuda", sizeof fields.mark);
-    fields.flags = uint64_t{1} << 21;  // bit 85, which some drivers set even where the tensor is too small for it
     fields.address = uintptr_t(address);
     uint64_t inner_stride = tensor_element_bytes[type];
+    bool dense = true;
     for (unsigned axis = 0; axis < rank; ++axis) {
         require(extents[axis] > 0 && extents[axis] <= uint64_t{1} << 31);
         require(box[axis] > 0 && box[axis] <= 256 && element_strides[axis] > 0 && element_strides[axis] <= 8);
@@ -54,12 +55,19 @@ OFFER(cuTensorMapEncodeTiled, 12000, health,
         if (axis + 1 == rank) break;
         require(strides[axis] % alignment == 0 && strides[axis] < uint64_t{1} << 40);
         require(strides[axis] / extents[axis] >= inner_stride);
+        dense = dense && strides[axis] == extents[axis] * inner_stride;
         inner_stride = fields.strides[axis] = strides[axis];
     }
     const unsigned row_bytes = box[0] * tensor_element_bytes[type];
     if (!interleave) require(row_bytes % 16 == 0 && (!swizzle || row_bytes <= 16u << swizzle));
     require(interleave != CU_TENSOR_MAP_INTERLEAVE_32B || swizzle == CU_TENSOR_MAP_SWIZZLE_32B);
     require(!fill || type >= CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
+    // On Blackwell bit 85 marks a tensor of 128 KiB or more, as CCCL's driver_api.h shows. The driver's release
+    // notes (595.71.05) say that it is also set, wrongly, for a tensor that is not dense in a smaller allocation.
+    const bool large = extents[rank - 1] >= (large_tensor_bytes + inner_stride - 1) / inner_stride;
+    const bool mistaken = !dense && allocation && allocation->size < large_tensor_bytes;
+    if (settings().architecture >= 100 && settings().architecture < 130 && (large || mistaken))
+        fields.flags = uint64_t{1} << 21;
     fields.data_type = type;
     fields.rank = rank;
     fields.interleave = interleave;
