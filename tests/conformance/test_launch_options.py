@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import re
 from pathlib import Path
 
@@ -210,6 +211,37 @@ def test_an_older_gpu_has_cooperative_launches_alone(cuda):
         s.launch(add, 1, 1, data, 1, pdl=True)
     s.launch(add, 4, 1, data, 1, cooperative=True)
     assert data.numpy().tolist() == [1] * 4
+
+
+HOPPER_CODE = {
+    "cluster attribute": "__global__ void __cluster_dims__(2, 1, 1) k() {}",
+    "cluster intrinsic": "__global__ void k(int* x) { *x = __clusterRelativeBlockRank(); }",
+    "cluster group": "#include <cooperative_groups.h>\n"
+    "__global__ void k() { cooperative_groups::this_cluster(); }",
+    "cluster barrier": '__global__ void k() { asm volatile("barrier.cluster.arrive;"); }',
+    "TMA": '__global__ void k() { asm volatile("cp.async.bulk.commit_group;"); }',
+}
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_86"])
+@pytest.mark.parametrize("feature", HOPPER_CODE)
+def test_code_for_a_missing_feature_is_both_unsupported_and_a_compile_error(arch, feature):
+    with pytest.raises(rt.UnsupportedError, match=r"clusters|TMA") as caught:
+        rt.Compiler(arch).compile(HOPPER_CODE[feature], frontend="nvrtc")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(copy, rt.CompileError) and isinstance(copy, rt.UnsupportedError) and "error" in copy.log
+
+
+def test_a_whole_file_with_clusters_is_unsupported_on_the_cpu(cpu):
+    with pytest.raises(rt.UnsupportedError, match="compiled for the CPU device"):
+        cpu.compile(HOPPER_CODE["cluster intrinsic"] + "\nint main() { k<<<2, 1>>>(0); }")
+
+
+@pytest.mark.parametrize(("arch", "call"), [("sm_90", "__clusterRank"), ("cpu", "rank")])
+def test_a_mistake_is_not_called_unsupported(arch, call):
+    with pytest.raises(rt.CompileError) as caught:
+        rt.Compiler(arch).compile(f"__global__ void k() {{ {call}(); }}", frontend="nvrtc")
+    assert not isinstance(caught.value, rt.UnsupportedError)
 
 
 def test_the_cpu_runs_a_dependent_launch_in_order_and_lacks_the_rest(cpu):

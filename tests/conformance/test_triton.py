@@ -23,6 +23,12 @@ def test_a_matmul_agrees_with_numpy_on_the_cpu(cpu):
     triton_kernels.check_matmul(cpu)
 
 
+@pytest.mark.parametrize(("name", "options"), [("add", {"num_ctas": 2}), ("tiled_copy", {})])
+def test_the_cpu_lacks_clusters_and_tma(cpu, name, options):
+    with pytest.raises(rt.UnsupportedError, match=r"clusters|TMA"):
+        load(cpu, name, **options)
+
+
 def test_a_bad_launch_is_refused_and_queues_nothing(dev):
     add, stream = load(dev, "add"), dev.stream()
     x, out = dev.upload(np.ones(64, "float32")), dev.zeros(64, "float32")

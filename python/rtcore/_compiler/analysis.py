@@ -66,7 +66,7 @@ def _analyze(request: Request, includes: Includes, unit: _Unit) -> Analysis:
     log = _NAME_EXPRESSION_PLACE.sub("kernels=", output.log)
     if not output.succeeded:
         status = {"code": output.status, "name": output.status_name or None, "call": unit.call}
-        raise compile_error(request.filename, log or output.status_name, **status)
+        raise compile_error(request.filename, log or output.status_name, request.arch, **status)
 
     module = ptx.parse(output.ptx)
     asked = {instance: output.symbols[f"&{instance}"] for instance in request.instances}

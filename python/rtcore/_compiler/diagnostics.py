@@ -3,7 +3,8 @@
 import re
 
 from rtcore._compiler import packages
-from rtcore._errors import CompileError
+from rtcore._compiler.arch import CPU, GpuArch
+from rtcore._errors import CompileError, UnsupportedError
 
 _SHOWN_LINES = 40
 _SHOWN_COLUMNS = 400
@@ -17,6 +18,13 @@ _NOT_FOR_NVRTC = re.compile(r"/cccl/.*#error directive|nvrtc: error: unrecognize
 _NO_HALF_ARITHMETIC = re.compile(
     r'(?:no suitable con\w+ (?:exists|function)|no instance of constructor|no operator ".*\n *operand types)'
     r".*\b(?:__)?(?:half|nv_bfloat16)2?\b"
+)
+_LACKED_BY_CPU = "error: the CPU device does not support "
+# Below sm_90 the toolkit's headers leave these names out, and ptxas refuses the instructions.
+_HOPPER_FEATURE = re.compile(
+    r'(?:identifier|has no member) "(?:__cluster\w+|this_cluster|cluster_group|cp_async_bulk\w*'
+    r'|fence_proxy_async\w*|barrier_arrive_tx|barrier_expect_tx|memcpy_async_tx)"'
+    r"|__cluster_dims__ is not supported|requires \.target sm_90 or higher"
 )
 _HINTS = (
     (_MISSING_HEADER, "Give a missing header in headers=, or its folder in include_dirs=."),
@@ -42,6 +50,10 @@ _NEEDS_NVCC = (
 )
 
 
+class UnsupportedCodeError(CompileError, UnsupportedError):
+    """The code may be correct, but uses a feature that the target lacks."""
+
+
 def is_for_nvcc(log: str) -> bool:
     """Whether NVRTC's errors are those that a correct source for nvcc gets."""
     return any(each.search(log) for each in (_MISSING_HEADER, _HOST_CODE, _HOST_LAMBDA, _NOT_FOR_NVRTC))
@@ -58,7 +70,7 @@ def hints(log: str, call: object) -> list[str]:
     return found
 
 
-def compile_error(name: str, log: str, /, **status: object) -> CompileError:
+def compile_error(name: str, log: str, arch: str = CPU, /, **status: object) -> CompileError:
     """The message shows the log from its first error on, since warnings before it can run to pages."""
     lines = log.strip().splitlines()
     first = next((i for i, line in enumerate(lines) if not line.startswith(" ") and _ERROR.search(line)), 0)
@@ -66,7 +78,15 @@ def compile_error(name: str, log: str, /, **status: object) -> CompileError:
     if len(shown) < len(lines):
         shown.append(f"({len(lines) - len(shown)} more lines are in this error's .log)")
     shown += hints(log, status.get("call"))
-    return CompileError("\n".join([f"Cannot compile {name}:", *shown]), log=log, **status)
+    kind = UnsupportedCodeError if _LACKED_BY_CPU in log else CompileError
+    gpu = GpuArch.parse(arch)
+    if (gpu is None or gpu.number < 90) and _HOPPER_FEATURE.search(log):
+        kind = UnsupportedCodeError
+        shown.append(
+            "This code needs a GPU of compute capability 9.0, as thread block clusters and TMA do, and was "
+            f"compiled for {arch if gpu else 'the CPU device'}. Keep it inside #if __CUDA_ARCH__ >= 900."
+        )
+    return kind("\n".join([f"Cannot compile {name}:", *shown]), log=log, **status)
 
 
 def _clip(line: str) -> str:
