@@ -105,6 +105,12 @@ def test_typed_gives_a_kernel_every_check(cuda, binaries, kind):
         ("char, long, double*", ValueError, r"has 4 parameters, of \[1, 8, 8, 4\] bytes, not 3"),
         ("char, long, double*, size_t", ValueError, "Parameter 4 .* has 4 bytes, and unsigned long has 8"),
         ("char, Affine, double*, int", rt.CompileError, '"Affine" is undefined'),
+        (
+            "chr, long, double*, int",
+            rt.CompileError,
+            r'^[^\n]*\ntyped.cu\(1\): error: identifier "chr" is undefined',
+        ),
+        ("char, long, double*, int;", ValueError, "does not end in a semicolon"),
         (["char"], TypeError, "not list"),
     ],
 )
@@ -124,6 +130,15 @@ def test_typed_knows_cudas_number_types(cuda, binaries):
         "float32",
     ]
     assert cuda.load(binaries["cubin"])["ops::nothing"].typed("").signature == ()
+    assert cuda.load(binaries["cubin"])["ops::nothing"].typed("void").signature == ()
+    kernel = kernel.typed(
+        "char, std::ptrdiff_t /* rows; */, cuda::std::complex<float>*, int  // n; at least 1"
+    )
+    assert [(ctype.pointee or ctype).dtype for ctype in kernel.signature[1:]] == [
+        "int64",
+        "complex64",
+        "int32",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["cubin", "ptx"])

@@ -14,6 +14,7 @@ from rtcore._compiler.signature import CType, KernelInfo
 _EMBEDDED_PTX = ".nv_debug_ptx_txt"  # a cubin with line information has it, with NULs for line ends
 _ATTRIBUTE = struct.Struct("<BBH")
 _SIZED, _REQUIRED_BLOCK, _REQUIRED_CLUSTER = 4, 0x10, 0x3D
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 # Each is slow to compile, so it is included only for a type that needs it.
 _HEADERS = {
     "cuda_fp16.h": r"\b(?:__|nv_|__nv_)?half2?\b",
@@ -21,6 +22,7 @@ _HEADERS = {
     "cuda_fp8.h": r"\b__nv_fp8",
     "cuComplex.h": r"\bcu(?:Float|Double)?Complex\b",
     "complex": r"\bstd::complex\b",
+    "cstddef": r"\bstd::(?:size|ptrdiff)_t\b",
     "cstdint": r"int\w+_t\b",
 }
 
@@ -47,14 +49,19 @@ def retype(name: str, old: tuple[CType, ...], text: str) -> tuple[CType, ...]:
     """Has the compiler read a parameter list, which declarations that end in ";" may precede."""
     if not isinstance(text, str):
         raise TypeError(f'typed() takes C++ such as "const float*, int", not {type(text).__name__}')
-    declarations, semicolon, parameters = text.rpartition(";")
+    declarations, semicolon, parameters = _COMMENT.sub(" ", text).rpartition(";")
     includes = "".join(f"#include <{header}>\n" for header, use in _HEADERS.items() if re.search(use, text))
+    if semicolon and not parameters.strip():
+        raise ValueError(f"typed() takes a parameter list, which does not end in a semicolon, not {text!r}")
+    # After an unknown first name the compiler would take the whole for a variable, and say only that.
+    parameters = "int" if parameters.strip() in ("", "void") else f"int,\n#line 1\n{parameters}"
     kernel = f'extern "C" __global__ void __rt_typed({parameters}\n) {{}}'
     source = f"{includes}#line 1\n{declarations}{semicolon} {kernel}"
     program = Compiler("compute_90").compile(source, name="typed", frontend="nvrtc")
     new = program._kernel("__rt_typed").parameters
     if new is None:
         raise ValueError(f"The compiler cannot tell the types in {text!r}")
+    new = new[1:]
     if len(new) != len(old):
         sizes = [each.size for each in old]
         raise ValueError(f"Kernel {name!r} has {len(old)} parameters, of {sizes} bytes, not {len(new)}")
