@@ -123,3 +123,14 @@ def test_what_cannot_be_launched_correctly_is_refused(change, message):
 def test_only_a_compiled_kernel_is_taken(wrong):
     with pytest.raises(TypeError, match="takes a CompiledKernel"):
         rt.Program.from_triton(wrong)
+
+
+def test_a_wrapped_kernel_is_told_how_to_get_one_configuration():
+    tuned = triton.autotune([triton.Config({"BLOCK": 64})], key=["n"])(add)
+    for wrong, advice in [
+        (tuned, r"\.fn"),
+        (triton.heuristics({})(add), r"\.fn"),
+        ([compiled("add")], "choose one"),
+    ]:
+        with pytest.raises(TypeError, match=advice):
+            rt.Program.from_triton(wrong)

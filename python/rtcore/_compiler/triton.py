@@ -31,6 +31,13 @@ _SCRATCH = ("global_scratch", "profile_scratch")  # in the order of their hidden
 _IR_HEADER = re.compile(r"^\s*tt\.func public @(.*)", re.M)
 _IR_ARGUMENT = re.compile(r"%[\w.$-]+: ")
 _DIVISIBILITY = re.compile(r"tt\.divisibility = (?:dense<)?(\d+)")
+_UNWRAP = " Compile the @triton.jit function inside it, which .fn leads to, with one choice of its constants."
+# For what is passed in place of a compiled kernel, by the name of its class.
+_ADVICE = {
+    "Autotuner": _UNWRAP,
+    "Heuristics": _UNWRAP,
+    "list": " An autotuned kernel's warmup gives one for each configuration, so choose one.",
+}
 
 
 def read(compiled: Any) -> tuple[bytes, str, str, KernelInfo]:
@@ -38,7 +45,7 @@ def read(compiled: Any) -> tuple[bytes, str, str, KernelInfo]:
     if not all(hasattr(compiled, name) for name in ("asm", "metadata", "src")):
         raise TypeError(
             "from_triton takes a CompiledKernel, which triton.compile(...), kernel.warmup(...) and a launch "
-            f"return, not {type(compiled).__name__}"
+            f"return, not {type(compiled).__name__}.{_ADVICE.get(type(compiled).__name__, '')}"
         )
     metadata, stages = compiled.metadata, compiled.asm
     origin = (
