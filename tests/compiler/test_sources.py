@@ -91,6 +91,13 @@ def test_the_order_in_which_headers_are_sought(tmp_path):
     assert stores(1001, ptx(quoted, include_dirs=folders))
     assert stores(1002, ptx(angled, include_dirs=folders))
     assert stores(1003, ptx(angled, options=["-I", str(folders[1]), f"-I{folders[0]}"]))
+    assert stores(1003, ptx(angled, options=["-isystem", str(folders[1])]))
+
+
+@pytest.mark.parametrize("frontend", ["nvrtc", "nvcc"])
+def test_an_arithmetic_option_may_have_its_value_in_the_next_word(frontend):
+    source = "__global__ void k(float* x) { *x = x[1] / x[2]; }"
+    assert "div.full.ftz" in ptx(source, options=["-ftz", "true", "--prec-div", "false"], frontend=frontend)
 
 
 def test_one_file_under_two_names_is_included_once(tmp_path):

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 _OPTIONS_WITH_VALUES = {
     "-I": "-I",
     "--include-path": "-I",
+    "-isystem": "-I",
+    "--system-include": "-I",
     "-D": "-D",
     "--define-macro": "-D",
     "-U": "-U",
@@ -25,6 +27,11 @@ _OPTIONS_WITH_VALUES = {
     "--warning-as-error": "--warning-as-error=",
     "-dopt": "--dopt=",
     "--dopt": "--dopt=",
+    **{
+        dashes + name: f"--{name}="
+        for name in ("ftz", "prec-div", "prec-sqrt", "fmad")
+        for dashes in ("-", "--")
+    },
 }
 _ARCHITECTURE = {"arch", "gpu-architecture", "gencode", "generate-code", "code", "gpu-code"}
 # nvcc's, for things that are always done. nvcc's -O is for host code only.
