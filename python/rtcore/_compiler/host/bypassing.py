@@ -5,7 +5,7 @@ from rtcore._compiler.host.syntax import Place
 
 
 def blocks_past(blocks: list[Block], barrier: Block, waiting: int, returns: frozenset[Place]) -> int:
-    """Those of `waiting` whose lanes have skipped the barrier. `returns` are the source's return statements."""
+    """Those of `waiting` whose lanes have skipped the barrier. `returns` are the source's returns."""
     ahead, past = _reached(barrier), 0
     for target in ahead.intersection(blocks[index] for index in members(waiting)):
         sources = [block for block in blocks if target in block.targets]
