@@ -148,6 +148,23 @@ def test_part_of_a_check_is_refused_before_any_call(cpu, part):
     assert "given together" in suite.run(cpu, table=False).failures[0].reason
 
 
+def test_movable_buffers_can_be_checked(dev, kernels, brief):
+    x, y = (dev.empty(N, "f4", movable=True) for _ in range(2))
+    result = bench.measure(
+        lambda s: s.launch(kernels["twice"], 1, N, x, y), device=dev, **doubling(x, y), **brief
+    )
+    assert result.valid
+
+
+def test_cold_mode_works_with_no_compiler_and_says_how(cuda, brief, small_cache, monkeypatch):
+    def refuse(*arguments, **options):
+        raise rt.UnsupportedError("Compiling needs NVRTC, which could not be loaded")
+
+    monkeypatch.setattr(type(cuda), "compile", refuse)
+    result = bench.measure(rt.Stream.record, device=cuda, mode="cold", **brief)
+    assert (result.valid, result.flags) == (True, ("flushed-by-writing",))
+
+
 def test_a_reference_may_return_a_buffer(dev, kernels, brief):
     x, y = dev.empty(N, "f4"), dev.empty(N, "f4")
     options = doubling(x, y) | {"reference": lambda x: dev.upload(2 * x)}

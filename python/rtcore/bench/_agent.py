@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from multiprocessing.connection import Connection
-from time import monotonic
+from time import monotonic, process_time
 from typing import IO, Any
 
 from rtcore._native._base import contextmanager, suppress
@@ -95,9 +95,9 @@ class _Reporter:
             return
         self._attend_at = now + _REPORT_SECONDS
         try:
-            self.forward_output()
             if self._has_news and now > self._draw_at + _LONG_STEP_SECONDS:
                 self._send_results_so_far()
+            self.forward_output()
             if self._link.should_stop():
                 raise KeyboardInterrupt
         except (EOFError, OSError):
@@ -112,12 +112,13 @@ class _Reporter:
             self._link.send(output=base64.b64encode(chunk).decode())
 
     def _send_results_so_far(self) -> None:
-        if (began := monotonic()) < self._results_at:
+        if monotonic() < self._results_at:
             return
+        began = process_time()
         results = self._results()
         pause = max(
             _SO_FAR_SECONDS,
-            (monotonic() - began) / _SO_FAR_TIME_SHARE,
+            (process_time() - began) / _SO_FAR_TIME_SHARE,
             sum(map(len, results)) / _SO_FAR_BYTES_PER_SECOND,
         )
         self._link.send(results=results)

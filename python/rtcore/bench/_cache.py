@@ -56,7 +56,14 @@ class Flusher:
         # Pages that were never written all share one frame, and reading them would evict nothing.
         self._memory = np.ones(self._words, np.uint64) if device.kind == "cpu" else None
         self._buffer = None if device.kind == "cpu" else device.zeros(self._words, "uint64")
-        self._reader = device.compile(_READER)["read_sectors"] if device.kind == "cuda" else None
+        self._reader = None
+        if device.kind == "cuda":
+            with suppress(rt.UnsupportedError):  # a machine that only loads programs has no compiler
+                self._reader = device.compile(_READER)["read_sectors"]
+
+    @property
+    def writes(self) -> bool:
+        return self._memory is None and self._reader is None
 
     def flush(self, stream: rt.Stream) -> None:
         cores = stream.device.attributes.multiprocessor_count
@@ -67,5 +74,5 @@ class Flusher:
         elif self._reader is not None:
             blocks = cores * _READER_BLOCKS_PER_MULTIPROCESSOR
             stream.launch(self._reader, blocks, _READER_THREADS, self._buffer, self._words)
-        elif self._buffer is not None:  # another package's device may have no kernels
+        elif self._buffer is not None:
             stream.fill(self._buffer, 0)

@@ -73,6 +73,9 @@ class Comparisons:
     def __post_init__(self) -> None:
         if not all(isinstance(each, Comparison) for each in self.comparisons):
             raise TypeError("comparisons must be a list of bench.Comparison, as bench.compare makes")
+        for field, kind in (("failed", Omission), ("missing", Result), ("added", Result)):
+            if not all(isinstance(entry, kind) for entry in getattr(self, field)):
+                raise TypeError(f"{field} must be a list of bench.{kind.__name__}")
 
     def __len__(self) -> int:
         return len(self.comparisons)

@@ -9,6 +9,7 @@ UNGATED = "ungated"
 STALLED = "stalled"
 THROTTLING_UNCHECKED = "throttling-unchecked"
 SINGLE_CALL_GRAPH = "single-call-graph"
+FLUSHED_BY_WRITING = "flushed-by-writing"
 INTERRUPTED = "interrupted"
 DROPPED_EARLY = "dropped-early"
 
@@ -32,6 +33,9 @@ NOTES = {
     SINGLE_CALL_GRAPH: (
         "With a reset, or inputs that are overwritten, a replay has one call and its launch counts. "
         "Give calls= for more."
+    ),
+    FLUSHED_BY_WRITING: (
+        "With no compiler for it, the device's cache was flushed by writing, so write-backs are timed."
     ),
     INTERRUPTED: "The run was cut short, before the last samples and the last check.",
     DROPPED_EARLY: "It was clearly slower than the best, so it got few samples and no last check.",

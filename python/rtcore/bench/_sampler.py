@@ -69,7 +69,7 @@ class Sampler:
         self._warmup = SampleWarmup()
         self._body, self._repeats = fn, 1
         self._one_call = fn
-        self._queued_nothing = False
+        self._queued_nothing = self._flushes_by_writing = False
         self._host_ms: collections.deque[float] = collections.deque(maxlen=_RECENT)
         self._seconds = self._checking_seconds = 0.0
         self._throttled = 0
@@ -97,7 +97,7 @@ class Sampler:
         self._host_ms.append(host * 1e3)
         self._queued_nothing = not (operations or self._is_shared())
         if options.mode == "cold":
-            self._resources.make_flusher()
+            self._flushes_by_writing = self._resources.make_flusher().writes
         self._calls = self._repeats = options.calls or self._batch_size(host, total, int(operations))
         if options.mode == "graph":
             self._body, self._repeats = self._replay_of(self._calls), 1
@@ -201,6 +201,7 @@ class Sampler:
             _flags.TORCH: options.library == "torch",
             _flags.HOST_CLOCK: self._by_host_clock,
             _flags.SINGLE_CALL_GRAPH: options.mode == "graph" and options.reset and options.calls is None,
+            _flags.FLUSHED_BY_WRITING: self._flushes_by_writing,
             _flags.STALLED: self._gate.timeouts,
             _flags.UNGATED: events and not options.gate,
         }

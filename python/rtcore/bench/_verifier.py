@@ -1,5 +1,6 @@
 """Checking a benchmark's outputs against its reference, on inputs that it has never seen."""
 
+import contextlib
 import secrets
 import statistics
 from collections.abc import Callable
@@ -160,7 +161,10 @@ def _operand(array: Any) -> Operand:
 
 
 def _address(operand: Operand) -> int:
-    return operand.ptr if isinstance(operand, rt.Buffer) else operand.ctypes.data
+    if not isinstance(operand, rt.Buffer):
+        return operand.ctypes.data
+    with operand.locked() if operand.movable else contextlib.nullcontext():
+        return operand.ptr
 
 
 def _read(operand: Operand) -> Array:
