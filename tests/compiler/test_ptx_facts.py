@@ -54,6 +54,10 @@ __global__ void always_both(int* x) {
     auto g = cg::this_grid();
     if (*x) { x[2] = 1; g.sync(); } else { g.sync(); *x = 3; }
 }
+__device__ __noinline__ int outer(int* x) { callee(); return *x; }
+__device__ __noinline__ void maybe(int* x) { if (*x) callee(); }
+__global__ void always_call(int* x) { x[1] = outer(x); }
+__global__ void some_deep(int* x) { maybe(x); }
 __global__ void some_branch(int* x) { if (*x) cg::this_grid().sync(); }
 __global__ void some_loop(int n) { auto g = cg::this_grid(); for (int i = 0; i < n; i++) g.sync(); }
 __global__ void some_valid() { auto g = cg::this_grid(); if (g.is_valid()) g.sync(); }
@@ -131,7 +135,7 @@ def test_a_required_cluster_and_block_are_found(output):
 
 def test_grid_barriers_are_found(build):
     found = {kernel.name: kernel.grid_barrier for kernel in build(BARRIERS, "compute_90")._kernel_infos}
-    assert found == {name: name.partition("_")[0] for name in found} and len(found) == 8
+    assert found == {name: name.partition("_")[0] for name in found} and len(found) == 10
 
 
 TOKENS = [

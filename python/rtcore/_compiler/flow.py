@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ _STATEMENT = re.compile(
 )
 _FIRST_OPERAND = re.compile(r"\s*(?:\{[^}]*\}|[^,]*)")
 _IDENTIFIER = re.compile(r"(?<![\w.$%])[A-Za-z_$%][\w$]*")
+_CALLEE = re.compile(r"\s*+(?:\([^()]*+\)\s*+,\s*+)?([\w$%]+)")
 _LITERAL = re.compile(r"(?<![\w$%])\d")
 _READS_ONLY = re.compile(
     r"(?:ld|ldu|ldmatrix|prefetchu?|tex|tld4|txq|suld|suq|wmma\.load|multimem\.ld_reduce|applypriority|fence"
@@ -55,9 +56,22 @@ class Code:
         return _reach_a_write([name for name, _ in function.parameters], _parse(function)[0])
 
     def _grid_barrier(self, kernel: ptx.Function) -> GridBarrier:
-        if not any(map(_has_barrier, self._with_callees(kernel))):
+        functions = list(self._with_callees(kernel))
+        waiting = [function.symbol for function in functions if _has_barrier(function)]
+        if not waiting:
             return "none"
-        return "some" if _can_end_without_barrier(*_parse(kernel)) else "always"
+        parsed = {function.symbol: _parse(function) for function in functions}
+        callers = defaultdict(set)
+        for symbol, (instructions, _) in parsed.items():
+            for callee in filter(None, map(_callee, instructions)):
+                callers[callee].add(symbol)
+        always: set[str] = set()
+        while waiting:
+            symbol = waiting.pop()
+            if symbol not in always and not _can_end_without_barrier(*parsed[symbol], always):
+                always.add(symbol)
+                waiting += callers[symbol]
+        return "always" if kernel.symbol in always else "some"
 
     def _with_callees(self, kernel: ptx.Function) -> Iterator[ptx.Function]:
         seen, waiting = {kernel.symbol}, [kernel]
@@ -132,8 +146,18 @@ def _has_barrier(function: ptx.Function) -> bool:
     return "%envreg" in (function.body or "") and any(_reach_a_write(_BARRIER_ADDRESS, _parse(function)[0]))
 
 
-def _can_end_without_barrier(instructions: Sequence[_Instruction], labels: Mapping[str, list[int]]) -> bool:
-    """Follows a launch that is not cooperative, in which a barrier finds no address and traps."""
+def _callee(instruction: _Instruction) -> str | None:
+    match = _CALLEE.match(instruction.operands) if instruction.opcode.startswith("call") else None
+    return match[1] if match else None
+
+
+def _can_end_without_barrier(
+    instructions: Sequence[_Instruction], labels: Mapping[str, list[int]], trapping: Container[str | None]
+) -> bool:
+    """Follows a launch that is not cooperative, in which a barrier finds no address and traps.
+
+    `trapping` has the functions that are known to end so.
+    """
     known = _predicates_without_barrier(instructions)
     seen, waiting, trapped = set(), [0], False
     while waiting:
@@ -143,7 +167,7 @@ def _can_end_without_barrier(instructions: Sequence[_Instruction], labels: Mappi
         if position == len(instructions):
             return True
         opcode, _, first, _, guard, negated = instructions[position]
-        operation = opcode.partition(".")[0]
+        operation = "trap" if _callee(instructions[position]) in trapping else opcode.partition(".")[0]
         runs = True if guard is None else known[guard] != negated if guard in known else None
         if runs is not True or operation not in ("bra", "trap"):
             waiting.append(position + 1)
