@@ -31,8 +31,8 @@ __device__ float warp_max(float value) {
     return value;
 }
 
-// threadIdx.y, in a block that is one warp wide. After a vote, a compiler knows that all lanes agree on it.
-__device__ int warp_index() { return __popc(__ballot_sync(ALL, threadIdx.x < threadIdx.y)); }
+// threadIdx.y, in a block that is one warp wide. After a shuffle, a compiler knows that all lanes agree on it.
+__device__ int warp_index() { return __shfl_sync(ALL, threadIdx.y, 0); }
 
 // One thread. counts[0] is the number of tokens, and counts[1] that of samples.
 extern "C" __global__ void count_rows(const Token* tokens, const Sample* samples, int rows, int* counts) {
