@@ -61,3 +61,8 @@ def test_any_folder_name_compiles(cpu, tmp_path, name):
     (tmp_path / name).mkdir()
     (tmp_path / name / "k.cu").write_text("__global__ void k(int* x) { assert(x); }")
     assert list(cpu.compile(tmp_path / name / "k.cu")) == ["k"]
+
+
+def test_loaded_ptx_is_given_no_advice_about_macros(cpu):
+    with pytest.raises(rt.CompileError, match=r"module\.ptx:3: error: .*the instruction frobnicate\.u32\.$"):
+        cpu.load(".version 8.0\n.target sm_80\n.entry k() { frobnicate.u32; }")

@@ -55,7 +55,9 @@ def _read(source: object) -> tuple[bytes, str, str]:
     try:
         view = memoryview(source)  # type: ignore[arg-type]
     except TypeError:
-        raise TypeError(f"load() takes a Program, a path or bytes, not {type(source).__name__}") from None
+        kind = type(source).__name__
+        advice = ". Give it to rt.Program.from_triton first." if kind == "CompiledKernel" else ""
+        raise TypeError(f"load() takes a Program, a path or bytes, not {kind}{advice}") from None
     with view:
         if view.nbytes > container.MAX_BYTES:
             raise UnsupportedError(f"The binary is larger than the limit of {container.MAX_BYTES >> 30} GiB")

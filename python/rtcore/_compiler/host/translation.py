@@ -14,7 +14,7 @@ from rtcore._compiler.host.callgraph import CallGraph
 from rtcore._compiler.host.parser import Module
 from rtcore._compiler.host.syntax import Place, PtxError, UnsupportedPtxError
 
-_ADVICE = "Keep it for GPUs with #ifndef __RTCORE_CPU__, and give the CPU another way."
+_ADVICE = " Keep it for GPUs with #ifndef __RTCORE_CPU__, and give the CPU another way."
 _LIBRARY_FILE = re.compile(
     r"/(?:(?:site|dist)-packages/(?:nvidia|triton|numba\w*)|cuda[^/]*/(?:targets/[^/]+/)?include|include/c\+\+)/"
     r"|(^|/)(__nv_nvrtc_builtin_header|__rt_\w+)\.h$"
@@ -60,7 +60,8 @@ def _build(source: Source, write: Callable[[frozenset[str]], str]) -> bytes:
     try:
         text = write(codegen.processor().features)
     except UnsupportedPtxError as error:
-        log = f"{error.place or source.filename}: error: the CPU device does not support {error}. {_ADVICE}\n"
+        advice = _ADVICE if source.files else ""  # PTX that was loaded may never have had a preprocessor
+        log = f"{error.place or source.filename}: error: the CPU device does not support {error}.{advice}\n"
     except PtxError as error:
         log = f"{error.place or source.filename}: error: the CPU device cannot take this PTX: {error}\n"
     else:
