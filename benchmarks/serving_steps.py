@@ -71,13 +71,14 @@ def submit(seconds: float) -> Iterator[Figure]:
         ours, theirs = interleaved.sample({each: partial(each, 200) for each in timers}, seconds).values()
         yield compared(name, ours, "cuda.core by hand", theirs, 1)
 
-    calls = 0
+    calls, step = [], runner.submit(x=batch)
+    step.result()
     for _ in range(1000):
-        runner.submit(x=batch).result()
         with null_driver.counting() as counted:
-            runner.submit(x=batch)
-        calls += null_driver.charged(counted)
-    yield figure("Driver calls in a submit", calls / 1000, 2)
+            step, previous = runner.submit(x=batch), step
+        previous.result()
+        calls.append(null_driver.charged(counted))
+    yield figure("Driver calls in a submit", max(calls), 2)
     runner.submit(x=batch).result()
     yield figure("Python functions that a submit runs", python_calls(partial(runner.submit, x=batch)), 0)
 

@@ -98,7 +98,7 @@ def unfinished_buffers(dict inputs not None) -> list:
     for value in inputs.values():
         if type(value) is ndarray:
             continue
-        listed = isinstance(value, (list, tuple)) and len(value) and isinstance(value[0], Buffer)
+        listed = isinstance(value, (list, tuple)) and len(value) and not isinstance(value[0], (int, float))
         for each in value if listed else (value,):
             if isinstance(each, Buffer) and (<Buffer>each).memory().pinned and not each.query():
                 found.append(each)

@@ -12,8 +12,9 @@ from rtcore._native._backend cimport RT_NOT_READY, RT_OK
 from rtcore._native._base cimport (
     OWNED, Deadline, DeviceCore, FairLock, Fence, KeepAlive, Operation, Timeline, acquire, call_backend,
     check_caller, check_deadline, drop_owner, keep_alive, perform, process, raise_if_faulted, release, report,
-    start_deadline, timeline_of,
+    start_deadline, timeline_of, wait_for_uses,
 )
+from rtcore._native._memory cimport Buffer
 from rtcore._native._rt cimport Callback, Executable, LaunchSteps, Stream, launch_executable, queue_executable
 
 import copy
@@ -62,6 +63,15 @@ cdef int record_fence(void* record) except -1 nogil:
     cdef void* fence = (<FenceRecord*>record).fence
     (<FenceRecord*>record).status = (<Fence>fence).timeline.device.table.event_record(
         (<Fence>fence).timeline.device.native, (<Fence>fence).timeline.native, (<Fence>fence).event)
+    return 0
+
+
+cdef int wait_for_listed_buffers(dict inputs, Deadline* deadline) except -1:
+    """The host reads the pinned buffers in a list, and would otherwise wait for them with no limit."""
+    for name, value in inputs.items():
+        if isinstance(value, (list, tuple)):
+            for buffer in unfinished_buffers({name: value}):
+                wait_for_uses((<Buffer>buffer).memory(), deadline)
     return 0
 
 
@@ -178,6 +188,8 @@ cdef class RunnerCore:
         cdef Deadline deadline
         start_deadline(&deadline, timeout)
         self.check_open()
+        if timeout is not None:
+            wait_for_listed_buffers(inputs, &deadline)
         cdef Request request = make_request(self.layout, inputs, False, self._stream)
         if not 0 < <size_t>request.rows <= self.layout.largest:
             raise ValueError(f"a step takes 1 to {self.layout.largest} rows, not {request.rows}")
@@ -229,6 +241,7 @@ cdef class RunnerCore:
             with nogil:
                 staging.stage()
         self.submits += 1
+        timeline.next_fence_at += 1  # a step has its own fence and limit, so needs no throttling
         slot.count_before, slot.fault_mark = timeline.submitted, timeline.errors.fault_count
         slot.wanted = True  # another thread may end the step before `submit` returns
         try:
@@ -296,7 +309,8 @@ cdef class RunnerCore:
         if process.observed:
             perform(self.describe_wait(slot, deadline[0], name))
             return self.end_steps(count)
-        if not (fence is None or self.timeline.completed >= count or process.unusual) and device.fault is None:
+        cdef bint usual = not process.unusual and device.fault is None
+        if usual and fence is not None and self.timeline.completed < count:
             self.timeline.apply_status(call_backend(device, device.table.event_query, fence.event, 0), count)
         self.wait_until(count, deadline)
         return self.end_steps(count)

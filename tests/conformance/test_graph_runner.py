@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -111,6 +112,16 @@ def test_tensors_are_inputs(runner):
     assert y_of(runner.submit(x=x[:3], z=x[::2])) == [1, 3, 5]
 
 
+def test_the_timeout_covers_a_busy_pinned_buffer_in_a_list(dev, s, runner):
+    pinned, source = pinned_copy(dev, [0, 0]), dev.upload(np.int32([3, 4]))
+    inputs = {"x": [pinned[0], pinned[1]], "z": [0, 0]}
+    with Gate(s):
+        s.copy(pinned, source)
+        with pytest.raises(TimeoutError):
+            runner.submit(**inputs, timeout=0.01)
+    assert y_of(runner.submit(**inputs, timeout=PATIENCE)) == [7, 9]
+
+
 def test_a_device_result_is_never_another_steps(runner):
     first = submit(runner, 1)
     mine, outputs = first.device["y"], first.device
@@ -175,6 +186,32 @@ def test_threads_share_a_runner(runner):
 
     for thread in [Background(client, first) for first in (0, 100, 200)]:
         thread.result()
+
+
+def test_a_step_that_another_thread_ends_before_submit_returns_has_its_results(cpu):
+    """This stream runs work under its lock. A call that is next in line keeps `submit` from its fence."""
+    stream, blockers = cpu.default_stream, None
+    blocking, ended, go_on = threading.Event(), threading.Event(), threading.Event()
+
+    def block():
+        blocking.set()
+        assert go_on.wait(PATIENCE)
+
+    def line_up():
+        if blockers == []:
+            blockers.append(Background(stream.call, block))
+            time.sleep(0.05)
+
+    with make(stream, after=lambda stream: stream.call(line_up), ahead=1) as runner:
+        blockers = []
+        submitting = Background(submit, runner, 20)
+        assert blocking.wait(PATIENCE)
+        ending = Background(lambda: asyncio.run(runner.ready()) or ended.set())
+        ended.wait(1)  # in vain only if the call came too late to hold `submit` up
+        go_on.set()
+        assert y_of(submitting.result()) == [41]
+        for thread in (ending, *blockers):
+            thread.result()
 
 
 @pytest.mark.parametrize(
@@ -298,6 +335,28 @@ def test_a_submit_of_host_inputs_is_a_graph_launch_and_a_record(cuda):
         step.result()
     assert (calls["cuGraphLaunch"], calls["cuEventRecord"]) == (1, 1)
     assert not [name for name in calls if name.startswith(("cuMem", "cuLaunch", "cuEventCreate"))]
+
+
+LOOPS = {
+    "its own result": lambda runner, steps: steps[-1].result(),
+    "the result before": lambda runner, steps: steps[-2].result(),
+    "ready": lambda runner, steps: asyncio.run(runner.ready()),
+    "the stream": lambda runner, steps: runner.stream.synchronize(),
+}
+
+
+@needs_simulator
+@pytest.mark.parametrize("wait_for", LOOPS.values(), ids=LOOPS)
+def test_a_submit_that_has_room_never_makes_a_query(cuda, wait_for):
+    with make(cuda.stream()) as runner:
+        steps = [submit(runner, 1), submit(runner, 2)]
+        for _ in range(300):  # past the point where a stream checks how far ahead its producer is
+            wait_for(runner, steps)
+            with (
+                simcuda.fail_call("cuEventQuery", this_thread=True),
+                simcuda.fail_call("cuStreamQuery", this_thread=True),
+            ):
+                steps = [steps[-1], submit(runner, 3)]
 
 
 @needs_simulator

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import rtcore as rt
 from conformance.pipeline_model import counts, start
+from conformance.support import Gate
 
 MAX_ROWS, BUCKETS = 3, (4, 10)
 
@@ -122,6 +123,22 @@ def test_a_bad_request_fails_alone(pipe, change, error, text):
     with pytest.raises(TypeError, match="a list of arrays"):
         pipe.run(**batch_of([good]) | {"x": 5})
     assert counts(pipe, "requests") == before
+
+
+@pytest.mark.parametrize("first", [[0], np.int32([0])])
+def test_a_busy_pinned_buffer_anywhere_in_a_list_blocks_neither_a_timeout_nor_the_loop(dev, s, pipe, first):
+    pinned, source = dev.pinned(2, "int32"), dev.upload(request(2)["x"])
+    batch = batch_of([request(1), request(2)]) | {"x": [first, pinned]}
+
+    async def main():
+        with Gate(s):
+            s.copy(pinned, source)
+            with pytest.raises(TimeoutError):
+                pipe.run(**batch, timeout=0.01)
+            (task,) = await start(pipe.run_async(**batch))
+        assert (await task)["total"].tolist() == [0, 3]
+
+    asyncio.run(main())
 
 
 def test_offsets_follow_their_input_for_a_forward_without_the_names(cpu):
