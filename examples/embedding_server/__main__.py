@@ -28,7 +28,9 @@ def main() -> None:
         default=[1, 4, 16],
         help="batch sizes, in texts of full length; shorter ones take less room (default: 1 4 16)",
     )
-    parser.add_argument("--max-rows", type=int, default=64, help="texts in one batch (default: 64)")
+    parser.add_argument(
+        "--max-rows", type=int, help="texts in one batch (default: 64, or the largest bucket)"
+    )
     parser.add_argument("--depth", type=int, default=2, help="batches in flight (default: 2)")
     parser.add_argument("--max-queue", type=int, default=256, help="requests that can wait (default: 256)")
     options = parser.parse_args()
@@ -39,7 +41,7 @@ def main() -> None:
         model = checkpoint.load(options.model)
         pipe = Encoder(device, model).pipeline(
             buckets=[texts * model.max_tokens for texts in options.buckets],
-            max_rows=options.max_rows,
+            max_rows=max(64, *options.buckets) if options.max_rows is None else options.max_rows,
             depth=options.depth,
             max_queue=options.max_queue,
         )

@@ -52,6 +52,7 @@ def _tokenize(checkpoint: Checkpoint, inputs: list[str | list[int]]) -> list[NDA
 def create_app(checkpoint: Checkpoint, pipe: rt.Pipeline) -> Starlette:
     """An ASGI application that serves the pipeline, and closes it when the server stops."""
     (dimensions,) = pipe.outputs["embedding"].shape
+    answered = 0
 
     async def encode(texts: list[NDArray[np.int32]]) -> NDArray[np.float32]:
         if len(texts) == 1:  # it can share a batch with other clients' texts
@@ -59,14 +60,25 @@ def create_app(checkpoint: Checkpoint, pipe: rt.Pipeline) -> Starlette:
         return (await pipe.run_async(ids=texts))["embedding"]
 
     async def embeddings(request: Request) -> Response:
+        nonlocal answered
         fields, size = await web.read_request(request, checkpoint.name)
         query = protocol.parse(fields, dimensions)
         texts = await web.prepare(size, lambda: _tokenize(checkpoint, query.inputs))
         vectors = await web.while_connected(request, encode(texts))
+        answered += len(texts)
         return JSONResponse(protocol.answer(query, vectors, checkpoint.name, sum(map(len, texts))))
 
     async def stats(request: Request) -> Response:
-        return JSONResponse({"device": str(pipe.device), **pipe.stats()})
+        """The pipeline counts in tokens, and clients and --buckets count in texts."""
+        found, full = pipe.stats(), checkpoint.max_tokens
+        counts = {
+            "rows": answered,
+            "padded_rows": found["padded_rows"] // full,
+            "batches_by_bucket": {size // full: count for size, count in found["batches_by_bucket"].items()},
+            "tokens": found["rows"],
+            "padded_tokens": found["padded_rows"],
+        }
+        return JSONResponse({"device": str(pipe.device), **found, **counts})
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:

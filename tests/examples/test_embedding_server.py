@@ -104,6 +104,14 @@ def test_concurrent_clients_each_get_their_own_embedding(server, reference):
         assert_close(np.concatenate(list(clients.map(server.embed, texts))), reference(texts))
 
 
+def test_stats_count_rows_and_buckets_in_texts(server):
+    before = server.stats()
+    server.embed(["hello", "hello world"])
+    after = server.stats()
+    assert list(after["batches_by_bucket"]) == ["1", "4", "16"]
+    assert [after[key] - before[key] for key in ("rows", "tokens", "padded_tokens")] == [2, 7, 256 - 7]
+
+
 def test_the_answer_has_openais_form(server):
     status, body, _ = server.ask(
         b"\xef\xbb\xbf" + b'{"input": "Hello", "encoding_format": "base64", "user": "u"}'
