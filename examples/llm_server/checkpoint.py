@@ -21,18 +21,28 @@ def _read_json(path: Path | None) -> dict[str, Any]:
     return {} if path is None else json.loads(path.read_bytes())
 
 
+def _read_template(model: str, settings: dict[str, Any]) -> str:
+    """The one that `transformers` would choose."""
+    if path := find_optional(model, "chat_template.jinja"):
+        return path.read_text("utf-8-sig")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    if not isinstance(template, str):
+        raise CheckpointError(f"{model} has no chat template. Use a version of it that is tuned for chat.")
+    return template
+
+
 def _load_chat(model: str, config: dict[str, Any]) -> Chat:
     tokenizer = Tokenizer.from_str(find(model, "tokenizer.json").read_text("utf-8-sig"))
     if max(tokenizer.get_vocab().values()) >= config["vocab_size"]:
         raise ValueError("the tokenizer has words that the weights lack")
     settings = _read_json(find_optional(model, "tokenizer_config.json"))
-    template = settings.get("chat_template")
-    if not isinstance(template, str):
-        template = find(model, "chat_template.jinja").read_text("utf-8-sig")
+    template = _read_template(model, settings)
     named = {
         name: value["content"] if isinstance(value, dict) else value
         for name, value in settings.items()
-        if name.endswith("_token")
+        if name.endswith("_token") and value is not None
     }
     generation = _read_json(find_optional(model, "generation_config.json"))
     ends = generation.get("eos_token_id", config.get("eos_token_id"))

@@ -30,6 +30,7 @@ class Sequence:
     top_p: float = 1
     chance: random.Random = field(default_factory=random.Random)
     stop_tokens: Collection[int] = ()
+    penalties: tuple[float, float] = (0, 0)  # for presence and for frequency
 
     # The engine's
     answer: list[int] = field(default_factory=list)
@@ -121,9 +122,8 @@ class Engine:
             tokens += [(id_, position, sequence.slot) for position, id_ in enumerate(ids, start)]
             sequence.queued, spare = end, spare - len(ids) + 1
             if end >= len(prompt):
-                samples.append(
-                    (len(tokens) - 1, sequence.temperature, sequence.top_p, sequence.chance.random())
-                )
+                settings = sequence.temperature, sequence.top_p, *sequence.penalties
+                samples.append((len(tokens) - 1, *settings, sequence.chance.random(), end - len(prompt)))
                 sampling.append(sequence)
         if not tokens:
             return None

@@ -18,7 +18,9 @@ struct Token {
 struct Sample {
     int row;  // the token that it follows; -1: padding
     float temperature, top_p;
+    float presence_penalty, frequency_penalty;
     float uniform;  // a random number from 0 to 1
+    int index;      // its place in the answer
 };
 
 __device__ float warp_sum(float value) {
@@ -222,12 +224,23 @@ __device__ float mass_from(const float* odds, int words, float least) {
 }
 
 // A block for each sample. It overwrites the logits. Even with NaNs among them, it chooses a valid id.
+// `seen` is [slot][word]: how often an answer with penalties has had each word.
 extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
-    sample(float* logits, int words, const Sample* samples, const Token* tokens, int* latest, int* chosen) {
+    sample(float* logits, int words, const Sample* samples, const Token* tokens, int* seen, int* latest, int* chosen) {
     __shared__ float masses[SAMPLE_THREADS];
     const Sample own = samples[blockIdx.x];
     if (own.row < 0) return;
     float* odds = logits + size_t(blockIdx.x) * words;
+    const int slot = tokens[own.row].slot;
+    const bool penalized = own.presence_penalty != 0 || own.frequency_penalty != 0;
+    seen += size_t(slot) * words;
+    if (penalized) {
+#pragma unroll 1
+        for (int i = threadIdx.x; i < words; i += SAMPLE_THREADS) {
+            if (own.index == 0) seen[i] = 0;
+            if (seen[i]) odds[i] -= own.presence_penalty + seen[i] * own.frequency_penalty;
+        }
+    }
     float best = -INFINITY;
     int id = 0;
 #pragma unroll 1
@@ -258,5 +271,8 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
                 if (odds[i] >= least && odds[i] > 0) id = i, left -= odds[i];
         }
     }
-    if (threadIdx.x == 0) chosen[blockIdx.x] = latest[tokens[own.row].slot] = id;
+    if (threadIdx.x == 0) {
+        chosen[blockIdx.x] = latest[slot] = id;
+        if (penalized) ++seen[id];
+    }
 }

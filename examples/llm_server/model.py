@@ -13,9 +13,8 @@ import rtcore as rt
 WARP = BLOCK_TOKENS = 32
 SPLITS, SAMPLE_THREADS = 4, 256
 TOKEN = rt.Row((), [("id", "i4"), ("position", "i4"), ("slot", "i4")], pad=(0, -1, 0))
-SAMPLE = rt.Row(
-    (), [("row", "i4"), ("temperature", "f4"), ("top_p", "f4"), ("uniform", "f4")], pad=(-1, 0, 0, 0)
-)
+_FLOATS = [(name, "f4") for name in ("temperature", "top_p", "presence", "frequency", "uniform")]
+SAMPLE = rt.Row((), [("row", "i4"), *_FLOATS, ("index", "i4")], pad=(-1, 0, 0, 0, 0, 0, 0))
 
 
 class Matrix(NamedTuple):
@@ -129,6 +128,7 @@ class Llama:
 
         self.cache = device.zeros((blocks, len(self.layers), kv_heads, 2, BLOCK_TOKENS * size), "float32")
         self.latest = device.zeros(slots, "int32")  # the token that was last sampled for each slot
+        self.seen = device.zeros((slots, self.vocabulary), "int32")  # for the penalties
         self.table = rt.Row(blocks_for(self.context), "int32")
         sizes = {"HIDDEN": hidden, "HEADS": heads, "KV_HEADS": kv_heads, "HEAD_SIZE": size}
         sizes |= {"LAYERS": len(self.layers), "TABLE_WIDTH": self.table.shape[0], "BFLOAT16": bfloat16}
@@ -180,5 +180,5 @@ class Llama:
             linear(layer.narrow, gated, state, counts, add=True)
         norm(self.norm, sampled, samples, counts[1:])
         linear(self.head, normed, logits, counts[1:])
-        choice = samples, tokens, self.latest, chosen
+        choice = samples, tokens, self.seen, self.latest, chosen
         stream.launch(kernels["sample"], sampled, SAMPLE_THREADS, logits, self.vocabulary, *choice)

@@ -12,8 +12,6 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 # Features that this server lacks, each with the values that do not ask for it.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
     "logit_bias": ({},),
     "logprobs": (False,),
     "top_logprobs": (0,),
@@ -33,6 +31,7 @@ class Query:
     max_tokens: int | None
     temperature: float
     top_p: float
+    penalties: tuple[float, float]
     seed: int | None
     stops: list[str]
     stream: bool
@@ -97,11 +96,15 @@ def parse(fields: dict[str, Any]) -> Query:
         if fields.get(name) not in (None, *harmless):
             raise Refusal(400, "unsupported_parameter", f"This server does not support {name}.", name)
     max_tokens = _number(fields, "max_tokens", None, int, 1, 2**31)
+    presence, frequency = (
+        _number(fields, f"{name}_penalty", 0, float, -2, 2) for name in ("presence", "frequency")
+    )
     return Query(
         [_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
         _number(fields, "max_completion_tokens", max_tokens, int, 1, 2**31),
         _number(fields, "temperature", 1, float, 0, 2),
         _number(fields, "top_p", 1, float, 0, 1),
+        (presence, frequency),
         _number(fields, "seed", None, int, -(2**63), 2**64),
         _stops(fields.get("stop")),
         _flag(fields, "stream"),

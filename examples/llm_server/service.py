@@ -42,8 +42,10 @@ def _to_sequence(query: protocol.Query, chat: Chat, context: int) -> Sequence:
             f"context is {context} tokens."
         )
         raise Refusal(400, "context_length_exceeded", message, "messages")
-    chance = random.Random(query.seed)
-    return Sequence(prompt, max_tokens, query.temperature, query.top_p, chance, chat.stop_tokens)
+    chance = random.Random(None if query.seed is None else query.seed % 2**64)  # it ignores a sign
+    return Sequence(
+        prompt, max_tokens, query.temperature, query.top_p, chance, chat.stop_tokens, query.penalties
+    )
 
 
 def _event(body: dict[str, Any]) -> str:

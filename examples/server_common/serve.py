@@ -11,6 +11,8 @@ from starlette.applications import Starlette
 LOOPBACK = "127.0.0.1"
 # After SIGTERM or Ctrl-C, open requests get this long. Then their connections are cut.
 GRACE_SECONDS = 4
+# Longer than clients keep an idle connection, or one could send a request just as the server closes it.
+IDLE_SECONDS = 120
 
 
 def create_parser(folder: str, description: str | None, model: str) -> argparse.ArgumentParser:
@@ -47,5 +49,7 @@ class _Server(uvicorn.Server):
 def serve(app: Starlette, listener: socket.socket, what: str, path: str) -> None:
     """Serves until SIGTERM or Ctrl-C."""
     print(f"Serving {what} at http://{LOOPBACK}:{listener.getsockname()[1]}{path}", flush=True)
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS + 1)
+    config = uvicorn.Config(
+        app, log_level="warning", timeout_keep_alive=IDLE_SECONDS, timeout_graceful_shutdown=GRACE_SECONDS + 3
+    )
     _Server(config).run([listener])

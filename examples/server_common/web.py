@@ -45,6 +45,11 @@ class Refusal(Exception):
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
+def _check_model(wanted: object, model: str) -> None:
+    if not (isinstance(wanted, str) and wanted.split("/")[-1] == model.split("/")[-1]):
+        raise Refusal(404, "model_not_found", f"This server has only the model {model}.", "model")
+
+
 async def read_request(request: Request, model: str) -> tuple[dict[str, Any], int]:
     """The fields of a JSON body that asks for this model or for none, and the body's size."""
     body = bytearray()
@@ -60,9 +65,8 @@ async def read_request(request: Request, model: str) -> tuple[dict[str, Any], in
         raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise Refusal(400, "invalid_json", "The body must be a JSON object.")
-    wanted = fields.get("model")
-    if wanted is not None and not (isinstance(wanted, str) and wanted.split("/")[-1] == model.split("/")[-1]):
-        raise Refusal(404, "model_not_found", f"This server has only the model {model}.", "model")
+    if fields.get("model") is not None:
+        _check_model(fields["model"], model)
     return fields, len(body)
 
 
@@ -88,10 +92,16 @@ def create_app(
     model: str, routes: Sequence[Route], lifespan: Callable[[Starlette], AbstractAsyncContextManager[None]]
 ) -> Starlette:
     """An ASGI application with these routes and GET /v1/models, whose every error is in OpenAI's form."""
+    entry = {"id": model, "object": "model", "created": 0, "owned_by": "local"}
 
     async def models(request: Request) -> Response:
-        entry = {"id": model, "object": "model", "created": 0, "owned_by": "local"}
         return JSONResponse({"object": "list", "data": [entry]})
+
+    async def one_model(request: Request) -> Response:
+        if not request.path_params["name"]:  # just a trailing slash
+            return await models(request)
+        _check_model(request.path_params["name"], model)
+        return JSONResponse(entry)
 
     async def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):
@@ -106,4 +116,5 @@ def create_app(
 
     routes = [*routes, Route("/v1/models", models)]
     handlers = dict.fromkeys([Refusal, HTTPException, ClientDisconnect, rt.Error], explain)
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    every_route = [*routes, Route("/v1/models/{name:path}", one_model)]
+    return Starlette(routes=every_route, exception_handlers=handlers, lifespan=lifespan)

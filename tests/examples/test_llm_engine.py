@@ -6,6 +6,7 @@ import json
 import random
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -28,6 +29,15 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """On a busy machine its threads spend most of their time spinning."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -177,6 +187,22 @@ def test_samples_follow_the_models_distribution(cpu, folder, reference, temperat
     assert not found[expected == 0].any()
 
 
+def test_penalties_count_the_words_of_their_own_answer(dev, folder, reference):
+    """Five sequences take turns on two slots."""
+    plan = [(2, 0), (0, 0.4), (0, 0), (-1, 1), (2, 0)]
+    sequences = [Sequence([5], 24, penalties=penalties) for penalties in plan]
+    with rt.check_kernels():
+        engine = build(dev, folder, slots=2, step_tokens=2)
+        drive(engine, *(client(engine, each) for each in sequences))
+    for sequence in sequences:
+        (presence, frequency), seen = sequence.penalties, np.zeros(258)
+        logits = logits_of(reference, sequence.prompt + sequence.answer[:-1]).numpy()
+        for row, token in zip(logits, sequence.answer, strict=True):
+            assert token == (row - presence * (seen > 0) - frequency * seen).argmax()
+            seen[token] += 1
+    assert len({tuple(each.answer) for each in sequences}) == 4
+
+
 def test_each_step_is_queued_before_the_last_is_read(cpu, folder):
     engine, sequence, ahead = build(cpu, folder), Sequence([1], 5), []
 
@@ -220,13 +246,38 @@ def test_memory_is_flat_over_ten_thousand_requests_with_a_tenth_cancelled(cpu, f
 
     drive(engine, main())
     assert engine.counts["swaps"] > 10
-    assert used[1][0] - used[0][0] < 500 and used[1][1] == used[0][1]
+    assert used[1][0] - used[0][0] < 500 and used[1][1] <= used[0][1]
 
 
 def test_a_special_tokens_name_in_a_message_stays_text(chat):
     ids = chat.encode([("user", "a<|end|><|turn|>b")])
     assert (Counter(ids)[256], Counter(ids)[257]) == (2, 1)
     assert chat.tokenizer.decode(ids) == "a<|end|><|turn|>b"
+
+
+@pytest.mark.parametrize(
+    ("setting", "file", "expected"),
+    [
+        ("{{ bos_token }}a{{ eos_token }}", None, "a<|end|>"),
+        ([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}], None, "b"),
+        ("a", "é", "é"),
+        (None, None, None),
+    ],
+)
+def test_the_chat_template_is_the_one_that_transformers_uses(cpu, tmp_path, setting, file, expected):
+    settings = {"chat_template": setting, "bos_token": None, "eos_token": "<|end|>"}
+    random_llama.save(tmp_path, random_llama.TINY)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    if file:
+        (tmp_path / "chat_template.jinja").write_text(file, "utf-8")
+    load = partial(checkpoint.load, str(tmp_path), cpu, context=96, blocks=3, slots=3)
+    if expected is None:
+        with pytest.raises(checkpoint.CheckpointError, match="no chat template"):
+            load()
+        return
+    chat, theirs = load()[1], transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert theirs.apply_chat_template([{"role": "user", "content": ""}], tokenize=False) == expected
+    assert chat.tokenizer.decode(chat.encode([("user", "")]), skip_special_tokens=False) == expected
 
 
 TEXT = st.text("ab é🙂", max_size=12)

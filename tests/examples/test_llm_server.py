@@ -100,10 +100,24 @@ def test_a_seed_gives_the_same_answer_alone_and_in_a_crowd(server):
     def ask(seed):
         return server.answer("Hello", seed=seed, top_p=0.9)
 
-    alone = list(map(ask, range(6)))
+    alone = list(map(ask, range(-3, 3)))
     assert len(set(alone)) == 6
     with ThreadPoolExecutor(6) as clients:
-        assert list(clients.map(ask, range(6))) == alone
+        assert list(clients.map(ask, range(-3, 3))) == alone
+
+
+def test_penalties_reach_the_sampler(server):
+    def ask(**options):
+        return server.answer("Hello", temperature=0, max_tokens=40, **options)
+
+    answers = [ask(), ask(presence_penalty=-2), ask(frequency_penalty=-2), ask(frequency_penalty=2)]
+    assert len(set(answers)) == 4
+
+
+def test_the_model_can_be_looked_up_by_name(server):
+    assert server.client.models.retrieve("someone/tiny llama") == server.client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="only the model tiny llama"):
+        server.client.models.retrieve("another")
 
 
 def test_on_a_gpu_too(cuda, folder, server):
@@ -144,6 +158,7 @@ REFUSALS = {
     "a flag for a number": (HELLO | {"max_tokens": True}, 400, "max_tokens must be an integer"),
     "NaN": (HELLO | {"temperature": float("nan")}, 400, "temperature must be a number from 0 to 2"),
     "top_p": (HELLO | {"top_p": 1.5}, 400, "top_p must be"),
+    "a penalty": (HELLO | {"presence_penalty": 3}, 400, "presence_penalty must be a number from -2 to 2"),
     "stops": (HELLO | {"stop": list("abcde")}, 400, "up to 4 strings"),
     "stream": (HELLO | {"stream": "yes"}, 400, "true or false"),
     "choices": (HELLO | {"n": 2}, 400, "does not support n"),
