@@ -35,6 +35,12 @@ def without(prefix):
     return codegen.processor()._replace(features=features, flags=flags)
 
 
+def test_a_kernel_that_llvm_did_not_finish_compiling(cpu, cuda):
+    kernel = Kernel(3308)
+    ours, theirs = (output_of(device.load(HEAD + str(kernel)), kernel) for device in (cpu, cuda))
+    assert np.array_equal(ours, theirs)
+
+
 @pytest.mark.parametrize("batch", BATCHES)
 def test_random_kernels(cpu, cuda, batch, monkeypatch):
     monkeypatch.setenv("RTCORE_CACHE_SIZE", "0")

@@ -23,8 +23,11 @@ def shift(operation: str, value: Value, amount: Value) -> Value:
     builder, last = value.builder, value.width - 1
     if amount.constant is not None and 0 <= amount.constant <= last:
         return builder.binary(operation, value, amount.constant)
-    shifted = builder.binary(operation, value, amount.apply("umin", last).resize(value.width))
-    return shifted if operation == "ashr" else amount.compare("ule", last).select(shifted, 0)
+    if operation == "ashr":
+        return builder.binary(operation, value, amount.apply("umin", last).resize(value.width))
+    # In two steps, since selecting zero instead can send LLVM 22's x86 code generator into an endless loop.
+    whole = amount.apply("umin", value.width).resize(value.width)
+    return builder.binary(operation, builder.binary(operation, value, whole >> 1), whole - (whole >> 1))
 
 
 def _low_bits(count: Value, type: str) -> Value:
