@@ -144,3 +144,11 @@ __global__ void return_from_loop(int* out, int count) {
     }
     out[threadIdx.x] = sum;
 }
+
+// The compiler reads all four with one load.
+__global__ void three_of_four(int* out) {
+    __shared__ __align__(16) int slots[4];
+    if (threadIdx.x < 3) slots[threadIdx.x] = 1;
+    __syncthreads();
+    *out = slots[0] + slots[1] + slots[2];
+}

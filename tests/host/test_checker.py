@@ -145,6 +145,12 @@ def test_shared_memory_that_nothing_wrote(cpu, check):
     assert (kind_of(error), error.thread, error.line) == ("uninitialized", (100, 0, 0), LINES["take"])
 
 
+def test_the_unused_part_of_a_widened_load_does_not_count(cpu, check):
+    out = cpu.zeros(1, "int32")
+    assert check("three_of_four", 1, 4, out) is None and out.numpy()[0] == 3
+    assert kind_of(check("three_of_four", 1, 2, out)) == "uninitialized"
+
+
 @pytest.mark.parametrize(("reader", "writer"), [(0, 0), (0, 1), (1, 0)])
 def test_a_write_races_with_a_read_whichever_runs_first(cpu, check, reader, writer):
     error = check("overwrite_too_soon", 1, 64, cpu.zeros(64, "int32"), reader, writer)

@@ -81,3 +81,34 @@ def test_conversions_and_shifts_are_a_gpus_in_any_syntax(cpu):
     for n, real, expected in ((3, 1e20, [14, 2**31 - 1]), (35, -1e20, [70, -(2**31)])):
         cpu.default_stream.launch(module["k"], 1, 1, x, n, real)
         assert np.array_equal(x.numpy(), expected)
+
+
+WAITS = """__device__ __noinline__ int peek(volatile int* flag) { return *flag; }
+__global__ void wait(int* flag, unsigned* out, int how) {
+    if (threadIdx.x == 63) atomicExch(flag, 1);
+    if (threadIdx.x == 0 && how == 0) while (!peek(flag)) {}
+    if (threadIdx.x == 0 && how == 1) while (!*flag) __threadfence();
+    __syncwarp();
+    out[threadIdx.x] = __activemask();
+}
+__global__ void odds(unsigned long long* out, float nan) {
+    unsigned short half;
+    asm("mov.b64 %0, {%%tid.x, %%ntid.x};" : "=l"(out[threadIdx.x]));
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(nan));
+    out[2] = half;
+    if (threadIdx.x == 0) printf("%.*f", -1, 1.5);
+}"""
+
+
+@pytest.mark.parametrize("how", ["with a call", "with a fence"])
+def test_a_spin_loop_lets_others_run_and_its_warp_meets_again(cpu, how):
+    stream, out = cpu.stream(), cpu.zeros(64, "uint32")
+    stream.launch(cpu.compile(WAITS)["wait"], 1, 64, cpu.zeros(1, "int32"), out, int("fence" in how))
+    stream.synchronize(timeout=60)
+    assert (out.numpy() == 0xFFFFFFFF).all()
+
+
+def test_packed_special_registers_a_half_nan_and_a_negative_precision(cpu, capfd):
+    out = cpu.zeros(3, "uint64")
+    cpu.default_stream.launch(cpu.compile(WAITS)["odds"], 1, 2, out, -np.nan)
+    assert out.numpy().tolist() == [2 << 32, 2 << 32 | 1, 0x7FFF] and capfd.readouterr().out == "1.500000"

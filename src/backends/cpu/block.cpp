@@ -314,7 +314,7 @@ void Block::check_barrier(uint32_t number) {
     }
 }
 
-// Two fragments at one barrier become one again, if they agree on the registers that hold one value for all lanes.
+// Two fragments at one barrier or warp operation become one again, if they agree on the registers that hold one value for all lanes.
 bool Block::merge(Fragment& into, Fragment& other) {
     if (into.calls.size() != 1 || other.calls.size() != 1 || into.calls[0].site != other.calls[0].site) return false;
     const Site& site = site_of(into);
@@ -357,11 +357,14 @@ bool Block::release_warp_operations(const Warp* warp) {
         ready |= needed;
         if (context_.checker) context_.checker->lanes_met(warp->index, needed, needed == alive_[warp->index]);
     });
+    Fragment* first = nullptr;
     for (uint32_t index = 0; index < count_; ++index) {
         Fragment& fragment = *fragments_[index];
         if (!waits(fragment) || !(fragment.lanes & ready)) continue;
         split(fragment, ready);
         fragment.state = State::ready, fragment.exchange = values, fragment.present = ready;
+        if (!first) first = &fragment;
+        else merge(*first, fragment);
     }
     if (ready == arrived) warps_in_operations_ &= ~(1u << warp->index);
     return ready;

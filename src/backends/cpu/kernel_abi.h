@@ -114,7 +114,7 @@ struct Site {
     uint32_t stride;  // of an access, within each half of the warp
     uint32_t line;
     uint32_t detail_count;
-    // Of a barrier: the offset and kind of each live slot. Of a call: as a routine's formals. Of an access: an
+    // Of a wait: the offset and kind of each live slot. Of a call: as a routine's formals. Of an access: an
     // Origin, an offset or index, and a size, for each thing that its address may have been computed from.
     const uint32_t* details;
     const char* file;

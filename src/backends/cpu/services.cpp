@@ -303,6 +303,7 @@ int print(const char* pattern, const char* arguments) {
         std::string form;
         for (const char* each = percent; each != lengths; ++each)
             form += *each == '*' ? std::to_string(take<int>(arguments)) : std::string(1, *each);
+        if (const size_t dot = form.find(".-"); dot != std::string::npos) form.erase(dot);  // a negative precision is none
         ++count;
         if (std::strchr("sp", *letter)) {
             text += format((form + *letter).c_str(), take<const char*>(arguments));

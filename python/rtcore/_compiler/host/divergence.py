@@ -15,6 +15,7 @@ from rtcore._compiler.host.syntax import (
     Special,
     Symbol,
     Variable,
+    items_of,
     symbols_in,
 )
 
@@ -115,7 +116,8 @@ class Divergence:
         return any(
             (isinstance(operand, Special) and operand.name.startswith(_PER_LANE_SPECIALS))
             or any(map(self.is_per_thread, symbols_in(operand)))
-            for operand in instruction.operands
+            for whole in instruction.operands
+            for operand in items_of(whole)
         ) or (instruction.opcode == "ld" and instruction.space == "param" and not self._is_kernel)
 
     def _spread(self, registers: list[Register]) -> None:
@@ -166,6 +168,7 @@ class Divergence:
         conditions = {block.condition for block in blocks}
         return any(
             (each.opcode == "ld" and each.has(*_POLLING_LOADS))
+            or each.opcode in ("membar", "fence", "nanosleep")
             or (each.opcode == "atom" and any(self.readers[r] or r in conditions for r in each.writes))
             or (each.opcode == "call" and each not in ends_thread)
             for block in blocks

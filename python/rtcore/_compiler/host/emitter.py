@@ -190,7 +190,7 @@ class Emitter:
         needed = self.live | self.divergence.needed_by_waiting[self.block.index]
         self.flush(self.live)
         self.registers.save(needed)
-        if site.kind == Stop.BARRIER and self.divergence.may_split:
+        if site.kind == Stop.WARP or (site.kind == Stop.BARRIER and self.divergence.may_split):
             site.details = tuple(n for slot in self.registers.slots(self.live) for n in frame.describe(slot))
         for index in members(waiting):
             frame.store(self._waiting[index], frame.load(self._waiting[index]), to_frame=True)

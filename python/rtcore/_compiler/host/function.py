@@ -65,7 +65,7 @@ class _Translator(Emitter):
     def __init__(self, divergence: Divergence, layout: Layout) -> None:
         super().__init__(divergence, layout)
         self._mask = self.frame.slot("i32")
-        self._turns = self.frame.slot("i32")
+        self._turns = self.frame.slot("i32", resident=True)  # a call in the loop suspends the function
         self._dispatchers: dict[tuple[int, bool], str] = {}
         self._unwritten: list[tuple[int, bool]] = []
 
@@ -113,6 +113,8 @@ class _Translator(Emitter):
     def _start(self) -> None:
         self.builder.begin("start")
         self._clear_slots()
+        if self.divergence.polling:
+            self.frame.store(self._turns, self.builder.constant("i32", 0))
         is_kernel = self.function.is_kernel
         self._enter(0, self.runtime.warp_field(abi.WARP_LANES) if is_kernel else self.runtime.get("active"))
 
@@ -244,6 +246,7 @@ class _Translator(Emitter):
         builder.branch(turns.compare("ult", _TURNS_BEFORE_YIELD), after, pause, likely=True)
         self._begin(pause)
         self.live = live
+        self.frame.store(self._turns, builder.constant("i32", 0))
         self.suspend(Site(Stop.YIELD, self.place))
         self._jump(after, live)
         self._begin(after)

@@ -7,6 +7,7 @@ from rtcore._compiler.host.divergence import Divergence, is_barrier
 from rtcore._compiler.host.syntax import (
     WIDTHS,
     Address,
+    Group,
     Instruction,
     Operand,
     Register,
@@ -65,6 +66,8 @@ class Strides:
             return _SPECIAL_STRIDES.get(operand.name)
         if isinstance(operand, Register):
             return self._strides.get(operand) if self._divergence.is_varying(operand) else 0
+        if isinstance(operand, Group):
+            return 0 if all(self.of(item) == 0 for item in operand.items) else None
         if any(map(self._divergence.is_per_thread, symbols_in(operand))):
             return None
         return 0 if all(self.of(register) == 0 for register in registers_in(operand)) else None

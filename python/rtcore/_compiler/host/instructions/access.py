@@ -1,7 +1,7 @@
 """Moves data between memory and a warp's lanes, with plain vector loads and stores where addresses allow."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rtcore._compiler.host import abi, linear
 from rtcore._compiler.host.abi import AccessFlag, Origin, Service, Site, Stop
@@ -96,6 +96,11 @@ class Access:
         if address.part.stride and not self._is_masked():
             holds &= self.mask.compare("eq", -1)
         return self.e.builder.choose(holds, usual, otherwise)
+
+    def element(self, index: int) -> "Access":
+        size = self.size // self.count
+        site = self.site and replace(self.site, size=size)
+        return replace(self, offset=self.offset + index * size, count=1, site=site)
 
     def addresses(self) -> Value:
         return linear.plain(self.address) + self.offset

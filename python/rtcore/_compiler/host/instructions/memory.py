@@ -7,7 +7,7 @@ from rtcore._compiler.host.instructions.access import Access, window
 from rtcore._compiler.host.instructions.integer import is_signed
 from rtcore._compiler.host.instructions.registry import SMALL_FLOAT, handles, listed, required, unsupported
 from rtcore._compiler.host.registers import llvm_type
-from rtcore._compiler.host.syntax import WIDTHS, Address, Instruction, PtxError, Symbol
+from rtcore._compiler.host.syntax import WIDTHS, Address, Instruction, PtxError, Register, Symbol
 
 _TYPES = f"[bsu](8|16|32|64)|f32|f64|{SMALL_FLOAT}"
 _SPACES = "global|shared|shared::cta|local|const|param"
@@ -50,7 +50,16 @@ def _load(e: Emitter, instruction: Instruction) -> None:
         values = [e.builder.load_fixed(first.at(index * step), type) for index in range(len(targets))]
     else:
         flags = AccessFlag.ATOMIC | AccessFlag.ACQUIRES if _is_strong(instruction) else 0
-        values = access_of(e, instruction, flags).load()
+        access = access_of(e, instruction, flags)
+        unused = [not isinstance(each, Register) or not e.divergence.readers[each] for each in targets]
+        if access.site and len(targets) > 1 and any(unused):
+            # Compilers widen a load to elements that the source never reads, and those are no mistake.
+            values = [
+                e.builder.zero(type) if skips else access.element(i).load()[0]
+                for i, skips in enumerate(unused)
+            ]
+        else:
+            values = access.load()
         if flags:
             _fence(e, "acquire", instruction.has("acquire"))
     for register, value in zip(targets, values, strict=True):

@@ -53,7 +53,7 @@ def narrow(value: Value, type: str, mode: str = "rn") -> Value:
             value.compare("uno", value).select(0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).resize(16)
         )
     else:
-        nearest = value.cast("fptrunc", "half").bits
+        nearest = value.compare("uno", value).select(0x7FFF, value.cast("fptrunc", "half").bits)
     return _directed(value, nearest, lambda bits: widen(bits, type), mode)
 
 
