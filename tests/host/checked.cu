@@ -28,6 +28,14 @@ __global__ void poke_heap(int* x, int at) {
     free(block);
 }
 
+__device__ __noinline__ void release(int* block) { free(block); }
+__global__ void misuse_heap(int* x, int how) {
+    int* block = (int*)malloc(32);
+    release(block);
+    if (how == 0) set(block, 1);
+    else release(how == 1 ? block : x);
+}
+
 __global__ void poke_shared(int* x, int at) {
     __shared__ int first[8], second[8];
     second[threadIdx.x] = 2, first[at] = 1;

@@ -95,6 +95,12 @@ def test_each_kind_of_memory_has_its_bounds(cpu, check, name, what):
     assert kind_of(error) == "out-of-bounds" and str(error).endswith(f"writes {what}")
 
 
+def test_a_use_after_free_a_second_free_and_a_free_of_an_argument(cpu, check):
+    used, *freed = (str(check("misuse_heap", 1, 1, cpu.zeros(8, "int32"), how)) for how in range(3))
+    assert "writes byte 4 of a freed block from malloc" in used
+    assert all(each.endswith("frees what is not a live block from malloc") for each in freed)
+
+
 def test_buffers_in_structs_and_tables(cpu, check):
     whole = cpu.zeros(32, "int32")
     first, second = whole[16:], whole[:8]

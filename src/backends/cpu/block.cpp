@@ -237,8 +237,10 @@ void Block::call_built_in(Fragment& fragment, uint32_t function, uint32_t lanes)
             if (context_.checker) context_.checker->allocated(result, arguments[0]);
             break;
         case FREE:
-            if (context_.checker) context_.checker->freed(arguments[0]);
-            std::free(first);
+            if (!context_.checker) std::free(first);
+            else if (first && !context_.checker->free(arguments[0]))
+                throw context_.checker->describe("out-of-bounds", site, fragment.warp->index * WARP + lane,
+                                                 "frees what is not a live block from malloc");
             break;
         default:
             fail(fragment, 1u << lane, RT_ASSERT, format("%s:%u: assertion `%s` failed", second, uint32_t(arguments[2]), first));

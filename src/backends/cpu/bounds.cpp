@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cinttypes>
+#include <cstdlib>
 #include <cstring>
 
 #include "fault.h"
@@ -17,6 +18,7 @@ using Kind = Range::Kind;
 
 constexpr uint64_t PAGE = 4096;
 constexpr size_t MAX_REMEMBERED_PAGES = 1 << 18;
+constexpr uint64_t MAX_FREED_BYTES = 16 << 20, BYTES_FOR_EACH_BLOCK = 128;
 // An address of unknown origin is described by a range that is at most this far away.
 constexpr uint64_t NEAR_BYTES = 1 << 20;
 
@@ -41,6 +43,7 @@ std::string Range::describe(uint64_t address) const {
     case Kind::local: return format("byte %" PRId64 " of its local memory", offset);
     case Kind::parameters: return format("byte %" PRId64 " of the kernel's parameters", offset);
     case Kind::heap: return format("byte %" PRId64 " of a block from malloc", offset);
+    case Kind::freed: return format("byte %" PRId64 " of a freed block from malloc", offset);
     default: return format("the address 0x%" PRIx64, address);
     }
 }
@@ -151,7 +154,28 @@ void Bounds::allocated(uint64_t address, uint64_t nbytes) {
     if (address) heap_.insert_or_assign(address, Range{Kind::heap, address, nbytes});
 }
 
-void Bounds::freed(uint64_t address) { heap_.erase(address); }
+bool Bounds::free(uint64_t address) {
+    const auto found = heap_.find(address);
+    if (found == heap_.end()) {
+        const auto holds = [=](const Range& range) { return range.holds(address, 1); };
+        if (heap_block_at(address) || holds(shared_) || std::any_of(ranges_.begin(), ranges_.end(), holds)) return false;
+        std::free(reinterpret_cast<void*>(address));  // an earlier launch may have allocated it
+        return true;
+    }
+    if (found->second.kind == Kind::freed) return false;
+    freed_.push_back(address);
+    found->second.kind = Kind::freed;
+    freed_bytes_ += found->second.nbytes + BYTES_FOR_EACH_BLOCK;
+    release_freed(MAX_FREED_BYTES);
+    return true;
+}
+
+void Bounds::release_freed(uint64_t kept_bytes) {
+    for (; freed_bytes_ > kept_bytes; freed_.pop_front()) {
+        freed_bytes_ -= heap_.extract(freed_.front()).mapped().nbytes + BYTES_FOR_EACH_BLOCK;
+        std::free(reinterpret_cast<void*>(freed_.front()));
+    }
+}
 
 // Also finds a block that the address is just past. malloc puts nothing of its user's there.
 const Range* Bounds::heap_block_at(uint64_t address) const {
@@ -178,7 +202,7 @@ const Range* Bounds::find(uint32_t number, uint32_t thread, uint64_t address, ui
     for (const Range& range : ranges_)
         if (range.holds(address, size) && (!best || best->is_read_only)) best = &range;
     if (best) return reach.recent = best;
-    if (const Range* block = heap_block_at(address)) return block->holds(address, size) ? block : nullptr;
+    if (const Range* block = heap_block_at(address)) return block->kind == Kind::heap && block->holds(address, size) ? block : nullptr;
     const uint64_t own_bytes = context_.local - context_.shared +
                                uint64_t(context_.block[0]) * context_.block[1] * context_.block[2] * context_.local_stride;
     if (!reach.anywhere || address - shared_.start < own_bytes || !is_mapped(address)) return nullptr;
@@ -204,7 +228,7 @@ std::string Bounds::describe_miss(uint32_t number, uint32_t thread, uint64_t add
     }
     if (!nearest) return format("the address 0x%" PRIx64 ", which is in no memory that the kernel was given", address);
     // An access that only ends outside is named by its first byte there.
-    if (distance(*nearest, address) == 0 && size > 1) address = std::max(address, nearest->start + nearest->nbytes);
+    if (distance(*nearest, address) == 0 && size > 1 && nearest->kind != Kind::freed) address = std::max(address, nearest->start + nearest->nbytes);
     return format("%s, which has %" PRIu64, nearest->describe(address).c_str(), nearest->nbytes / nearest->item_size);
 }
 

@@ -13,7 +13,7 @@
 namespace rtcore::cpu {
 
 struct Range {
-    enum class Kind { argument, target, variable, shared, local, parameters, heap, elsewhere };
+    enum class Kind { argument, target, variable, shared, local, parameters, heap, freed, elsewhere };
     Kind kind;
     uint64_t start, nbytes;
     uint32_t item_size = 1, argument = 0;
@@ -32,9 +32,11 @@ struct Range {
 class Bounds {
 public:
     Bounds(const Kernel& kernel, const RunContext& context) : kernel_(kernel), context_(context) {}
+    ~Bounds() { release_freed(0); }
     void begin_launch(const std::vector<rt_region>& regions);
     void allocated(uint64_t address, uint64_t nbytes);
-    void freed(uint64_t address);
+    // False if the address is known not to be that of a live block from malloc.
+    bool free(uint64_t address);
 
     // The range that a site used last, if any thread may use it.
     const Range* recent(uint32_t site) const { return sites_[site].recent; }
@@ -51,6 +53,7 @@ private:
     };
 
     const Range* shared_array(uint32_t offset, uint32_t nbytes, const char* name);
+    void release_freed(uint64_t kept_bytes);
     Reach reach_of(const Site& site);
     bool holds_raw_pointer(uint32_t offset);
     bool is_mapped(uint64_t address);
@@ -62,6 +65,8 @@ private:
     std::deque<Range> ranges_;  // of global memory: the regions, then the variables
     std::deque<Range> shared_arrays_;
     std::map<uint64_t, Range> heap_;
+    std::deque<uint64_t> freed_;  // blocks that are kept for a while, so that a use of one is seen
+    uint64_t freed_bytes_ = 0;
     size_t first_variable_ = 0;
     Range shared_, parameters_, found_;
     bool has_tables_ = false, has_raw_pointers_ = false;

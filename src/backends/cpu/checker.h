@@ -24,7 +24,7 @@ public:
     void lanes_met(uint32_t warp, uint32_t lanes, bool is_all);
     void release();
     void allocated(uint64_t address, uint64_t nbytes) { bounds_.allocated(address, nbytes); }
-    void freed(uint64_t address) { bounds_.freed(address); }
+    bool free(uint64_t address) { return bounds_.free(address); }
 
     // If not, `finding` says why. It is called from generated code, so it throws nothing.
     bool allows(uint32_t site, uint32_t mask, const Row* rows, bool is_strided) noexcept;
