@@ -47,7 +47,7 @@ cdef class Importer:
             return value
         if process.observed:
             return perform(Operation(
-                "import", "Stream.import", partial(import_array, self, value, use), stream=self.stream,
+                "import", "Stream.import", partial(_import_array, self, value, use), stream=self.stream,
                 subjects=(owner_of_bytes(value),),
             ))
         return import_any(self, value, producer, use)
@@ -88,10 +88,10 @@ cdef class Importer:
         try:
             if self.producers is not None and self.stream is not None:
                 if process.observed and names_a_stream(self):
-                    run = partial(make_producers_wait, self)
+                    run = partial(_make_producers_wait, self)
                     perform(Operation("export", "Stream.export", run, subjects=(self.stream,)))
                 else:
-                    make_producers_wait(self)
+                    _make_producers_wait(self)
         finally:
             if queued and self.written is not None:
                 torch.increment_versions(self.written)
@@ -116,7 +116,7 @@ cdef bint names_a_stream(Importer importer) except -1:
     return any([(<ProducerStream>each).rule != ASSUMED for each in importer.producers])
 
 
-def make_producers_wait(Importer importer not None) -> None:
+def _make_producers_wait(Importer importer not None) -> None:
     cdef ProducerStream producer
     cdef Timeline timeline = <Timeline>importer.stream.resource
     for producer in importer.producers:
@@ -169,7 +169,7 @@ cdef inline int note_written(Importer importer, object tensor) except -1:
     return 0
 
 
-def import_array(Importer importer not None, source, int use):
+def _import_array(Importer importer not None, source, int use):
     return import_any(importer, source, producer_of(type(source)), use)
 
 

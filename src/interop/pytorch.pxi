@@ -40,10 +40,10 @@ cdef class Torch:
         if hasattr(module.Tensor, "__dlpack_c_exchange_api__"):
             self.increment_versions = module._C._increment_version
         else:
-            self.increment_versions = partial(increment_each, module.autograd.graph)
+            self.increment_versions = partial(_increment_each, module.autograd.graph)
 
 
-def increment_each(graph, tensors):
+def _increment_each(graph, tensors):
     for tensor in tensors:
         if not tensor.is_inference():
             graph.increment_version(tensor)

@@ -225,7 +225,7 @@ cdef list to_rows(object rows, object extent, str what):
     return rows
 
 
-def row_pairs(
+def _row_pairs(
     target, list target_rows, Py_ssize_t target_axis, source, list source_rows, Py_ssize_t source_axis,
 ):
     for to, start in zip(target_rows, source_rows):
@@ -269,5 +269,5 @@ cdef int copy_rows(
         batch.reserve(count_runs(&runs) * len(dst_rows))
         for to, start in zip(dst_rows, src_rows):
             batch.add_runs(&runs, to * dst_strides[dst_axis], start * src_strides[src_axis])
-    pairs = row_pairs(dst, dst_rows, dst_axis, src, src_rows, src_axis)
+    pairs = _row_pairs(dst, dst_rows, dst_axis, src, src_rows, src_axis)
     return submit_batch(stream, batch, importer, "copy_rows", pairs)
