@@ -38,8 +38,11 @@ _ALLOWED = re.compile(
 _WITHOUT_EFFECT = re.compile(r"--?(?:O[01]|g|m64|device-int128|device-float128|minimal)")
 # Any other variable could add options, which nvcc would hand to the shell.
 _KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "HOME")
-_NO_MEMORY = re.compile(
-    r"virtual memory exhausted.*|out of memory.*|failed to map segment.*|Too many open files.*"
+# A diagnostic and the indented lines below it quote the source, which may hold the same words.
+_SHORTAGE = re.compile(
+    r"^(?![ \t]|.*(?:\(\d+\)|:\d+): (?:error|warning|note|remark)\b).*?"
+    r"((?:virtual memory exhausted|out of memory|failed to map segment|Too many open files).*)",
+    re.M,
 )
 
 
@@ -157,8 +160,8 @@ class Workspace:
         for folder, link in self._links.items():
             log = log.replace(f"{link}/", f"{folder}/")
         # It inherits this process's limits.
-        symptom = _NO_MEMORY.search(log) if status else None
-        if symptom and (shortage := _shortage.diagnose("nvcc failed", symptom[0])):
+        symptom = _SHORTAGE.search(log) if status else None
+        if symptom and (shortage := _shortage.diagnose("nvcc failed", symptom[1])):
             raise shortage
         return status, log if log.strip() or not status else f"error: nvcc ended with status {status}"
 
