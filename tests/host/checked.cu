@@ -160,3 +160,49 @@ __global__ void three_of_four(int* out) {
     __syncthreads();
     *out = slots[0] + slots[1] + slots[2];
 }
+
+__device__ __noinline__ int* past(int* x, int by) { return x + by; }
+__device__ __noinline__ int first_of(Pair pair) { return *pair.first; }
+__global__ void peek_in_calls(int* out, int* x, int at) { *out = first_of({past(x, at), out}); }
+
+// The pointers go through local memory.
+__global__ void poke_either(int* x, int* y, int which, int at) {
+    int* volatile both[2] = {x, y};
+    both[which][at] = 1;
+}
+
+__global__ void poke_raw(const unsigned long long* addresses, int at) { ((int*)addresses[0])[at] = 1; }
+
+__global__ void print(const char* text, long long at, int precision) { printf("[%.*s]", precision, text + at); }
+
+__device__ __noinline__ void only_wait() { __syncthreads(); }
+__global__ void skip_call_of_barrier(int* out, int count) {
+    if (threadIdx.x < count) only_wait();
+    out[threadIdx.x] = 1;
+}
+
+__device__ __noinline__ void wait_below(int count) {
+    if (threadIdx.x < count) __syncthreads();
+}
+__global__ void leave_call_before_barrier(int* out, int count) {
+    wait_below(count);
+    out[threadIdx.x] = 1;
+}
+__global__ void return_after_call(int* out, int count) {
+    out[threadIdx.x] = 0;
+    wait_below(count);
+    if (threadIdx.x < count) out[threadIdx.x] = 1;
+}
+
+#define LEAVE_IF(condition)       \
+    if (condition) {              \
+        out[threadIdx.x] = 0;     \
+        return;                   \
+    }
+__global__ void return_in_macro(int* out, int count) {
+    __shared__ int slots[64];
+    LEAVE_IF(threadIdx.x >= count)
+    slots[threadIdx.x] = 1;
+    __syncthreads();
+    out[threadIdx.x] = slots[count - 1 - threadIdx.x];
+}

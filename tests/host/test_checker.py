@@ -112,6 +112,37 @@ def test_buffers_in_structs_and_tables(cpu, check):
         assert re.search("element 8 of .*argument 1, which has 8", str(check(name, 1, 1, argument, 8)))
 
 
+def test_a_pointer_keeps_its_bounds_through_calls(cpu, check):
+    whole = cpu.upload(np.arange(16, dtype="int32"))
+    x, out = whole[:8], whole[8:]
+    assert check("peek_in_calls", 1, 1, out, x, 7) is None and out.numpy()[0] == 7
+    assert "reads element 8 of argument 2, which has 8" in str(check("peek_in_calls", 1, 1, out, x, 8))
+
+
+def test_a_pointer_that_was_stored_and_loaded_must_stay_in_the_launchs_buffers(cpu, check):
+    whole = cpu.zeros(64, "int32")
+    x, y = whole[:8], whole[32:40]
+    assert check("poke_either", 1, 1, x, y, 1, 7) is None and y.numpy()[7] == 1
+    assert "writes element 8 of argument 2, which has 8" in str(check("poke_either", 1, 1, x, y, 1, 8))
+
+
+def test_a_raw_address_in_a_buffer_may_lead_to_any_memory_of_the_process(cpu, check):
+    x = np.zeros(4, "int32")
+    assert check("poke_raw", 1, 1, cpu.upload(np.uint64([x.ctypes.data])), 3) is None and x[3] == 1
+    assert kind_of(check("poke_raw", 1, 1, cpu.upload(np.uint64([1 << 60])), 3)) == "out-of-bounds"
+
+
+def test_the_strings_that_printf_reads(cpu, check, capfd):
+    text = cpu.upload(np.frombuffer(b"ab\0cdef\0", "int8"))[:6]
+    for at, precision in ((0, -1), (3, 3), (6, 0)):
+        assert check("print", 1, 1, text, at, precision) is None
+    assert check("print", 1, 1, None, 0, -1) is None
+    for precision in (-1, 4):
+        assert "prints element 6 of argument 1, which has 6" in str(check("print", 1, 1, text, 3, precision))
+    assert "prints the address 0x8" in str(check("print", 1, 1, None, 8, -1))
+    assert capfd.readouterr().out == "[ab][cde][][(null)]"
+
+
 def test_a_null_pointer(check):
     assert "the address 0x8, which is in no memory" in str(check("poke", 1, 1, None, 2))
 
@@ -188,13 +219,23 @@ def test_a_fence_and_an_atomic_order_two_blocks(cpu, check, fence):
 # Barriers
 
 
-@pytest.mark.parametrize("name", ["skip_barrier", "two_barriers", "skip_barrier_in_call", "uneven_loop"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "skip_barrier",
+        "two_barriers",
+        "uneven_loop",
+        "skip_barrier_in_call",
+        "skip_call_of_barrier",
+        "leave_call_before_barrier",
+    ],
+)
 def test_a_barrier_that_part_of_a_warp_reaches(cpu, check, name):
     assert check(name, 1, 64, cpu.zeros(64, "int32"), 64) is None
     assert kind_of(check(name, 1, 64, cpu.zeros(64, "int32"), 40)) == "barrier"
 
 
-@pytest.mark.parametrize("name", ["return_early", "return_from_loop"])
+@pytest.mark.parametrize("name", ["return_early", "return_from_loop", "return_after_call", "return_in_macro"])
 def test_threads_that_have_returned_miss_no_barrier(cpu, check, name):
     assert check(name, 1, 64, cpu.zeros(64, "int32"), 40) is None
 

@@ -66,3 +66,20 @@ def test_any_folder_name_compiles(cpu, tmp_path, name):
 def test_loaded_ptx_is_given_no_advice_about_macros(cpu):
     with pytest.raises(rt.CompileError, match=r"module\.ptx:3: error: .*the instruction frobnicate\.u32\.$"):
         cpu.load(".version 8.0\n.target sm_80\n.entry k() { frobnicate.u32; }")
+
+
+def test_only_the_barrier_of_a_grid_is_refused_in_a_debug_build(cpu):
+    source = """#include <cooperative_groups.h>
+        __global__ void k(int* x) {{ auto grid = cooperative_groups::this_grid(); {}; }}"""
+    x = cpu.zeros(6, "int32")
+    kernel = cpu.compile(source.format("atomicAdd(x + grid.thread_rank(), grid.size())"), options=["-G"])["k"]
+    cpu.default_stream.launch(kernel, 2, 3, x)
+    assert x.numpy().tolist() == [6] * 6
+    with pytest.raises(rt.CompileError, match="grid-wide barriers"):
+        cpu.compile(source.format("grid.sync()"), options=["-G"])
+
+
+@pytest.mark.parametrize("write", ["st.const.u32 [c], 1", "red.add.u32 [c], 1", "st.param.u32 [n], 1"])
+def test_ptx_that_writes_to_constants_is_refused(cpu, write):
+    with pytest.raises(rt.CompileError, match=r"module\.ptx:4: error: .*cannot be written"):
+        cpu.load(f".version 8.0\n.target sm_80\n.const .u32 c;\n.entry k(.param .u32 n) {{ {write}; }}")

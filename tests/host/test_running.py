@@ -88,6 +88,7 @@ __global__ void wait(int* flag, unsigned* out, int how) {
     if (threadIdx.x == 63) atomicExch(flag, 1);
     if (threadIdx.x == 0 && how == 0) while (!peek(flag)) {}
     if (threadIdx.x == 0 && how == 1) while (!*flag) __threadfence();
+    if (threadIdx.x == 0 && how == 2) while (!__ldcg(flag)) {}
     __syncwarp();
     out[threadIdx.x] = __activemask();
 }
@@ -100,10 +101,10 @@ __global__ void odds(unsigned long long* out, float nan) {
 }"""
 
 
-@pytest.mark.parametrize("how", ["with a call", "with a fence"])
+@pytest.mark.parametrize("how", range(3), ids=["with a call", "with a fence", "past the cache"])
 def test_a_spin_loop_lets_others_run_and_its_warp_meets_again(cpu, how):
     stream, out = cpu.stream(), cpu.zeros(64, "uint32")
-    stream.launch(cpu.compile(WAITS)["wait"], 1, 64, cpu.zeros(1, "int32"), out, int("fence" in how))
+    stream.launch(cpu.compile(WAITS)["wait"], 1, 64, cpu.zeros(1, "int32"), out, how)
     stream.synchronize(timeout=60)
     assert (out.numpy() == 0xFFFFFFFF).all()
 
@@ -112,3 +113,26 @@ def test_packed_special_registers_a_half_nan_and_a_negative_precision(cpu, capfd
     out = cpu.zeros(3, "uint64")
     cpu.default_stream.launch(cpu.compile(WAITS)["odds"], 1, 2, out, -np.nan)
     assert out.numpy().tolist() == [2 << 32, 2 << 32 | 1, 0x7FFF] and capfd.readouterr().out == "1.500000"
+
+
+@pytest.mark.parametrize("alignment", [128, 1024])
+def test_a_local_array_has_the_alignment_that_it_asks_for(cpu, alignment):
+    module = cpu.compile(f"""
+        __device__ __noinline__ long long remainder_of(char* bytes) {{
+            *bytes = threadIdx.x;
+            return (long long)bytes % {alignment};
+        }}
+        __device__ __noinline__ long long nested() {{
+            alignas({alignment}) char bytes[8];
+            return remainder_of(bytes);
+        }}
+        __global__ void k(long long* out) {{
+            alignas({alignment}) char bytes[8];
+            out[threadIdx.x] = remainder_of(bytes) + nested();
+            __syncthreads();
+            out[threadIdx.x] += *bytes;
+        }}""")
+    out = cpu.zeros(70, "int64")
+    with rt.check_kernels():
+        cpu.default_stream.launch(module["k"], 1, 70, out)
+    assert out.numpy().tolist() == list(range(70))

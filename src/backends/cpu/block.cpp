@@ -146,7 +146,7 @@ bool Block::go_on_from(Fragment& fragment, uint32_t number) {
     case Stop::call:
         fragment.callees.resize(fragment.calls.size());
         fragment.callees.back() = context_.exchange;
-        top.uncalled = active;
+        top.uncalled = active, top.bypassed = context_.bypassed;
         return true;
     case Stop::exit: end_lanes(fragment, active); return fragment.lanes;
     case Stop::part_of_warp:
@@ -230,8 +230,12 @@ void Block::call_built_in(Fragment& fragment, uint32_t function, uint32_t lanes)
         for (uint32_t index = 0, at = 2 * site.size; index < 3 && at < site.detail_count; ++index, at += 2)
             std::memcpy(&arguments[index], variables + site.details[at], std::min(site.details[at + 1], 8u));
         char *first = reinterpret_cast<char*>(arguments[0]), *second = reinterpret_cast<char*>(arguments[1]);
+        const uint32_t thread = fragment.warp->index * WARP + lane;
+        const ReadCheck check = [&](const char* start, size_t nbytes, bool is_string) {
+            if (context_.checker) context_.checker->check_read(fragment.calls.back().site, thread, start, nbytes, is_string);
+        };
         switch (function) {
-        case PRINTF: result = print(first, second); break;
+        case PRINTF: result = print(first, second, check); break;
         case MALLOC:
             result = reinterpret_cast<uint64_t>(std::malloc(arguments[0]));
             if (context_.checker) context_.checker->allocated(result, arguments[0]);
@@ -239,10 +243,10 @@ void Block::call_built_in(Fragment& fragment, uint32_t function, uint32_t lanes)
         case FREE:
             if (!context_.checker) std::free(first);
             else if (first && !context_.checker->free(arguments[0]))
-                throw context_.checker->describe("out-of-bounds", site, fragment.warp->index * WARP + lane,
-                                                 "frees what is not a live block from malloc");
+                throw context_.checker->describe("out-of-bounds", site, thread, "frees what is not a live block from malloc");
             break;
         default:
+            check(first, SIZE_MAX, true), check(second, SIZE_MAX, true);
             fail(fragment, 1u << lane, RT_ASSERT, format("%s:%u: assertion `%s` failed", second, uint32_t(arguments[2]), first));
         }
         if (site.size) std::memcpy(variables + site.details[0], &result, std::min(site.details[1], 8u));
@@ -263,11 +267,23 @@ void Block::arrive(Fragment& fragment, const Site& site) {
     barrier.expected = context_.expected;
     if (site.flags & VOTES) barrier.votes += __builtin_popcount(context_.present);
     if (!(site.flags & ARRIVES)) {
+        if (context_.checker) note_absent_lanes(fragment);
         if (fragment.lanes != active) split(fragment, active);
-        fragment.state = State::at_barrier, fragment.barrier = number, fragment.bypassed = context_.bypassed;
+        fragment.state = State::at_barrier, fragment.barrier = number;
     }
     // One that waits for only some warps opens before any more come.
     if (barrier.expected) release_barrier(number);
+}
+
+// Lanes may also have skipped a call that leads to the barrier, or have returned from one.
+void Block::note_absent_lanes(Fragment& fragment) {
+    fragment.bypassed = context_.bypassed, fragment.returned = 0;
+    for (size_t depth = 0; depth + 1 < fragment.calls.size(); ++depth) {
+        const Activation &caller = fragment.calls[depth], &callee = fragment.calls[depth + 1];
+        fragment.bypassed |= caller.bypassed;
+        fragment.returned |= caller.called & ~(callee.active | callee.waiting);
+    }
+    context_.checker->writers(fragment.warp->index) &= ~fragment.returned;
 }
 
 bool Block::release_barrier(uint32_t number) {
@@ -306,7 +322,8 @@ void Block::check_barrier(uint32_t number) {
         const Fragment& fragment = *fragments_[index];
         if (fragment.state != State::at_barrier || fragment.barrier != number) continue;
         const uint32_t warp = fragment.warp->index;
-        if (const uint32_t ended = fragment.bypassed & ~alive_[warp])
+        // A lane that left a call and then ended without writing anything has simply returned.
+        if (const uint32_t ended = (fragment.bypassed | (fragment.returned & context_.checker->writers(warp))) & ~alive_[warp])
             fail_to_meet(fragment, fragment.lanes, format("lane %u of its warp goes past this barrier", first_lane(ended)));
         const Fragment*& first = first_of_warp[warp];
         const Site& site = site_of(fragment);

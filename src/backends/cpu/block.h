@@ -17,6 +17,7 @@ struct Activation {
     uint32_t active, waiting;
     uint32_t uncalled;  // at a call: the lanes whose function has not been called yet
     uint32_t called;
+    uint32_t bypassed = 0;  // at a call, if checked: the lanes that have jumped past it
 };
 
 // The lanes of a warp that run together. That is all of them, unless some have had to wait for the others.
@@ -27,7 +28,8 @@ struct Fragment {
     State state;
     const Warp* warp;
     uint32_t lanes;
-    uint32_t barrier, bypassed, present;
+    uint32_t barrier, present;
+    uint32_t bypassed, returned;  // at a barrier, if checked: the lanes that jumped past it, and that left its function
     std::vector<Activation> calls;
     std::vector<Line> frames;
     std::vector<Row> callees;  // for each call
@@ -73,6 +75,7 @@ private:
     void return_from_call(Fragment& fragment);
 
     void arrive(Fragment& fragment, const Site& site);
+    void note_absent_lanes(Fragment& fragment);
     bool release_barrier(uint32_t number);
     void check_barrier(uint32_t number);
     bool merge(Fragment& into, Fragment& other);

@@ -8,6 +8,7 @@
 #include <cinttypes>
 #include <cstdlib>
 #include <cstring>
+#include <unordered_set>
 
 #include "fault.h"
 
@@ -16,7 +17,7 @@ namespace {
 
 using Kind = Range::Kind;
 
-constexpr uint64_t PAGE = 4096;
+constexpr uint64_t PAGE = 4096, ADDRESS_BITS = 57;
 constexpr size_t MAX_REMEMBERED_PAGES = 1 << 18;
 constexpr uint64_t MAX_FREED_BYTES = 16 << 20, BYTES_FOR_EACH_BLOCK = 128;
 // An address of unknown origin is described by a range that is at most this far away.
@@ -48,11 +49,14 @@ std::string Range::describe(uint64_t address) const {
     }
 }
 
+std::string Range::describe_overrun(uint64_t address) const {
+    return format("%s, which has %" PRIu64, describe(address).c_str(), nbytes / item_size);
+}
+
 void Bounds::begin_launch(const std::vector<rt_region>& regions) {
     const Program& program = *kernel_.program;
     for (const rt_region& region : regions) {
         const bool in_table = region.params_offset < 0;
-        has_tables_ |= in_table;
         ranges_.push_back({in_table ? Kind::target : Kind::argument, region.pointer, region.nbytes, std::max(region.item_size, 1u),
                            region.argument, region.params_offset, "", bool(region.flags & RT_REGION_READ_ONLY)});
     }
@@ -71,7 +75,8 @@ void Bounds::begin_launch(const std::vector<rt_region>& regions) {
     bool writes_any = false;
     for (uint32_t index = 0; index < program.site_count; ++index) {
         const Site& site = program.sites[index];
-        sites_.push_back(site.kind == Stop::access ? reach_of(site) : Reach{});
+        sites_.push_back(site.kind == Stop::access ? reach_of(site) : Reach{{}, true, false, site.kind == Stop::call});
+        has_untraced_ |= sites_.back().is_untraced;
         if (site.kind != Stop::access || (site.flags & (WRITES | ATOMIC | IN_SHARED | IN_LOCAL)) != WRITES) continue;
         writes_any |= sites_.back().any_range;
         written.insert(sites_.back().ranges.begin(), sites_.back().ranges.end());
@@ -124,30 +129,40 @@ Bounds::Reach Bounds::reach_of(const Site& site) {
             reach.ranges.push_back(origin == Origin::shared ? shared_array(source[1], source[2], site.name)
                                                             : shared_array(context_.dynamic_offset, context_.dynamic_bytes, site.name));
             break;
-        case Origin::loaded:
-            reach.any_range = true;
-            // A pointer that was stored earlier may lead to memory that this launch was not given.
-            reach.anywhere |= !has_tables_;
-            break;
-        default: reach.any_range = true, reach.anywhere |= has_raw_pointers_ || kernel_.finds_pointers;
+        default: reach.is_untraced = true;
         }
     }
-    if (!site.detail_count) reach.anywhere = has_raw_pointers_ || kernel_.finds_pointers;
-    reach.any_range |= reach.anywhere || reach.ranges.empty();
-    reach.anywhere &= may_be_global;
+    reach.is_untraced |= !site.detail_count;
+    reach.any_range = reach.anywhere || reach.is_untraced || reach.ranges.empty();
+    reach.is_untraced &= may_be_global;
     return reach;
 }
 
+void Bounds::examine_pointers(uint64_t address, uint64_t size) {
+    for (uint64_t offset = 0; offset + 8 <= size; offset += 8) {
+        uint64_t value;
+        std::memcpy(&value, reinterpret_cast<const char*>(address) + offset, sizeof value);
+        const auto holds = [=](const Range& range) { return value == range.start || range.holds(value, 1); };
+        if (std::any_of(ranges_.begin(), ranges_.end(), holds) || holds(parameters_) || is_in_workspace(value)) continue;
+        has_raw_pointers_ |= !heap_block_at(value) && is_mapped(value);
+    }
+}
+
+// In the block's shared memory or its threads' stacks.
+bool Bounds::is_in_workspace(uint64_t address) const {
+    const uint64_t threads = uint64_t(context_.block[0]) * context_.block[1] * context_.block[2];
+    return address - shared_.start < context_.local - context_.shared + threads * context_.local_stride;
+}
+
 bool Bounds::is_mapped(uint64_t address) {
-    if (address < PAGE) return false;
-    if (mapped_pages_.count(address / PAGE)) return true;
+    if (address < PAGE || address >> ADDRESS_BITS) return false;
+    if (const auto known = pages_.find(address / PAGE); known != pages_.end()) return known->second;
     char byte;
     const iovec own{&byte, 1}, other{reinterpret_cast<void*>(address), 1};
     // Where a sandbox forbids the call, nothing is known against the address.
-    if (process_vm_readv(getpid(), &own, 1, &other, 1, 0) < 0 && errno == EFAULT) return false;
-    if (mapped_pages_.size() == MAX_REMEMBERED_PAGES) mapped_pages_.clear();
-    mapped_pages_.insert(address / PAGE);
-    return true;
+    const bool mapped = process_vm_readv(getpid(), &own, 1, &other, 1, 0) >= 0 || errno != EFAULT;
+    if (pages_.size() == MAX_REMEMBERED_PAGES) pages_.clear();
+    return pages_[address / PAGE] = mapped;
 }
 
 void Bounds::allocated(uint64_t address, uint64_t nbytes) {
@@ -203,9 +218,8 @@ const Range* Bounds::find(uint32_t number, uint32_t thread, uint64_t address, ui
         if (range.holds(address, size) && (!best || best->is_read_only)) best = &range;
     if (best) return reach.recent = best;
     if (const Range* block = heap_block_at(address)) return block->kind == Kind::heap && block->holds(address, size) ? block : nullptr;
-    const uint64_t own_bytes = context_.local - context_.shared +
-                               uint64_t(context_.block[0]) * context_.block[1] * context_.block[2] * context_.local_stride;
-    if (!reach.anywhere || address - shared_.start < own_bytes || !is_mapped(address)) return nullptr;
+    const bool anywhere = reach.anywhere || (reach.is_untraced && has_raw_pointers_);
+    if (!anywhere || is_in_workspace(address) || !is_mapped(address)) return nullptr;
     return &(found_ = {Kind::elsewhere, address, size, 1, 0, -1, "", false, true});
 }
 
@@ -229,7 +243,7 @@ std::string Bounds::describe_miss(uint32_t number, uint32_t thread, uint64_t add
     if (!nearest) return format("the address 0x%" PRIx64 ", which is in no memory that the kernel was given", address);
     // An access that only ends outside is named by its first byte there.
     if (distance(*nearest, address) == 0 && size > 1 && nearest->kind != Kind::freed) address = std::max(address, nearest->start + nearest->nbytes);
-    return format("%s, which has %" PRIu64, nearest->describe(address).c_str(), nearest->nbytes / nearest->item_size);
+    return nearest->describe_overrun(address);
 }
 
 }  // namespace rtcore::cpu

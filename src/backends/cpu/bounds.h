@@ -4,7 +4,7 @@
 #include <deque>
 #include <map>
 #include <string>
-#include <unordered_set>
+#include <unordered_map>
 #include <vector>
 
 #include "rtcore/backend.h"
@@ -27,6 +27,8 @@ struct Range {
     bool holds(uint64_t address, uint64_t size) const { return address - start <= nbytes && size <= nbytes - (address - start); }
     // As in "element 3 of argument 2".
     std::string describe(uint64_t address) const;
+    // As in "element 3 of argument 2, which has 3".
+    std::string describe_overrun(uint64_t address) const;
 };
 
 class Bounds {
@@ -37,6 +39,10 @@ public:
     void allocated(uint64_t address, uint64_t nbytes);
     // False if the address is known not to be that of a live block from malloc.
     bool free(uint64_t address);
+
+    // A pointer that was loaded must stay in the launch's memory, until one is loaded that leads elsewhere.
+    bool examines_pointers() const { return has_untraced_ && !has_raw_pointers_; }
+    void examine_pointers(uint64_t address, uint64_t size);
 
     // The range that a site used last, if any thread may use it.
     const Range* recent(uint32_t site) const { return sites_[site].recent; }
@@ -49,6 +55,7 @@ private:
         std::vector<const Range*> ranges;  // those that the address was computed from
         bool any_range = false;            // whether it may also be in any other
         bool anywhere = false;             // or in any memory of the process
+        bool is_untraced = false;          // whether that is so once the launch has come by any raw pointer
         const Range* recent = nullptr;
     };
 
@@ -56,6 +63,7 @@ private:
     void release_freed(uint64_t kept_bytes);
     Reach reach_of(const Site& site);
     bool holds_raw_pointer(uint32_t offset);
+    bool is_in_workspace(uint64_t address) const;
     bool is_mapped(uint64_t address);
     Range stack_of(uint32_t thread) const;
     const Range* heap_block_at(uint64_t address) const;
@@ -69,9 +77,9 @@ private:
     uint64_t freed_bytes_ = 0;
     size_t first_variable_ = 0;
     Range shared_, parameters_, found_;
-    bool has_tables_ = false, has_raw_pointers_ = false;
+    bool has_untraced_ = false, has_raw_pointers_ = false;
     std::vector<Reach> sites_;
-    std::unordered_set<uint64_t> mapped_pages_;
+    std::unordered_map<uint64_t, bool> pages_;  // whether each is mapped
 };
 
 }  // namespace rtcore::cpu

@@ -132,8 +132,9 @@ bool Checker::allows_strided(uint32_t number, uint32_t mask, const Row* rows) no
     const Range* range = bounds_.recent(number);
     const uint64_t low = rows[0][0], high = rows[0][1], span = (HALF - 1) * site.stride + site.size;
     if (!range || !range->holds(low, span) || !range->holds(high, span) || (low | high) & (site.size - 1) || site.flags & ATOMIC ||
-        (site.flags & WRITES && range->is_read_only))
+        (site.flags & WRITES && range->is_read_only) || (site.flags & POINTERS && bounds_.examines_pointers()))
         return allows(number, mask, rows, true);
+    if (site.flags & WRITES) writers_[context_.warp->index] |= mask;
     if (!range->can_race) return true;
     const bool in_shared = range->kind == Range::Kind::shared;
     if (in_shared && !wrote_shared_ && site.flags & WRITES) {
@@ -148,6 +149,24 @@ bool Checker::allows_strided(uint32_t number, uint32_t mask, const Row* rows) no
         }
     }
     return follow_halves(number, mask, rows, in_shared);
+}
+
+void Checker::check_read(uint32_t number, uint32_t thread, const char* start, size_t nbytes, bool is_string) {
+    std::optional<Range> range;
+    for (size_t index = 0; index < nbytes; ++index) {
+        const uint64_t address = reinterpret_cast<uint64_t>(start) + index;
+        if (!range || range->kind == Range::Kind::elsewhere) {
+            const Range* found = bounds_.find(number, thread, address, 1);
+            range = found ? std::optional(*found) : std::nullopt;
+        }
+        if (!range || !range->holds(address, 1)) {
+            const std::string what = range ? range->describe_overrun(address) : bounds_.describe_miss(number, thread, address, 1);
+            Fault fault = describe("out-of-bounds", kernel_.program->sites[number], thread, "prints " + what);
+            fault.status = ILLEGAL_ADDRESS;
+            throw fault;
+        }
+        if (is_string && !start[index]) return;
+    }
 }
 
 // Whether this block has written all of a shared array that comes before `end`.
@@ -215,6 +234,8 @@ inline bool Checker::allows_lane(uint32_t number, uint32_t lane, uint64_t addres
         finding_ = describe("read-only", site, thread, format("writes %s, which is read-only", range->describe(address).c_str()));
         finding_->status = ILLEGAL_ADDRESS;
     } else {
+        if (site.flags & WRITES && range->kind != Range::Kind::local) writers_[context_.warp->index] |= 1u << lane;
+        if (site.flags & POINTERS && bounds_.examines_pointers()) bounds_.examine_pointers(address, size);
         if (!wrote_shared_ && site.flags & WRITES && range->kind == Range::Kind::shared) follow_deferred_reads();
         return !range->can_race || follow({site, *range, stamp_of(number, lane), address, size, value});
     }

@@ -23,6 +23,8 @@ public:
     void warps_met(uint32_t warps, bool is_all);
     void lanes_met(uint32_t warp, uint32_t lanes, bool is_all);
     void release();
+    // The lanes that have written to global or shared memory since their bits were cleared.
+    uint32_t& writers(uint32_t warp) { return writers_[warp]; }
     void allocated(uint64_t address, uint64_t nbytes) { bounds_.allocated(address, nbytes); }
     bool free(uint64_t address) { return bounds_.free(address); }
 
@@ -30,6 +32,8 @@ public:
     bool allows(uint32_t site, uint32_t mask, const Row* rows, bool is_strided) noexcept;
     // The same for a strided access. It decides the usual cases for many lanes at once.
     bool allows_strided(uint32_t site, uint32_t mask, const Row* rows) noexcept;
+    // Throws a Fault if what a built-in function is about to read is out of bounds. It takes what a ReadCheck does.
+    void check_read(uint32_t site, uint32_t thread, const char* start, size_t nbytes, bool is_string);
     const Fault& finding() const { return *finding_; }
     Fault describe(const char* kind, const Site& site, uint32_t thread, const std::string& text) const;
 
@@ -74,6 +78,7 @@ private:
     const RunContext& context_;
     Bounds bounds_;
     Shadow shadow_;
+    uint32_t writers_[MAX_WARPS] = {};
     std::optional<Fault> finding_;
     std::optional<Fault> uninitialized_;  // held back until the next barrier, as it may turn out to be a race
 

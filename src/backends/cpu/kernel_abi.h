@@ -70,7 +70,7 @@ struct Context {
     uint32_t local_offset;                   // of the routine's variables in a stack
     uint32_t lanes, others;                  // those that this call runs, and the warp's other live lanes
     uint32_t active, waiting;                // at a site: those that are there, and those at later blocks
-    uint32_t bypassed;                       // at a barrier, if checked: those that have jumped past it
+    uint32_t bypassed;                       // at a barrier or call, if checked: those that have jumped past it
     uint32_t present;                        // a barrier's votes, then their count; or who came to a warp operation
     uint32_t barrier, expected;              // its number, and how many threads it waits for or zero
     Row exchange;                            // a warp operation's values, or the functions to call
@@ -101,7 +101,8 @@ enum AccessFlag : uint32_t {
     IN_LOCAL = 32,
     IN_GLOBAL = 64,
     SIZED = 128,  // each lane has a size of its own
-    UPDATES = 256
+    UPDATES = 256,
+    POINTERS = 512  // what it reads may hold some
 };
 enum class Origin : uint32_t { parameter, variable, shared, dynamic_shared, loaded, unknown };
 // The kinds of a frame's slots: one bit for each lane, a scalar of so many more bytes, or so many for each lane.
@@ -146,7 +147,6 @@ struct Kernel {
     uint32_t parameter_count;
     uint32_t stack_bytes;  // of local memory, for each thread
     uint32_t dynamic_offset;
-    uint32_t finds_pointers;  // whether it loads or allocates any
 };
 
 inline uint32_t first_lane(uint32_t mask) { return __builtin_ctz(mask); }

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cfenv>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "checker.h"
@@ -274,8 +275,9 @@ uint32_t check_order(Context* context, uint32_t flags, uint32_t mask, Row* rows)
 }
 
 template <class Value>
-Value take(const char*& arguments) {
+Value take(const char*& arguments, const ReadCheck& check) {
     arguments += -reinterpret_cast<uintptr_t>(arguments) % sizeof(Value);
+    check(arguments, sizeof(Value), false);
     Value value;
     std::memcpy(&value, arguments, sizeof value);
     arguments += sizeof value;
@@ -287,8 +289,9 @@ Value take(const char*& arguments) {
 const Service SERVICES[] = {atomic, rounded, collect, multiply, copy, read_clock, sleep, check<false>, check<true>,
                             check_order};
 
-int print(const char* pattern, const char* arguments) {
+int print(const char* pattern, const char* arguments, const ReadCheck& check) {
     if (!pattern) return -1;
+    check(pattern, SIZE_MAX, true);
     std::string text;
     int count = 0;
     while (const char* percent = std::strchr(pattern, '%')) {
@@ -302,17 +305,20 @@ int print(const char* pattern, const char* arguments) {
         }
         std::string form;
         for (const char* each = percent; each != lengths; ++each)
-            form += *each == '*' ? std::to_string(take<int>(arguments)) : std::string(1, *each);
+            form += *each == '*' ? std::to_string(take<int>(arguments, check)) : std::string(1, *each);
         if (const size_t dot = form.find(".-"); dot != std::string::npos) form.erase(dot);  // a negative precision is none
         ++count;
         if (std::strchr("sp", *letter)) {
-            text += format((form + *letter).c_str(), take<const char*>(arguments));
+            const char* pointer = take<const char*>(arguments, check);
+            const size_t dot = form.find('.');
+            if (*letter == 's' && pointer) check(pointer, dot == std::string::npos ? SIZE_MAX : std::strtoull(&form[dot + 1], nullptr, 10), true);
+            text += format((form + *letter).c_str(), pointer);
         } else if (std::strchr("eEfFgGaA", *letter)) {
-            text += format((form + *letter).c_str(), take<double>(arguments));
+            text += format((form + *letter).c_str(), take<double>(arguments, check));
         } else if (lengths != letter && *lengths != 'h' && *letter != 'c') {
-            text += format((form + "ll" + *letter).c_str(), take<long long>(arguments));
+            text += format((form + "ll" + *letter).c_str(), take<long long>(arguments, check));
         } else {
-            text += format(form.append(lengths, pattern).c_str(), take<int>(arguments));
+            text += format(form.append(lengths, pattern).c_str(), take<int>(arguments, check));
         }
     }
     text += pattern;

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from rtcore._compiler.includes import Includes
 
 _HAS_LINE_INFORMATION = ("-G", "--device-debug", "-lineinfo", "--generate-line-info")
-_RETURN = re.compile(r"\breturn\s*;")
 _FILE = re.compile(r'\.file\s+\d+\s+("(?:[^"\\\n]|\\.)*")')
 
 
 def build(request: Request, includes: "Includes") -> Program:
     # A cache hit needs none of these.
     from rtcore._compiler.analysis import analyze
+    from rtcore._compiler.host.bypassing import find_returns
     from rtcore._compiler.host.parser import unquote
     from rtcore._compiler.shims import SHIMS
 
@@ -42,12 +42,7 @@ def build(request: Request, includes: "Includes") -> Program:
             files[path] = ""
         elif (name := shown.get(os.path.abspath(path))) is not None:
             files[path] = name
-    returns = [
-        (name, number)
-        for name, text in {**includes.headers, request.filename: includes.text}.items()
-        for number, line in enumerate(text.split("\n"), 1)
-        if _RETURN.search(line)
-    ]
+    returns = find_returns({**includes.headers, request.filename: includes.text})
     return Program(
         binary=_translate(analysis.ptx, request.filename, analysis.kernels, files, returns),
         arch=request.arch,

@@ -8,6 +8,7 @@ from rtcore._compiler.host.syntax import Place
 
 MAX_THREADS_PER_BLOCK = 1024
 MAX_SHARED_BYTES = 227 * 1024
+STACK_ALIGNMENT = 64  # of each call's local memory
 STOPPED = -1  # what a routine returns when the checker has found a mistake
 
 _POINTERS = "params shared local variables warp first_warp last_warp services"
@@ -50,6 +51,7 @@ class AccessFlag(IntFlag):
     GLOBAL = 64
     SIZED = 128  # row 1 holds each lane's size
     UPDATES = 256  # an atomic that uses the old value
+    POINTERS = 512  # what it reads may hold some
 
 
 # The kinds of a frame's slots. Any other number is a vector's bytes for each lane.

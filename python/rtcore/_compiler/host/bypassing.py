@@ -1,7 +1,25 @@
 """Which waiting lanes have gone past a barrier, and which are only on their way out of the kernel."""
 
+import re
+from collections.abc import Mapping
+
 from rtcore._compiler.host.flow import Block, members
 from rtcore._compiler.host.syntax import Place
+
+_RETURN = r"\breturn\s*;"
+_MACRO = re.compile(r"#[ \t]*define[ \t]+(\w+)((?:\\\r?\n|.)*)")
+
+
+def find_returns(files: Mapping[str, str]) -> list[tuple[str, int]]:
+    """The file and line of each `return;`, and of each use of a macro that has one."""
+    macros = (match for text in files.values() for match in _MACRO.finditer(text))
+    pattern = re.compile("|".join([_RETURN, *(rf"\b{m[1]}\b" for m in macros if re.search(_RETURN, m[2]))]))
+    return [
+        (name, number)
+        for name, text in files.items()
+        for number, line in enumerate(text.split("\n"), 1)
+        if pattern.search(line)
+    ]
 
 
 def blocks_past(blocks: list[Block], barrier: Block, waiting: int, returns: frozenset[Place]) -> int:

@@ -12,6 +12,7 @@ from rtcore._compiler.host.syntax import (
     Function,
     Instruction,
     PtxError,
+    Special,
     Symbol,
     UnsupportedPtxError,
     Variable,
@@ -30,7 +31,7 @@ class CallGraph:
         self._callees: dict[Function, list[Function]] = {}
         self._calls_by_address: set[Function] = set()
         stored = (name for variable in module.variables.values() for _, name, _ in variable.addresses)
-        self._address_taken = dict.fromkeys(self._defined(map(module.functions.get, stored)))
+        self.address_taken = dict.fromkeys(self._defined(map(module.functions.get, stored)))
         pending = list(self.kernels)
         while pending:
             for each in pending:
@@ -42,7 +43,7 @@ class CallGraph:
         return self.analyses[function].flow.body
 
     def callees(self, function: Function) -> list[Function]:
-        by_address = self._address_taken if function in self._calls_by_address else ()
+        by_address = self.address_taken if function in self._calls_by_address else ()
         return [*self._callees[function], *by_address]
 
     def reached_from(self, kernel: Function) -> list[Function]:
@@ -61,6 +62,16 @@ class CallGraph:
             return True
         return False
 
+    def grid_barrier(self, functions: list[Function]) -> Instruction | None:
+        """Such a barrier reads its address, traps if there is none, and counts there with an atomic.
+
+        Without optimisation, any use of `this_grid()` reads the address.
+        """
+        code = [each for function in functions for each in self.analyses[function].flow.instructions]
+        if not {"trap", "atom"} <= {each.opcode for each in code}:
+            return None
+        return next((each for each in code if Special("%envreg1") in each.operands), None)
+
     @staticmethod
     def _defined(functions: Iterable[Function | None]) -> list[Function]:
         return [each for each in functions if each and each.tokens and not each.is_kernel]
@@ -78,7 +89,7 @@ class CallGraph:
             variables.update((target, None) for target in targets if isinstance(target, Variable))
             named = [target for target in targets if isinstance(target, Function)]
             if instruction.opcode != "call":
-                self._address_taken.update(dict.fromkeys(self._defined(named)))
+                self.address_taken.update(dict.fromkeys(self._defined(named)))
             elif isinstance(instruction.operands[1], Symbol):
                 _check_defined(named, instruction)
                 callees += self._defined(named)

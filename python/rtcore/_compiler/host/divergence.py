@@ -166,13 +166,21 @@ class Divergence:
     def _polls(self, blocks: list[Block], ends_thread: set[Instruction]) -> bool:
         """Whether a loop may be waiting for another thread of the block."""
         conditions = {block.condition for block in blocks}
+        body = [each for block in blocks for each in block.instructions]
+        changed = bits_of(register for each in body for register in each.writes) & ~bits_of(self.recomputed)
+        stores = any(each.opcode in ("st", "atom", "red") for each in body)
+
+        def reads_again(load: Instruction) -> bool:
+            """A compiler hoists such a load, unless it was told not to or a store may alias."""
+            mutable = load.space in ("", "global", "shared") and not load.has("nc")
+            return mutable and not bits_of(load.reads) & changed and (load.has("cg") or not stores)
+
         return any(
-            (each.opcode == "ld" and each.has(*_POLLING_LOADS))
+            (each.opcode == "ld" and (each.has(*_POLLING_LOADS) or reads_again(each)))
             or each.opcode in ("membar", "fence", "nanosleep")
             or (each.opcode == "atom" and any(self.readers[r] or r in conditions for r in each.writes))
             or (each.opcode == "call" and each not in ends_thread)
-            for block in blocks
-            for each in block.instructions
+            for each in body
         )
 
     def _splits(self, block: Block, ends_thread: set[Instruction]) -> bool:

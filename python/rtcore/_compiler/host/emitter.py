@@ -7,7 +7,7 @@ from rtcore._compiler.host.abi import Service, Site, Stop
 from rtcore._compiler.host.divergence import Divergence
 from rtcore._compiler.host.flow import Block, members
 from rtcore._compiler.host.ir import WARP, Builder, Value
-from rtcore._compiler.host.layout import Layout, lay_out
+from rtcore._compiler.host.layout import Layout, aligned, lay_out
 from rtcore._compiler.host.linear import Integer
 from rtcore._compiler.host.origins import Origins
 from rtcore._compiler.host.registers import Frame, Registers, llvm_type
@@ -26,6 +26,7 @@ from rtcore._compiler.host.syntax import (
     Special,
     Symbol,
     UnsupportedPtxError,
+    Variable,
 )
 from rtcore._compiler.host.tokens import bits_of
 
@@ -33,8 +34,9 @@ from rtcore._compiler.host.tokens import bits_of
 class Emitter:
     """The state of one function's translation. A subclass drives it."""
 
-    def __init__(self, divergence: Divergence, layout: Layout) -> None:
+    def __init__(self, divergence: Divergence, layout: Layout, origins: Origins | None) -> None:
         self.divergence, self.layout = divergence, layout
+        self.origins = origins  # if the code is checked
         self.body = divergence.flow.body
         self.function = self.body.function
         self.builder = Builder(layout.declarations)
@@ -46,8 +48,12 @@ class Emitter:
         self.kernel_parameters = lay_out(self.function.parameters)[0] if self.function.is_kernel else {}
         formals = [] if self.function.is_kernel else [*self.function.results, *self.function.parameters]
         own = [variable for variable in self.body.variables if variable.space in ("local", "param")]
-        self.locals, self.local_bytes = lay_out(formals + own)
-        self.origins = Origins(divergence, layout, self.kernel_parameters) if layout.checked else None
+        self.locals, self.local_bytes = lay_out(formals + [each for each in own if not _is_realigned(each)])
+        for variable in filter(_is_realigned, own):
+            self.locals[variable] = aligned(self.local_bytes, abi.STACK_ALIGNMENT)
+            self.local_bytes = (
+                self.locals[variable] + variable.alignment - abi.STACK_ALIGNMENT + variable.size
+            )
 
         self.block: Block = divergence.flow.blocks[0]
         self.place = Place("", 0)
@@ -113,7 +119,10 @@ class Emitter:
         if target in self.locals:
             thread = runtime.lane_numbers() + (runtime.warp_field(abi.WARP_INDEX) << 5)
             offset = runtime.fixed("local_offset") + self.locals[target]
-            return (thread * runtime.fixed("local_stride") + offset).resize(width)
+            address = thread * runtime.fixed("local_stride") + offset
+            if _is_realigned(target):
+                address = (address + (target.alignment - 1)) & -target.alignment
+            return address.resize(width)
         if width != 64:
             raise UnsupportedPtxError(f"a 32-bit address of the {target.space} variable {target.name}")
         if target in self.kernel_parameters:
@@ -217,6 +226,11 @@ class Emitter:
             self.runtime.call(Service.CHECK_ORDER, abi.AccessFlag.SIZED, self.mask, [lanes])
         elif self.layout.checked:
             self.runtime.call(Service.CHECK_ORDER, flags, lanes & self.mask, ())
+
+
+def _is_realigned(variable: Variable) -> bool:
+    """Whether it needs more alignment than a thread's stack has, so that its address is rounded up."""
+    return variable.space == "local" and variable.alignment > abi.STACK_ALIGNMENT
 
 
 def _union(sets: Sequence[int]) -> int:

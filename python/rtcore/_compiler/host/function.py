@@ -9,6 +9,7 @@ from rtcore._compiler.host.emitter import Emitter
 from rtcore._compiler.host.flow import Block, Flow, bits_of, members
 from rtcore._compiler.host.ir import Value
 from rtcore._compiler.host.layout import Layout
+from rtcore._compiler.host.origins import Origins
 from rtcore._compiler.host.syntax import Body, Instruction, PtxError, Register, Symbol
 
 # A loop that may be waiting for another thread lets the others run after this many turns. A loop around
@@ -52,8 +53,8 @@ def _ends_thread(instruction: Instruction) -> bool:
     return instruction.opcode in ("trap", "brkpt", "exit")
 
 
-def translate(divergence: Divergence, layout: Layout, name: str) -> Routine:
-    translator = _Translator(divergence, layout)
+def translate(divergence: Divergence, layout: Layout, origins: Origins | None, name: str) -> Routine:
+    translator = _Translator(divergence, layout, origins)
     text = translator.text(name)
     function = translator.function
     formals = [] if function.is_kernel else [*function.results, *function.parameters]
@@ -62,8 +63,8 @@ def translate(divergence: Divergence, layout: Layout, name: str) -> Routine:
 
 
 class _Translator(Emitter):
-    def __init__(self, divergence: Divergence, layout: Layout) -> None:
-        super().__init__(divergence, layout)
+    def __init__(self, divergence: Divergence, layout: Layout, origins: Origins | None) -> None:
+        super().__init__(divergence, layout, origins)
         self._mask = self.frame.slot("i32")
         self._turns = self.frame.slot("i32", resident=True)  # a call in the loop suspends the function
         self._dispatchers: dict[tuple[int, bool], str] = {}

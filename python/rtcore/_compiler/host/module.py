@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from rtcore._compiler.host import abi, function, ir, machine
 from rtcore._compiler.host.callgraph import CallGraph
 from rtcore._compiler.host.layout import Layout, aligned, lay_out
+from rtcore._compiler.host.origins import Origins
 from rtcore._compiler.host.syntax import (
-    WIDTHS,
     Function,
     Place,
     PtxError,
-    Symbol,
     UnsupportedPtxError,
     Variable,
     signed,
@@ -124,6 +123,8 @@ class _Writer:
         functions, place = self.graph.reached_from(kernel), self._place_of(kernel)
         if math.prod(kernel.directives.get("reqnctapercluster", ())) > 1:
             raise UnsupportedPtxError("thread block clusters", place)
+        if barrier := self.graph.grid_barrier(functions):
+            raise UnsupportedPtxError("grid-wide barriers", barrier.place)
         static, common = self._static_shared(functions), self._common_shared
         start = max((common[each] + each.size for each in static if each in common), default=0)
         own, shared_bytes = lay_out([each for each in static if each not in common], start)
@@ -132,10 +133,14 @@ class _Writer:
         )
         dynamic_offset = aligned(shared_bytes, max([16, *(variable.alignment for variable in dynamic)]))
         self._layout.shared = common | own
+        origins = None
+        if self._layout.checked:
+            analyses = [self.graph.analyses[each] for each in functions]
+            origins = Origins(analyses, self.graph.address_taken, self._layout)
         for each in functions:
             if each not in self._routines:
-                self._routine(each)
-        stack_bytes = sum(aligned(self._routines[each][1], 64) for each in functions)
+                self._routine(each, origins)
+        stack_bytes = sum(aligned(self._routines[each][1], abi.STACK_ALIGNMENT) for each in functions)
         offsets, parameter_bytes = lay_out(kernel.parameters)
         for what, nbytes, limit in (
             ("shared memory", shared_bytes, abi.MAX_SHARED_BYTES),
@@ -158,26 +163,13 @@ class _Writer:
             self._routines[kernel][0],
             self._string(name),
             self._numbers([number for each, offset in offsets.items() for number in (offset, each.size)]),
-            *(
-                f"i32 {n}"
-                for n in (len(offsets), stack_bytes, dynamic_offset, int(self._finds_pointers(functions)))
-            ),
+            *(f"i32 {n}" for n in (len(offsets), stack_bytes, dynamic_offset)),
         )
         self._lines.append(f'@"rtcore.kernel.{kernel.name}" = constant {descriptor}')
 
-    def _finds_pointers(self, functions: Sequence[Function]) -> bool:
-        """Whether these can get a pointer that no parameter leads to."""
-        malloc = self._module.functions.get("malloc")
-        return any(
-            (each.opcode in ("ld", "ldu", "atom") and each.space != "param" and WIDTHS[each.type] == 64)
-            or (malloc is not None and Symbol(malloc) in each.operands)
-            for function in functions
-            for each in self.graph.analyses[function].flow.instructions
-        )
-
-    def _routine(self, translated: Function) -> None:
+    def _routine(self, translated: Function, origins: Origins | None) -> None:
         name = f'"{translated.name}.code"'
-        routine = function.translate(self.graph.analyses[translated], self._layout, name)
+        routine = function.translate(self.graph.analyses[translated], self._layout, origins, name)
         self._lines.append(routine.text)
         counts = (
             routine.frame_bytes,

@@ -1,14 +1,17 @@
 """Which parameters and variables an address may have been computed from. The checker holds it to those."""
 
 import re
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from rtcore._compiler.host.abi import Origin
 from rtcore._compiler.host.divergence import Divergence
-from rtcore._compiler.host.layout import Layout
+from rtcore._compiler.host.layout import Layout, lay_out
 from rtcore._compiler.host.syntax import (
     WIDTHS,
     Address,
+    Function,
     Group,
     Instruction,
     Operand,
@@ -16,6 +19,7 @@ from rtcore._compiler.host.syntax import (
     Symbol,
     Variable,
     items_of,
+    symbols_in,
 )
 from rtcore._compiler.names import demangle
 
@@ -36,25 +40,54 @@ class Source(NamedTuple):
 
 
 _UNKNOWN = frozenset([Source(Origin.UNKNOWN)])
+_EVERY_OFFSET = -1
 
 
 class Origins:
-    def __init__(self, divergence: Divergence, layout: Layout, parameters: dict[Variable, int]) -> None:
-        self._layout, self._parameters = layout, parameters
+    """For one kernel and the functions that it reaches. A function has the origins of all its calls."""
+
+    def __init__(
+        self, analyses: Sequence[Divergence], called_by_address: Container[Function], layout: Layout
+    ) -> None:
+        """The kernel comes first."""
+        self._layout, self._parameters = layout, lay_out(analyses[0].flow.body.function.parameters)[0]
         self._sources: dict[Register, frozenset[Source]] = {}
-        pending = list(divergence.flow.instructions)[::-1]
-        while pending:
-            instruction = pending.pop()
-            for index, register in enumerate(items_of(instruction.operands[0]) if instruction.writes else ()):
-                if not isinstance(register, Register):
-                    continue
-                old = self.of(register)
-                new = old | self._of_result(instruction, index)
-                if len(new) > _MAX_SOURCES or new >= _UNKNOWN:
-                    new = _UNKNOWN
-                if new != old:
+        # What the variables that carry arguments and results hold, by offset.
+        self._passed: dict[Variable, dict[int, frozenset[Source]]] = defaultdict(dict)
+        self._readers: dict[Register | Variable, list[Instruction]] = defaultdict(list)
+        self._pending = [each for analysis in analyses for each in analysis.flow.instructions][::-1]
+        for instruction in self._pending:
+            for each in (*instruction.reads, *_variables_read(instruction)):
+                self._readers[each].append(instruction)
+        for function in (analysis.flow.body.function for analysis in analyses):
+            for formal in function.parameters if function in called_by_address else ():
+                self._passed[formal][_EVERY_OFFSET] = _UNKNOWN
+        while self._pending:
+            self._follow(self._pending.pop())
+
+    def _follow(self, instruction: Instruction) -> None:
+        if instruction.opcode == "call":
+            for source, target in _copies(instruction):
+                held = self._passed[source] if source else {_EVERY_OFFSET: _UNKNOWN}
+                for offset, sources in list(held.items()):
+                    self._pass(target, offset, sources)
+        elif instruction.opcode == "st" and (place := _parameter_at(instruction.operands[0])):
+            size = WIDTHS[instruction.type] // 8
+            for index, value in enumerate(items_of(instruction.operands[1])):
+                sources = self.of(value) if size == 8 else _UNKNOWN  # it may be part of a pointer
+                self._pass(place[0], (place[1] + index * size) & -8, sources)
+        for index, register in enumerate(items_of(instruction.operands[0]) if instruction.writes else ()):
+            if isinstance(register, Register):
+                new = _union(self.of(register), self._of_result(instruction, index))
+                if new != self.of(register):
                     self._sources[register] = new
-                    pending += divergence.readers[register]
+                    self._pending += self._readers[register]
+
+    def _pass(self, variable: Variable, offset: int, sources: frozenset[Source]) -> None:
+        old = self._passed[variable].get(offset, frozenset())
+        if (new := _union(old, sources)) != old:
+            self._passed[variable][offset] = new
+            self._pending += self._readers[variable]
 
     def of(self, operand: Operand) -> frozenset[Source]:
         """Empty if it is known to be no pointer, or to point to local memory."""
@@ -82,12 +115,43 @@ class Origins:
             return frozenset().union(*(self.of(operands[position]) for position in positions))
         if WIDTHS[instruction.type] != 64 or instruction.type == "f64":
             return frozenset()
-        address = operands[1]
-        assert isinstance(address, Address)
-        if instruction.space != "param":
-            return frozenset([Source(Origin.LOADED)])
-        variable = address.base.target if isinstance(address.base, Symbol) else None
-        if isinstance(variable, Variable) and variable in self._parameters:
-            offset = self._parameters[variable] + address.offset + 8 * index
-            return frozenset([Source(Origin.PARAMETER, offset & 0xFFFFFFFF)])
-        return _UNKNOWN
+        if not (place := _parameter_at(operands[1])):
+            return _UNKNOWN if instruction.space == "param" else frozenset([Source(Origin.LOADED)])
+        variable, offset = place[0], place[1] + 8 * index
+        if variable in self._parameters:
+            return frozenset([Source(Origin.PARAMETER, (self._parameters[variable] + offset) & 0xFFFFFFFF)])
+        held = self._passed[variable]
+        return held.get(_EVERY_OFFSET) or held.get(offset, frozenset())
+
+
+def _union(first: frozenset[Source], second: frozenset[Source]) -> frozenset[Source]:
+    both = first | second
+    return _UNKNOWN if len(both) > _MAX_SOURCES or both >= _UNKNOWN else both
+
+
+def _variables(operand: Operand) -> list[Variable]:
+    return [each.target for each in symbols_in(operand) if isinstance(each.target, Variable)]
+
+
+def _parameter_at(address: Operand) -> tuple[Variable, int] | None:
+    """The parameter variable and the offset in it that an address names."""
+    assert isinstance(address, Address)
+    return next(((each, address.offset) for each in _variables(address) if each.space == "param"), None)
+
+
+def _copies(call: Instruction) -> list[tuple[Variable | None, Variable]]:
+    """From where to where a call copies. Results come from None if the callee is not known."""
+    results, callee, arguments = call.operands
+    function = callee.target if isinstance(callee, Symbol) else None
+    if not isinstance(function, Function) or not function.tokens:
+        return [(None, each) for each in _variables(results)]
+    return [
+        *zip(_variables(arguments), function.parameters, strict=False),
+        *zip(function.results, _variables(results), strict=False),
+    ]
+
+
+def _variables_read(instruction: Instruction) -> list[Variable]:
+    if instruction.opcode == "call":
+        return [source for source, _ in _copies(instruction) if source]
+    return _variables(instruction.operands[1]) if instruction.opcode == "ld" else []

@@ -18,6 +18,7 @@ _LANE_MASKS = {
 _CONSTANTS = {
     **dict.fromkeys(("smid", "gridid", "cluster_ctaid", "cluster_ctarank"), 0),
     **dict.fromkeys(("nsmid", "cluster_nctaid", "cluster_nctarank"), 1),
+    **dict.fromkeys(("envreg1", "envreg2"), 0),  # only a cooperative launch has an address there
     "nwarpid": abi.MAX_THREADS_PER_BLOCK // WARP,
 }
 _SYNONYMS = {"clusterid": "ctaid", "nclusterid": "nctaid"}
@@ -54,6 +55,4 @@ def read(runtime: Runtime, register: str) -> Integer:
     if name in ("clock", "clock_hi", "clock64", "globaltimer", "globaltimer_lo", "globaltimer_hi"):
         runtime.call(abi.Service.CLOCK, 0, zero, ())
         return runtime.row(0, 64, 0) >> (32 if name.endswith("_hi") else 0)
-    raise UnsupportedPtxError(
-        "grid-wide barriers" if name.startswith("envreg") else f"the register {register[:200]}"
-    )
+    raise UnsupportedPtxError(f"the register {register[:200]}")

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from rtcore._compiler.host import abi, linear
 from rtcore._compiler.host.abi import AccessFlag, Origin, Service, Site, Stop
 from rtcore._compiler.host.emitter import Emitter
-from rtcore._compiler.host.ir import BITS, WARP, Value, mangled
+from rtcore._compiler.host.ir import BITS, FLOATS, WARP, Value, mangled
 from rtcore._compiler.host.linear import Integer, Linear
 from rtcore._compiler.host.strides import HALF
 from rtcore._compiler.host.syntax import (
     Address,
     Operand,
+    PtxError,
     Register,
     Symbol,
     UnsupportedPtxError,
@@ -49,6 +50,10 @@ class Access:
         is_parameter = space == "param"
         if isinstance(base, Symbol) and isinstance(base.target, Variable):
             space = base.target.space
+        if flags & AccessFlag.WRITES and (
+            space == "const" or (isinstance(base, Symbol) and base.target in e.kernel_parameters)
+        ):
+            raise PtxError("constant memory and a kernel's parameters cannot be written")
         if space == "param" and (
             e.divergence.is_per_thread(base) if isinstance(base, Symbol) else not e.function.is_kernel
         ):
@@ -69,6 +74,9 @@ class Access:
                 source.name for source in sources if source.kind in (Origin.SHARED, Origin.DYNAMIC_SHARED)
             ]
             flags |= _SPACE_FLAGS.get(space, 0)
+            is_store = flags & AccessFlag.WRITES and not flags & AccessFlag.ACQUIRES
+            if type not in FLOATS and BITS[type] * count >= 64 and not is_store:
+                flags |= AccessFlag.POINTERS
             site = Site(Stop.ACCESS, e.place, flags, BITS[type] // 8 * count, 0, details, " or ".join(names))
         address = linear.add(address, start) if start else address
         return cls(e, address, operand.offset, type, count, e.mask, site, space == "global")

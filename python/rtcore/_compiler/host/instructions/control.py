@@ -30,8 +30,7 @@ def _barrier(e: Emitter, instruction: Instruction) -> None:
     runtime.set("barrier", numbers[0])
     runtime.set("expected", numbers[1] if len(numbers) > 1 else e.builder.constant("i32", 0))
     if e.layout.checked:
-        blocks, waiting = e.divergence.flow.blocks, e.divergence.waiting[e.block.index]
-        runtime.set("bypassed", e.waiting_at(blocks_past(blocks, e.block, waiting, e.layout.returns)))
+        _note_bypassed(e)
     e.suspend(Site(Stop.BARRIER, e.place, flags))
     if reduction:
         count = runtime.get("present")
@@ -39,6 +38,11 @@ def _barrier(e: Emitter, instruction: Instruction) -> None:
             instruction.operands[0],
             count if reduction == "popc" else count.compare("eq" if reduction == "and" else "ne", 0),
         )
+
+
+def _note_bypassed(e: Emitter) -> None:
+    blocks, waiting = e.divergence.flow.blocks, e.divergence.waiting[e.block.index]
+    e.runtime.set("bypassed", e.waiting_at(blocks_past(blocks, e.block, waiting, e.layout.returns)))
 
 
 @handles("call", "", "uni", "csc")
@@ -65,9 +69,10 @@ def _call(e: Emitter, instruction: Instruction) -> None:
     e.builder.store(e.runtime.context.at(abi.CONTEXT_EXCHANGE), e.read(callee, "u64").spread(), 64)
     site = Site(Stop.CALL, e.place, size=len(items_of(results)), details=tuple(details))
     if isinstance(callee, Symbol) and callee.target.name == "__assertfail":
-        _end(e, site)
-    else:
-        e.suspend(site)
+        return _end(e, site)
+    if e.layout.checked:  # the function may have a barrier
+        _note_bypassed(e)
+    e.suspend(site)
 
 
 def _end(e: Emitter, site: Site) -> None:
