@@ -57,8 +57,10 @@ class Origins:
         self._readers: dict[Register | Variable, list[Instruction]] = defaultdict(list)
         self._pending = [each for analysis in analyses for each in analysis.flow.instructions][::-1]
         for instruction in self._pending:
-            for each in (*instruction.reads, *_variables_read(instruction)):
-                self._readers[each].append(instruction)
+            for register in instruction.reads:
+                self._readers[register].append(instruction)
+            for variable in _variables_read(instruction):
+                self._readers[variable].append(instruction)
         for function in (analysis.flow.body.function for analysis in analyses):
             for formal in function.parameters if function in called_by_address else ():
                 self._passed[formal][_EVERY_OFFSET] = _UNKNOWN
