@@ -125,6 +125,7 @@ def test_a_sticky_fault(cuda, rtcore_process, tmp_path, isolate):
 def test_ctrl_c_saves_the_results_so_far(tmp_path):
     write(tmp_path / "suite.py", HANG, PIDS=str(pids := tmp_path / "pids"))
     command = [sys.executable, "-m", "rtcore", "bench", "suite.py", "-d", "cpu", "--isolate", "-o", "a.json"]
+    command[:0] = ["env", "--default-signal=INT"]  # a shell's background job inherits it as ignored
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, process_group=0) as process:
         eventually(pids.exists)
         os.killpg(process.pid, signal.SIGINT)

@@ -372,13 +372,14 @@ def graph_and_executable(dev):
 
 
 @pytest.mark.parametrize("make", [one_of_each, graph_and_executable])
-def test_objects_describe_themselves_close_twice_and_refuse_to_be_copied(dev, make):
+def test_objects_describe_themselves_close_twice_and_all_but_buffers_refuse_to_be_copied(dev, make):
     for each in make(dev):
         assert each.device is dev
         assert type(each).__name__ in repr(each)
         assert str(dev) in repr(each)
         assert "closed" not in repr(each)
-        for duplicate in (copy.copy, pickle.dumps, lambda each: type(each)()):
+        copies = () if isinstance(each, rt.Buffer) else (copy.copy, pickle.dumps)
+        for duplicate in (*copies, lambda each: type(each)()):
             with pytest.raises(TypeError):
                 duplicate(each)
         each.close()
@@ -400,6 +401,7 @@ def test_a_device_and_its_default_stream_have_no_close(dev):
 
 
 def test_all_lists_exactly_the_public_names():
-    public = {name for name in dir(rt) if not name.startswith("_")} - {"bench", "pjrt"}
+    # Since the package has a plugin, pytest rewrites its assertions, and adds names such as "@pytest_ar".
+    public = {name for name in dir(rt) if not name.startswith(("_", "@"))} - {"bench", "pjrt"}
     assert public == set(rt.__all__)
     assert all(getattr(rt, name).__doc__ for name in rt.__all__)

@@ -515,3 +515,12 @@ def test_the_producer_runs_with_the_arrays_device_current(cuda):
         rt.from_dlpack(producer)
         producer.order(None)
     assert seen == [other.context, other.context, cuda.context]
+
+
+def test_elements_that_overlap_can_be_read_and_not_written(dev, s):
+    whole = dev.zeros((4, 6), "int32")
+    repeated = rt.from_dlpack(Producer(whole, (3, 2), (0, 1)))
+    for write in (lambda: s.copy(repeated, dev.empty(6, "int32")), lambda: s.fill(repeated, 1)):
+        with pytest.raises(ValueError, match="overlap each other"):
+            write()
+    assert repeated.numpy().shape == (3, 2) and not whole.numpy().any()

@@ -272,14 +272,14 @@ def test_a_queued_launch_owns_what_its_executable_did(dev, way):
     assert calls == [1]
 
 
-def test_a_queued_launch_owns_what_an_update_replaced(dev, s):
+def test_a_queued_launch_owns_what_an_update_replaced(dev):
     def copy_into(result, values):
         source = dev.upload(values)
         with s.capture() as graph:
             s.copy(result, source)
         return graph
 
-    first, second = dev.zeros(COUNT, "int32"), dev.zeros(COUNT, "int32")
+    s, first, second = dev.stream(), dev.zeros(COUNT, "int32"), dev.zeros(COUNT, "int32")
     executable, replacement = copy_into(first, VALUES).instantiate(), copy_into(second, -VALUES)
     with Gate(s):
         executable.launch(s)

@@ -46,6 +46,22 @@ def make_return_zero(source_folder, module, class_name, method):
             table[slot] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
+def end_at_a_failure_behind_a_gate():
+    """Opening the gate would run a callback that has been freed, which can do anything, even hang."""
+    import os
+    import traceback
+
+    from conformance.support import Gate
+
+    def leave(gate, kind, error, trace):
+        if error is None:
+            return gate.open()
+        traceback.print_exception(error)
+        os._exit(1)
+
+    Gate.__exit__ = leave
+
+
 @pytest.mark.parametrize(
     ("mutation", "test", "arguments"),
     [
@@ -53,7 +69,7 @@ def make_return_zero(source_folder, module, class_name, method):
         (NO_WORK_IS_PENDING, "test_queued_work_owns_its_destination", {"operation": "fill"}),
         (NO_WORK_IS_PENDING, "test_a_queued_launch_owns_its_views_kernel_and_module", {"way": "close"}),
         (NO_WORK_IS_PENDING, "test_a_queued_call_owns_its_function_and_arguments", {}),
-        (NO_WORK_IS_PENDING, "test_a_queued_launch_owns_what_its_executable_did", {"way": "del"}),
+        (NO_WORK_IS_PENDING, "test_a_queued_launch_owns_what_an_update_replaced", {}),
         (EXECUTABLES_OWN_NOTHING, "test_an_executable_owns_what_its_graph_used", {"way": "del"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -62,10 +78,11 @@ def test_a_lifetime_test_fails_without_the_holds(dev, mutation, test, arguments)
     if dev.kind != "cpu" and not (dev.kind == "cuda" and simcuda.active()):
         pytest.skip("only the CPU and the simulated GPU are sure to show a use of freed memory")
     mutate = f"make_return_zero({str(TESTS.parent / 'src')!r}, *{mutation!r})\nprint('mutated', flush=True)"
+    helpers = inspect.getsource(make_return_zero) + inspect.getsource(end_at_a_failure_behind_a_gate)
     done = run_test(
         getattr(lifetimes, test),
         {"dev": dev, **arguments},
-        before=inspect.getsource(make_return_zero) + mutate,
+        before=f"{helpers}end_at_a_failure_behind_a_gate()\n{mutate}",
         env={"SIMCUDA_LEDGER": ""},
         check=False,
     )

@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as npst
 
 import rtcore as rt
 import simcuda
-from conformance.peers import Consumer, InterfaceArray, Producer
+from conformance.peers import Consumer, InterfaceArray
 from conformance.support import Gate, kernels, needs_simulator, replay
 
 SHAPES = npst.array_shapes(min_dims=1, max_dims=4, max_side=5)
@@ -123,15 +123,12 @@ def test_a_copy_that_fits_the_drivers_pitches_is_one_call(cuda, key):
 
 def test_bad_strided_operations_are_refused(dev, s):
     whole = dev.zeros((4, 6), "int32")
-    repeated = rt.from_dlpack(Producer(whole, (3, 2), (0, 1)))
     for call, error, message in [
         (
             lambda: s.copy(whole[:, :2], dev.empty((4, 6), "int32")[:2, :4]),
             ValueError,
             "shapes must be equal",
         ),
-        (lambda: s.copy(repeated, dev.empty(6, "int32")), ValueError, "overlap each other"),
-        (lambda: s.fill(repeated, 1), ValueError, "overlap each other"),
         (lambda: s.launch(kernels(dev)["add"], 1, 1, whole[:, 0], 1), ValueError, r"rt\.strided"),
         (lambda: whole[:, :2].view("uint8"), ValueError, "not contiguous"),
         (lambda: whole[0, 6], IndexError, "axis 1"),
@@ -143,7 +140,7 @@ def test_bad_strided_operations_are_refused(dev, s):
     ]:
         with pytest.raises(error, match=message):
             call()
-    assert repeated.numpy().shape == (3, 2) and not whole.numpy().any()
+    assert not whole.numpy().any()
 
 
 def test_a_kernel_that_knows_the_strides_gets_the_first_elements_address(dev, s):

@@ -54,9 +54,8 @@ def is_stray(error):
     owner = type(error.obj)
     is_plain = all(base is object or _is_written_in_python(base) for base in owner.__mro__)
     is_ours = any(base.__module__.startswith("rtcore") for base in owner.__mro__)
-    unset = not getattr(error.obj, "__dict__", None) and not any(
-        hasattr(error.obj, slot) for slot in getattr(owner, "__slots__", ()) if slot != "__weakref__"
-    )
+    slots = {slot for base in owner.__mro__ for slot in getattr(base, "__slots__", ())} - {"__weakref__"}
+    unset = not getattr(error.obj, "__dict__", None) and not any(hasattr(error.obj, slot) for slot in slots)
     return not (is_plain and is_ours and unset and not isinstance(error.obj, rt.Dispatcher))
 
 

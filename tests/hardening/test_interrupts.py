@@ -116,6 +116,7 @@ class Cases:
             "rtcore.Stream.capture": case(self.block, self.stream.capture, self.fill),
             "rtcore.Timer": case(self.block, self.stream.timer),
             "rtcore.TrackingAllocator.scope": self.scope,
+            "rtcore.check_kernels": case(self.block, rt.check_kernels, self.work),
             "rtcore.check_races": case(self.block, rt.check_races, self.work),
             "rtcore.trace": case(self.block, trace, self.work),
             "a checked capture": lambda: self.observed_capture(rt.check_races()),
