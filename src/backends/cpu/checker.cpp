@@ -5,12 +5,6 @@
 
 #include "coarse_order.h"
 
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define VECTORIZED __attribute__((target_clones("default", "avx2", "avx512f")))
-#else
-#define VECTORIZED
-#endif
-
 namespace rtcore::cpu {
 namespace {
 
@@ -194,7 +188,7 @@ void Checker::follow_deferred_reads() {
 }
 
 // Each half of the warp that is whole and clearly has no race is done at once, and the rest lane by lane.
-VECTORIZED bool Checker::follow_halves(uint32_t number, uint32_t mask, const Row* rows, bool in_shared) noexcept {
+bool Checker::follow_halves(uint32_t number, uint32_t mask, const Row* rows, bool in_shared) noexcept {
     const Site& site = kernel_.program->sites[number];
     const bool writes = site.flags & WRITES;
     const CoarseOrder order{blocks_.back().start, barrier_, whole_warp_met_[context_.warp->index], in_shared};
