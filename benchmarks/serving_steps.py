@@ -79,6 +79,12 @@ def submit(seconds: float) -> Iterator[Figure]:
         previous.result()
         calls.append(null_driver.charged(counted))
     yield figure("Driver calls in a submit", max(calls), 2)
+    calls.clear()
+    for _ in range(1000):
+        with null_driver.counting() as counted:
+            runner.submit(x=batch)
+        calls.append(null_driver.charged(counted))
+    yield figure("Driver calls in a submit, if no step is waited for", max(calls), 2)
     runner.submit(x=batch).result()
     yield figure("Python functions that a submit runs", python_calls(partial(runner.submit, x=batch)), 0)
 

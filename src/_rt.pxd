@@ -205,8 +205,8 @@ cdef class Executable(Owner):
 
 cdef struct LaunchSteps:
     void* context
-    void (*before)(void* context) noexcept nogil
-    int (*after)(void* context) except -1 nogil
+    int (*before)(void* context) except? -1 nogil  # any status but RT_OK cancels the launch
+    int (*after)(void* context) except -1 nogil    # may be NULL
 
 
 cdef int launch_executable(Executable executable, object stream) except -1

@@ -457,6 +457,7 @@ cdef enum:
     FENCE_DUE = 1
     FAULTED = 2
     PAUSED = 4
+    FENCE_FIRST = 8  # see `fence_lazily`
 
 
 @cython.final
@@ -511,6 +512,7 @@ cdef class Timeline(LockedResource):
     cdef Fence new_fence(self)
     cdef int fence(self) except -1
     cdef int fence_unless_capturing(self) except -1
+    cdef int fence_lazily(self) except -1
     cdef void extend_fence(self, uint64_t count) noexcept
     cdef bint is_fenced(self, uint64_t count) noexcept
     cdef Fence find_fence(self, uint64_t count)
@@ -535,6 +537,7 @@ cdef class Timeline(LockedResource):
 
 cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor)
 cdef Timeline borrow_timeline(DeviceCore device, void* native, object owner)
+cdef int query_stream(Timeline timeline, bint even_if_shared) except -1
 cdef void check_invariants(Timeline timeline) noexcept
 
 
@@ -586,6 +589,18 @@ cdef inline int end_operation(Timeline timeline, int status, str doing) except -
     if status != RT_OK or timeline.runs_inline:
         return timeline.end_slowly(status, doing)
     return 0
+
+
+cdef inline Fence take_lazy_fence(Timeline timeline):
+    """The caller records any that this gives as the first step of an operation, which it begins at once."""
+    if timeline.slow_reasons != FENCE_FIRST or timeline.is_fenced(timeline.submitted):
+        return None
+    cdef Fence fence = timeline.new_fence()
+    if timeline.slow_reasons != FENCE_FIRST or timeline.lock.holder:  # making an event lets other threads run
+        return None
+    fence.count, fence.operations = timeline.submitted, timeline.submitted - timeline.query_count
+    timeline.slow_reasons = 0
+    return fence
 
 
 # submission.pxi

@@ -58,12 +58,13 @@ cdef class Timeline(LockedResource):
     # The slow paths of an operation
 
     cdef int lock_if_open(self) except -1:
-        """Takes the lock, with `capture` up to date."""
+        """Takes the lock, with `capture` up to date and any lazy fence recorded."""
         acquire(self.lock)
         try:
             if self.phase >= DETACHED:
                 raise ClosedError("The stream is closed.")
-            return follow_foreign_capture(self)
+            follow_foreign_capture(self)
+            return self.fence() if self.slow_reasons & FENCE_FIRST and self.capture is None else 0
         except BaseException:
             release(self.lock)
             raise
@@ -71,7 +72,7 @@ cdef class Timeline(LockedResource):
     cdef int begin_slowly(self) except -1:
         if process.unusual or self.device.fault is not None:
             self.device.check_usable()
-        if self.slow_reasons or self.submitted >= self.next_fence_at:
+        if self.slow_reasons & ~FENCE_FIRST or self.submitted >= self.next_fence_at:
             self.throttle()
         self.lock_if_open()
         if self.capture is None:
@@ -127,6 +128,8 @@ cdef class Timeline(LockedResource):
     cdef int share(self) except -1:
         """Other libraries are about to know the handle."""
         if self.origin == OWNED:
+            if self.slow_reasons & FENCE_FIRST and not process.unusual and self.device.fault is None:
+                self.fence_unless_capturing()
             if not process.forked:
                 wait_for_readers(self)
             self.origin = SHARED
@@ -154,6 +157,7 @@ cdef class Timeline(LockedResource):
         cdef uint64_t count = self.current - 1 if self.current else self.submitted, last_free = self.last_free
         self.unfenced_bytes = 0
         if self.is_fenced(count) and self.fenced_free == last_free:
+            self.slow_reasons &= ~FENCE_FIRST
             return 0
         cdef Fence fence = Fence.__new__(Fence)
         fence.count, fence.operations = count, self.submitted - self.query_count
@@ -163,6 +167,7 @@ cdef class Timeline(LockedResource):
                 status = self.device.table.event_record(self.device.native, self.native, fence.event)
         if status != RT_OK:
             return self.apply_status(status, 0)
+        self.slow_reasons &= ~FENCE_FIRST
         # If another library has just begun a capture, querying this event would invalidate it.
         if self.origin != OWNED and self.capturing():
             return 0
@@ -182,6 +187,13 @@ cdef class Timeline(LockedResource):
                 release(self.lock)
         finally:
             drop_owner(self)
+
+    cdef int fence_lazily(self) except -1:
+        """Puts a fence behind all work so far once more is queued, so a wait that comes first saves it."""
+        if self.origin != OWNED or self.lock.holder or self.capture is not None:
+            return self.fence_unless_capturing()
+        self.slow_reasons |= FENCE_FIRST
+        return 0
 
     cdef void extend_fence(self, uint64_t count) noexcept:
         """For a count that queued nothing: a fence behind the count before it serves for it too."""

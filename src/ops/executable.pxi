@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uintptr_t
 
-from rtcore._native._backend cimport RT_OK, rt_graph_refusal
+from rtcore._native._backend cimport RT_OK, rt_backend, rt_graph_refusal
 from rtcore._native._base cimport (
     Deadline, DeviceCore, Fence, Hold, KeepAlive, Operation, Owner, StreamCore, Timeline, begin_operation,
     check_caller, checked_timeline, drop_owner, end_operation, hold, hooks, keep_alive, lock_resource,
@@ -106,6 +106,7 @@ cdef inline int queue_executable(
     """Launches it, or with `run` false uploads it. Any `steps` run round that, without the GIL."""
     cdef int status = RT_OK
     cdef KeepAlive kept = None
+    cdef rt_backend* table = timeline.device.table
     cdef GraphHandle handle = <GraphHandle>executable.resource
     if handle is None or handle.device is not timeline.device or process.unusual:
         check_launchable(executable, timeline)
@@ -126,11 +127,11 @@ cdef inline int queue_executable(
                 expect_callbacks(kept, timeline)
             with nogil:
                 if steps != NULL:
-                    steps.before(steps.context)
-                status = (
-                    handle.device.table.executable_launch if run else handle.device.table.executable_upload
-                )(handle.device.native, timeline.native, handle.native)
-                if steps != NULL and status == RT_OK:
+                    status = steps.before(steps.context)
+                if status == RT_OK:
+                    status = (table.executable_launch if run else table.executable_upload)(
+                        handle.device.native, timeline.native, handle.native)
+                if steps != NULL and steps.after != NULL and status == RT_OK:
                     steps.after(steps.context)
             if status != RT_OK and kept is not None:
                 for callback in kept.payload[1]:

@@ -8,11 +8,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from rtcore._native._backend cimport RT_NOT_READY, RT_OK
+from rtcore._native._backend cimport RT_FAULT_ENDS_DEVICE
 from rtcore._native._base cimport (
-    OWNED, Deadline, DeviceCore, FairLock, Fence, KeepAlive, Operation, Timeline, acquire, call_backend,
-    check_caller, check_deadline, drop_owner, keep_alive, perform, process, raise_if_faulted, release, report,
-    start_deadline, timeline_of, wait_for_uses,
+    FENCE_FIRST, OWNED, Deadline, DeviceCore, FairLock, Fence, KeepAlive, Operation, Timeline, acquire,
+    call_backend, check_caller, check_deadline, drop_owner, keep_alive, perform, process, query_stream,
+    raise_if_faulted, release, report, start_deadline, take_lazy_fence, timeline_of, wait_for_uses,
 )
 from rtcore._native._memory cimport Buffer
 from rtcore._native._rt cimport Callback, Executable, LaunchSteps, Stream, launch_executable, queue_executable
@@ -33,37 +33,23 @@ cdef enum:
 cdef object append_to_deque = deque.append  # looking it up would be a fortieth of a submit
 
 
-cdef struct FenceRecord:
-    void* fence
-    int status
-
-
-cdef inline Fence launch_with_fence(Executable executable, Timeline timeline):
-    """Lets go of the GIL once for both. Only for a stream on which no other library can begin a capture."""
-    cdef Fence fence = timeline.new_fence()
-    cdef FenceRecord record = FenceRecord(<void*>fence, RT_NOT_READY)
-    cdef LaunchSteps steps = LaunchSteps(&record, count_fence, record_fence)
+cdef inline Fence launch_behind_fence(Executable executable, Timeline timeline):
+    """Records the stream's lazy fence and launches, letting go of the GIL once for both. Gives the fence."""
+    cdef Fence fence = take_lazy_fence(timeline) if executable.objects is None else None
+    if fence is None:
+        queue_executable(executable, timeline, True, NULL)
+        return None
+    cdef LaunchSteps steps = LaunchSteps(<void*>fence, record_fence, NULL)
     queue_executable(executable, timeline, True, &steps)
-    if record.status != RT_OK:
-        timeline.apply_status(record.status, 0)
+    if timeline.is_fenced(fence.count):  # other threads may have run
         return None
-    if timeline.origin != OWNED or timeline.is_fenced(fence.count):  # other threads may have run
-        return None
-    fence.operations = timeline.submitted - timeline.query_count
     append_to_deque(timeline.fences, fence)
     return fence
 
 
-cdef void count_fence(void* record) noexcept nogil:
-    cdef void* fence = (<FenceRecord*>record).fence
-    (<Fence>fence).count = (<Fence>fence).timeline.current
-
-
-cdef int record_fence(void* record) except -1 nogil:
-    cdef void* fence = (<FenceRecord*>record).fence
-    (<FenceRecord*>record).status = (<Fence>fence).timeline.device.table.event_record(
+cdef int record_fence(void* fence) except? -1 nogil:
+    return (<Fence>fence).timeline.device.table.event_record(
         (<Fence>fence).timeline.device.native, (<Fence>fence).timeline.native, (<Fence>fence).event)
-    return 0
 
 
 cdef int wait_for_listed_buffers(dict inputs, Deadline* deadline) except -1:
@@ -221,8 +207,20 @@ cdef class RunnerCore:
                 return slot
             self.unlock()
             if slot.request is not None and self.is_open:
+                self.ask_if_idle(slot)
                 self.wait(slot, deadline, "GraphRunner.submit")
             self.check_open()
+
+    cdef inline int ask_if_idle(self, RunnerSlot slot) except -1:
+        """If the device has caught up, one query frees each slot and saves the last step's fence.
+
+        Where a fault ends only the stream, this query would blame it on steps that had finished.
+        """
+        cdef Timeline timeline = self.timeline
+        if timeline.slow_reasons == FENCE_FIRST and timeline.completed < slot.count and not process.observed:
+            if timeline.device.traits & RT_FAULT_ENDS_DEVICE:
+                query_stream(timeline, False)
+        return 0
 
     cdef inline int unlock(self) except -1:
         release(self.lock)
@@ -231,6 +229,7 @@ cdef class RunnerCore:
     cdef inline int queue(self, RunnerSlot slot, Request request) except -1:
         cdef Timeline timeline = self.timeline
         cdef Staging staging = slot.staging
+        cdef RunnerSlot previous = <RunnerSlot>self.slots[self.turn - 1]
         cdef Fence fence = None
         staging.clear()
         staging.add(request, request.rows)
@@ -250,14 +249,14 @@ cdef class RunnerCore:
             elif process.observed or timeline.origin != OWNED:
                 launch_executable(executable, self._stream)
             else:
-                fence = launch_with_fence(executable, timeline_of(self._stream))
+                fence = launch_behind_fence(executable, timeline_of(self._stream))
         finally:  # even after an error, some of the work may use the staging memory
             slot.request = request
             slot.count = self.last_count = timeline.submitted
             self.turn = self.turn + 1 if self.turn + 1 < len(self.slots) else 0
-        if fence is None or fence.count != slot.count:
-            return timeline.fence_unless_capturing()
-        slot.fence = fence
+            timeline.fence_lazily()  # so that a wait for this step never includes later work
+        if fence is not None and previous.request is not None and previous.count == fence.count:
+            previous.fence = fence
         return 0
 
     cdef int queue_with_copies(self, Staging staging, Request request) except -1:

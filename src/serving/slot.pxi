@@ -303,9 +303,10 @@ cdef class Slot:
         return 0
 
 
-cdef void stage_batch(void* slot) noexcept nogil:
+cdef int stage_batch(void* slot) noexcept nogil:
     (<Slot>slot).launch_count = (<Slot>slot).timeline.current
     (<Slot>slot).staging.stage()
+    return RT_OK
 
 
 cdef int wait_for_batch(void* slot) except -1 nogil:

@@ -326,15 +326,58 @@ def test_it_holds_keep_until_its_last_step_which_still_gives_its_result(s, endin
     eventually(lambda: gc.collect() is None or ended.is_set())
 
 
+def queued_by(action):
+    with simcuda.counting_calls() as calls:
+        step = action()
+    assert not [name for name in calls if name.startswith(("cuMem", "cuLaunch"))]
+    return step, calls["cuGraphLaunch"], calls["cuEventRecord"]
+
+
 @needs_simulator
-def test_a_submit_of_host_inputs_is_a_graph_launch_and_a_record(cuda):
+def test_a_submit_of_host_inputs_is_a_graph_launch_and_a_record_for_an_unfinished_step_before_it(cuda):
     with make(cuda.stream()) as runner:
-        submit(runner, 1).result()
-        with simcuda.counting_calls() as calls:
-            step = submit(runner, 2)
-        step.result()
-    assert (calls["cuGraphLaunch"], calls["cuEventRecord"]) == (1, 1)
-    assert not [name for name in calls if name.startswith(("cuMem", "cuLaunch", "cuEventCreate"))]
+        assert queued_by(lambda: submit(runner, 1).result())[1:] == (1, 0)
+        with Gate(runner.stream):
+            first, second = queued_by(lambda: submit(runner, 2)), queued_by(lambda: submit(runner, 3))
+        assert (first[1:], second[1:]) == ((1, 0), (1, 1))
+        assert (y_of(first[0]), y_of(second[0])) == ([5], [7])
+
+
+def queue_a_call(runner, hold):
+    runner.stream.call(hold)
+
+
+def queue_through_the_handle(runner, hold):
+    runner.stream.device.wrap_stream(runner.stream.handle).call(hold)
+
+
+@pytest.mark.parametrize("queue", [queue_a_call, queue_through_the_handle])
+@pytest.mark.parametrize("steps_between", [0, 1])
+def test_a_wait_for_a_step_leaves_out_what_was_queued_after_it(dev, queue, steps_between):
+    go = threading.Event()
+    with make(dev.stream()) as runner:
+        with Gate(runner.stream):
+            steps = [submit(runner, 1) for _ in range(1 + steps_between)]
+            queue(runner, lambda: go.wait(2 * PATIENCE))
+        try:
+            assert [y_of(step) for step in steps] == [[3]] * len(steps)
+        finally:
+            go.set()
+
+
+def test_a_wait_for_a_step_leaves_out_another_runners_on_the_same_stream(s):
+    go = threading.Event()
+    go.set()
+    with make(s) as quick, make(s, after=lambda s: s.call(lambda: go.wait(2 * PATIENCE))) as held:
+        s.synchronize()
+        go.clear()
+        with Gate(s):
+            first, second, third = submit(quick, 1), submit(held, 2), submit(quick, 3)
+        try:
+            assert y_of(first) == [3]
+        finally:
+            go.set()
+        assert (y_of(second), y_of(third)) == ([5], [7])
 
 
 LOOPS = {
