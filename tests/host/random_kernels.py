@@ -36,14 +36,15 @@ class Region(NamedTuple):
 
 
 class Kernel:
-    """Its parameters are the input, the output and a number."""
+    """Its parameters are the input, the output and a number. Unless it `cooperates`, no thread waits."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, cooperates=True):
+        self.cooperates = cooperates
         self.random, self.name, self.lines, self.count = random.Random(seed), f"k{seed}", [], 0
         self.block = self.random.choice(BLOCKS)
         self.threads = math.prod(self.block)
         self.start()
-        self.statements(Region(0, "%lanes", True), 6)
+        self.statements(Region(0, "%lanes" if cooperates else None, cooperates), 6)
         self.finish()
 
     def finish(self):
@@ -86,7 +87,8 @@ class Kernel:
         for value in VALUES:
             self.add(f"mov.u32 {value}, {self.pick(*self.fixed, 1)}")
         self.add(*(f"st.local.u32 [table+{4 * index}], {index}" for index in range(4)))
-        self.add(f"st.shared.u32 [{self.slot('%t')}], %i", "bar.sync 0")
+        if self.cooperates:
+            self.add(f"st.shared.u32 [{self.slot('%t')}], %i", "bar.sync 0")
         left = self.op("%r", "sub.u32", self.threads, self.op("%r", "and.b32", "%t", -32))
         self.add(f"sub.u32 %lanes, {self.op('%r', 'shl.b32', 1, left)}, 1")
 
@@ -169,7 +171,8 @@ class Kernel:
             self.add(f"{guard}st.global.u32 [%own+{(row + self.pick(3, 4, 5)) * size}], {first}")
 
     def other(self, region):
-        kind, value = self.pick("local", "atomic", "call", "float"), self.register(region)
+        call = "call" if self.cooperates else "float"  # a call suspends the kernel, as a barrier does
+        kind, value = self.pick("local", "atomic", call, "float"), self.register(region)
         small = self.op("%r", "and.b32", self.register(region), 1 if kind == "atomic" else 3)
         if kind == "local":
             address = self.op("%d", "mad.wide.u32", small, 4, self.op("%d", "mov.u64", "table"))

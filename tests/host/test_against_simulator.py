@@ -3,6 +3,7 @@
 RTCORE_TEST_KERNELS sets how many there are.
 """
 
+import itertools
 import os
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from host.random_kernels import GRID, HEAD, INPUT_WORDS, OUTPUT_ROWS, Kernel
 
 import rtcore as rt
-from rtcore._compiler.host import codegen
+from rtcore._compiler.host import codegen, function
 
 BATCH = 10
 BATCHES = range(int(os.environ.get("RTCORE_TEST_KERNELS", 50)) // BATCH)
@@ -56,3 +57,15 @@ def test_random_kernels(cpu, cuda, batch, monkeypatch):
         if batch % 5 == 2:
             with rt.check_kernels():
                 assert np.array_equal(output_of(ours, kernel), expected), str(kernel)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_random_kernels_in_their_version_for_whole_warps(cpu, cuda, batch, monkeypatch):
+    monkeypatch.setenv("RTCORE_CACHE_SIZE", "0")
+    monkeypatch.setattr(function, "_SHORT_KERNEL", 1 << 20)
+    kernels = (Kernel(seed, cooperates=False) for seed in itertools.count(batch * 100))
+    kernels = list(itertools.islice((each for each in kernels if each.block[0] % 32 == 0), BATCH))
+    text = HEAD + "".join(map(str, kernels))
+    ours, theirs = cpu.load(text), cuda.load(text)
+    for kernel in kernels:
+        assert np.array_equal(output_of(ours, kernel), output_of(theirs, kernel)), str(kernel)

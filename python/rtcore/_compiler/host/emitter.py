@@ -34,8 +34,11 @@ from rtcore._compiler.host.tokens import bits_of
 class Emitter:
     """The state of one function's translation. A subclass drives it."""
 
-    def __init__(self, divergence: Divergence, layout: Layout, origins: Origins | None) -> None:
+    def __init__(
+        self, divergence: Divergence, layout: Layout, origins: Origins | None, whole_warps: bool
+    ) -> None:
         self.divergence, self.layout = divergence, layout
+        self.whole_warps = whole_warps  # if the code is only for blocks whose width is a multiple of a warp
         self.origins = origins  # if the code is checked
         self.body = divergence.flow.body
         self.function = self.body.function
@@ -94,7 +97,7 @@ class Emitter:
         if isinstance(operand, Negated) and type == "pred":
             return ~self.read(operand.register, type)
         if isinstance(operand, Special) and type != "pred":
-            return special_registers.read(self.runtime, operand.name)
+            return special_registers.read(self.runtime, operand.name, self.whole_warps)
         if isinstance(operand, Symbol) and WIDTHS[type] >= 32:
             return self._address_of(operand, WIDTHS[type]) + operand.offset
         if not isinstance(operand, Register):

@@ -7,7 +7,7 @@ from rtcore._compiler.host.abi import Site, Stop
 from rtcore._compiler.host.divergence import Divergence, always_suspends, is_warp_operation
 from rtcore._compiler.host.emitter import Emitter
 from rtcore._compiler.host.flow import Block, Flow, bits_of, members
-from rtcore._compiler.host.ir import Value
+from rtcore._compiler.host.ir import WARP, Value
 from rtcore._compiler.host.layout import Layout
 from rtcore._compiler.host.origins import Origins
 from rtcore._compiler.host.syntax import Body, Instruction, PtxError, Register, Symbol
@@ -15,6 +15,7 @@ from rtcore._compiler.host.syntax import Body, Instruction, PtxError, Register, 
 # A loop that may be waiting for another thread lets the others run after this many turns. A loop around
 # atomicCAS takes at most 32 if only the warp's own lanes compete, and those should stay together.
 _TURNS_BEFORE_YIELD = 48
+_SHORT_KERNEL = 100  # instructions
 
 
 class Routine(NamedTuple):
@@ -54,35 +55,57 @@ def _ends_thread(instruction: Instruction) -> bool:
 
 
 def translate(divergence: Divergence, layout: Layout, origins: Origins | None, name: str) -> Routine:
-    translator = _Translator(divergence, layout, origins)
-    text = translator.text(name)
-    function = translator.function
+    general = _Translator(divergence, layout, origins, whole_warps=False)
+    general.write_blocks()
+    function, frame_bytes = general.function, general.frame.nbytes
+    if _is_worth_specializing(general):
+        special, symbol = _Translator(divergence, layout, origins, whole_warps=True), f"{name}.whole_warps"
+        special.write_blocks()
+        text = special.definition(symbol) + "\n" + general.definition(name, for_whole_warps=symbol)
+        frame_bytes = max(frame_bytes, special.frame.nbytes)
+    else:
+        text = general.definition(name)
     formals = [] if function.is_kernel else [*function.results, *function.parameters]
-    places = tuple(number for each in formals for number in (translator.locals[each], each.size))
-    return Routine(text, translator.frame.nbytes, translator.local_bytes, places)
+    places = tuple(number for each in formals for number in (general.locals[each], each.size))
+    return Routine(text, frame_bytes, general.local_bytes, places)
+
+
+def _is_worth_specializing(general: Emitter) -> bool:
+    """A short kernel spends much of its time on indices, which are simpler if a block's rows are whole warps.
+
+    It must never be suspended, since the backend knows one layout of its frame.
+    """
+    is_short = sum(1 for _ in general.divergence.flow.instructions) <= _SHORT_KERNEL
+    can_be = general.function.is_kernel and not general.resumptions and not general.layout.checked
+    return can_be and is_short and bool(general.strides.addressing)
 
 
 class _Translator(Emitter):
-    def __init__(self, divergence: Divergence, layout: Layout, origins: Origins | None) -> None:
-        super().__init__(divergence, layout, origins)
+    def __init__(
+        self, divergence: Divergence, layout: Layout, origins: Origins | None, whole_warps: bool
+    ) -> None:
+        super().__init__(divergence, layout, origins, whole_warps)
         self._mask = self.frame.slot("i32")
         self._turns = self.frame.slot("i32", resident=True)  # a call in the loop suspends the function
         self._dispatchers: dict[tuple[int, bool], str] = {}
         self._unwritten: list[tuple[int, bool]] = []
 
-    def text(self, name: str) -> str:
-        builder = self.builder
+    def write_blocks(self) -> None:
         for block in self.divergence.flow.blocks:
             self._block(block)
         while self._unwritten:
             self._dispatcher(*self._unwritten.pop())
         self._finish()
         self._start()
+
+    def definition(self, name: str, for_whole_warps: str = "") -> str:
+        """`for_whole_warps` names a version to call instead where it applies."""
+        builder = self.builder
         rest, builder.lines = builder.lines, []
-        self._entry()
+        self._entry(for_whole_warps)
         extent = f" dereferenceable({self.frame.nbytes})" if self.frame.nbytes else ""
         head = (
-            f"define internal i32 @{name}("
+            f'define internal i32 @"{name}"('
             f"ptr noalias align 64 dereferenceable({abi.CONTEXT_BYTES}) %context, "
             f"ptr noalias align 64{extent} %frame, i32 %site) #0 {{"
         )
@@ -104,20 +127,33 @@ class _Translator(Emitter):
         for slot in self.frame.private:
             self.frame.store(slot, self.builder.zero(slot.type, slot.lanes))
 
-    def _entry(self) -> None:
-        self.builder.begin("entry")
+    def _entry(self, for_whole_warps: str) -> None:
+        builder = self.builder
+        builder.begin("entry")
+        if for_whole_warps:
+            builder.branch((self.runtime.get("ntid.x") & (WARP - 1)).compare("eq", 0), "delegate", "go_on")
+            with builder.side_path("delegate"):
+                site = builder.emit(
+                    f'tail call i32 @"{for_whole_warps}"(ptr %context, ptr %frame, i32 0)', "i32"
+                )
+                builder.emit(f"ret {site}")
+            builder.go_on("go_on")
         self._clear_slots()
         self.runtime.move_to(self.runtime.get("warp"), self.runtime.get("ctaid.x"))
         cases = " ".join(f"i32 {site}, label %{label}" for site, label in self.resumptions.items())
-        self.builder.emit(f"switch i32 %site, label %start [{cases}]")
+        builder.emit(f"switch i32 %site, label %start [{cases}]")
 
     def _start(self) -> None:
         self.builder.begin("start")
         self._clear_slots()
         if self.divergence.polling:
             self.frame.store(self._turns, self.builder.constant("i32", 0))
-        is_kernel = self.function.is_kernel
-        self._enter(0, self.runtime.warp_field(abi.WARP_LANES) if is_kernel else self.runtime.get("active"))
+        if self.whole_warps:
+            self._enter(0, self.builder.constant("i32", -1))
+        elif self.function.is_kernel:
+            self._enter(0, self.runtime.warp_field(abi.WARP_LANES))
+        else:
+            self._enter(0, self.runtime.get("active"))
 
     def _finish(self) -> None:
         builder, runtime = self.builder, self.runtime

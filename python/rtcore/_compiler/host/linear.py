@@ -135,3 +135,23 @@ def resize(value: Integer, width: int, is_signed: bool, *, may_wrap: bool = True
     low, high = (start.resize(width, extends_sign) for start in starts)
     wide = _derived(lambda: value.vector().resize(width, is_signed), part.stride, low, high, regular, part)
     return Linear(low.builder.constant(low.type, 0), wide)
+
+
+def is_below(value: Linear, bound: Value, is_signed: bool) -> Value:
+    """Compares each lane of a rising value with a scalar. Scalars decide, unless the bound is near."""
+    part, builder = value.part, bound.builder
+    relation, span = "slt" if is_signed else "ult", part.stride * (HALF - 1)
+    low, high = value.base + part.low, value.base + part.high
+    # These enclose both starts, and cost less than the exact maximum and minimum.
+    most, least = low | high, low & high
+    rises = part.regular & most.compare("ule", (1 << (value.width - 1)) - 1 - span)
+
+    def lane_by_lane() -> list[Value]:
+        return [value.vector().compare(relation, bound).view("i32", 0)]
+
+    def not_all() -> list[Value]:
+        none = rises & ~least.compare(relation, bound)
+        return builder.choose(none, lambda: [builder.constant("i32", 0)], lane_by_lane)
+
+    every = rises & (most + span).compare(relation, bound)
+    return builder.choose(every, lambda: [builder.constant("i32", -1)], not_all)[0].view("i1", WARP)

@@ -168,7 +168,7 @@ class _Writer:
         self._lines.append(f'@"rtcore.kernel.{kernel.name}" = constant {descriptor}')
 
     def _routine(self, translated: Function, origins: Origins | None) -> None:
-        name = f'"{translated.name}.code"'
+        name = f"{translated.name}.code"
         routine = function.translate(self.graph.analyses[translated], self._layout, origins, name)
         self._lines.append(routine.text)
         counts = (
@@ -177,7 +177,7 @@ class _Writer:
             len(translated.results),
             len(routine.formals) // 2,
         )
-        fields = (f"ptr @{name}", self._numbers(routine.formals), *(f"i32 {signed(n, 32)}" for n in counts))
+        fields = (f'ptr @"{name}"', self._numbers(routine.formals), *(f"i32 {signed(n, 32)}" for n in counts))
         self._routines[translated] = _struct(*fields), routine.local_bytes
 
     # Data

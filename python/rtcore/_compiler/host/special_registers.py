@@ -1,6 +1,6 @@
 """The values of special registers, such as %tid.x."""
 
-from rtcore._compiler.host import abi
+from rtcore._compiler.host import abi, linear
 from rtcore._compiler.host.ir import WARP
 from rtcore._compiler.host.linear import Integer, Linear, Part
 from rtcore._compiler.host.runtime import Runtime
@@ -24,7 +24,7 @@ _CONSTANTS = {
 _SYNONYMS = {"clusterid": "ctaid", "nclusterid": "nctaid"}
 
 
-def read(runtime: Runtime, register: str) -> Integer:
+def read(runtime: Runtime, register: str, whole_warps: bool) -> Integer:
     builder = runtime.builder
     name, _, axis = register[1:].partition(".")
     name = _SYNONYMS.get(name, name)
@@ -34,14 +34,16 @@ def read(runtime: Runtime, register: str) -> Integer:
     if axis in ("x", "y", "z") and name == "tid":
         index = "xyz".index(axis)
         first = abi.WARP_TID + index * 4 * WARP
+        if whole_warps:
+            start = runtime.warp_field(first)
+            return Linear(start, _lane_numbers(runtime)) if axis == "x" else linear.with_stride(start, 0)
         low, high = runtime.warp_field(first), runtime.warp_field(first + 4 * HALF)
         regular = runtime.warp_field(abi.WARP_REGULAR + 4 * index).compare("ne", 0)
         return Linear(
             zero, Part(lambda: runtime.warp_field(first, WARP), int(axis == "x"), low, high, regular)
         )
     if name == "laneid":
-        half = builder.constant("i32", HALF)
-        return Linear(zero, Part(runtime.lane_numbers, 1, zero, half, builder.constant("i1", 1)))
+        return Linear(zero, _lane_numbers(runtime))
     if name.startswith("lanemask_") and (mask := _LANE_MASKS.get(name[9:])):
         return builder.vector("i32", [mask(lane) for lane in range(WARP)])
     if name == "warpid":
@@ -56,3 +58,8 @@ def read(runtime: Runtime, register: str) -> Integer:
         runtime.call(abi.Service.CLOCK, 0, zero, ())
         return runtime.row(0, 64, 0) >> (32 if name.endswith("_hi") else 0)
     raise UnsupportedPtxError(f"the register {register[:200]}")
+
+
+def _lane_numbers(runtime: Runtime) -> Part:
+    low, high = (runtime.builder.constant("i32", lane) for lane in (0, HALF))
+    return Part(runtime.lane_numbers, 1, low, high, runtime.builder.constant("i1", 1))

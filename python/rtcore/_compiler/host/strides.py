@@ -19,7 +19,7 @@ from rtcore._compiler.host.syntax import (
 
 # Strides hold within each half of a warp, so that blocks that are 16 threads wide have them too.
 HALF = 16
-_MAX_STRIDE = 1 << 16
+MAX_STRIDE = 1 << 16
 _SPECIAL_STRIDES = {"%tid.x": 1, "%laneid": 1, "%tid.y": 0, "%tid.z": 0}
 
 
@@ -47,7 +47,7 @@ class Strides:
             for register in filter(divergence.is_varying, instruction.writes):
                 stride = self._predict(instruction)
                 if stride is not None and (
-                    abs(stride) > _MAX_STRIDE or self._strides.get(register, stride) != stride
+                    abs(stride) > MAX_STRIDE or self._strides.get(register, stride) != stride
                 ):
                     stride = None
                 if self._strides.get(register, "unknown") != stride:

@@ -4,6 +4,8 @@ from rtcore._compiler.host.emitter import Emitter
 from rtcore._compiler.host.instructions import rounding
 from rtcore._compiler.host.instructions.registry import ANY, SMALL_FLOAT, handles, required
 from rtcore._compiler.host.ir import Value
+from rtcore._compiler.host.linear import Linear, is_below
+from rtcore._compiler.host.strides import MAX_STRIDE
 from rtcore._compiler.host.syntax import WIDTHS, Instruction, PtxError, items_of
 
 _ORDERS = ("lt", "le", "gt", "ge")
@@ -26,8 +28,26 @@ def _compare(e: Emitter, instruction: Instruction) -> list[Value]:
     type = instruction.type
     relations = _FLOAT if "f" in type else _SIGNED if type[0] == "s" else _UNSIGNED
     relation = relations[required(instruction, *relations)]
+    if bound_check := _bound_check(e, instruction, relation):
+        return [bound_check]
     pairs = zip(*(rounding.halves(e, operand, type) for operand in instruction.operands[1:3]), strict=True)
     return [rounding.widen(a, type).compare(relation, rounding.widen(b, type)) for a, b in pairs]
+
+
+def _bound_check(e: Emitter, instruction: Instruction, relation: str) -> Value | None:
+    """The result, if it compares an index with a scalar. Small kernels gain by not using vectors for that."""
+    type, (index, bound) = instruction.type, instruction.operands[1:3]
+    if not e.whole_warps or type not in ("s32", "u32", "s64", "u64") or relation[1:] not in ("lt", "ge"):
+        return None
+    if index not in e.strides.addressing:
+        return None
+    value, limit = e.read_integer(index, type), e.read_integer(bound, type)
+    if not isinstance(value, Linear) or isinstance(limit, Linear) or limit.lanes:
+        return None
+    if not 0 < value.part.stride <= MAX_STRIDE:
+        return None
+    below = is_below(value, limit, relation[0] == "s")
+    return below if relation[1:] == "lt" else ~below
 
 
 def _combine(e: Emitter, instruction: Instruction, results: list[Value]) -> list[Value]:
