@@ -6,7 +6,7 @@ public classes, since the interpreter specialises a call of a C method only on t
 
 from cpython.object cimport PyObject, PyTypeObject
 
-from rtcore._native._base cimport hooks
+from rtcore._native._base cimport cold_path, hooks
 from rtcore._native._memory cimport plan_buffer
 
 from types import MethodType
@@ -31,6 +31,7 @@ cdef list kept_texts = []
 cdef object call_method(
     object method, object self, PyObject** arguments, Py_ssize_t count, PyObject* keywords,
 ):
+    cold_path()
     return PyObject_Vectorcall(MethodType(method, self), arguments, count, keywords)
 
 
@@ -59,7 +60,8 @@ cdef object copy_shortcut(Stream stream, PyObject** arguments, Py_ssize_t count,
 cdef object graph_shortcut(Executable executable, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if count != 1 or keywords != NULL:
         return call_method((<object>Executable).launch, executable, arguments, count, keywords)
-    launch_executable(executable, <object>arguments[0])
+    cdef PyObject* stream = arguments[0]
+    launch_executable(executable, <object>stream)
 
 
 cdef object instantiate_shortcut(Graph graph, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
@@ -71,7 +73,8 @@ cdef object instantiate_shortcut(Graph graph, PyObject** arguments, Py_ssize_t c
 cdef object elapsed_shortcut(Event start, PyObject** arguments, Py_ssize_t count, PyObject* keywords):
     if count != 1 or keywords != NULL:
         return call_method((<object>Event).elapsed_time, start, arguments, count, keywords)
-    return elapsed_time(start, <object>arguments[0])
+    cdef PyObject* end = arguments[0]
+    return elapsed_time(start, <object>end)
 
 
 cdef inline Buffer plan_positionally(PyObject** arguments, Py_ssize_t count):

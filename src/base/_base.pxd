@@ -25,6 +25,7 @@ cdef extern from "base/atomics.h" nogil:
 
 cdef extern from "base/fast_paths.h":
     bint DEBUG "RTCORE_DEBUG"
+    void cold_path "rt_cold_path"() nogil
     bint read_small_int "rt_read_small_int"(object value, long long* into)
     unsigned long current_thread_id "rt_current_thread_id"() nogil
 
@@ -197,10 +198,16 @@ cdef inline int acquire(FairLock lock) except -1:
 
 
 cdef inline void release(FairLock lock) noexcept:
-    if lock.contended:
-        lock.pass_on()
+    release_borrowed(<PyObject*>lock)
+
+
+cdef inline void release_borrowed(PyObject* lock) noexcept:
+    """For the hot paths, since passing an attribute as an object counts a reference."""
+    if (<FairLock>lock).contended:
+        cold_path()
+        (<FairLock>lock).pass_on()
     else:
-        lock.holder = 0
+        (<FairLock>lock).holder = 0
 
 
 cdef inline bint is_mine(FairLock lock) noexcept:
@@ -349,6 +356,7 @@ cdef inline void own(Owner owner, Resource resource) noexcept:
 cdef inline int lock_resource(LockedResource resource) except -1:
     """Owns and locks it. Pair it with `unlock_resource` in a `finally`."""
     if resource.lock.holder:
+        cold_path()
         return wait_for_resource(resource)
     resource.owners += 1
     resource.lock.holder = current_thread_id()
@@ -356,7 +364,7 @@ cdef inline int lock_resource(LockedResource resource) except -1:
 
 
 cdef inline void unlock_resource(LockedResource resource) noexcept:
-    release(resource.lock)
+    release_borrowed(<PyObject*>resource.lock)
     drop_owner(resource)
 
 
@@ -560,6 +568,7 @@ cdef inline int begin_operation(Timeline timeline) except -1:
         or timeline.lock.holder or timeline.submitted >= timeline.next_fence_at
         or timeline.capture is not None or timeline.device.fault is not None
     ):
+        cold_path()
         return timeline.begin_slowly()
     timeline.lock.holder = current_thread_id()
     timeline.submitted += 1
@@ -570,6 +579,7 @@ cdef inline int begin_operation(Timeline timeline) except -1:
 cdef inline int use(Timeline timeline, void* resource) except -1:
     """Keeps a resource alive until the operation is done, or as long as the graph that captures it."""
     if (<Resource>resource).used_on is not timeline or not timeline.current:
+        cold_path()
         return timeline.use_slowly(<Resource>resource)
     (<Resource>resource).count = timeline.current
     return 0
@@ -580,13 +590,14 @@ cdef inline void leave_operation(Timeline timeline) noexcept:
     if DEBUG:
         check_invariants(timeline)
     timeline.current = 0
-    release(timeline.lock)
+    release_borrowed(<PyObject*>timeline.lock)
 
 
 cdef inline int end_operation(Timeline timeline, int status, str doing) except -1:
     """Unlocks the stream, and raises if the status is an error."""
     leave_operation(timeline)
     if status != RT_OK or timeline.runs_inline:
+        cold_path()
         return timeline.end_slowly(status, doing)
     return 0
 
@@ -631,6 +642,7 @@ cdef bint uses_done(Resource resource) except -1
 
 cdef inline Timeline timeline_of(StreamCore stream):
     if stream.resource is None:
+        cold_path()
         return stream.timeline()
     return <Timeline>stream.resource
 

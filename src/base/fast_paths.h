@@ -4,6 +4,10 @@
 #include <Python.h>
 #include <pthread.h>
 
+// Marks a branch as rare, so that the compiler lays out the usual path with no jump. Left to itself, it takes
+// any `is None` to be false.
+__attribute__((cold, noinline)) inline void rt_cold_path() { asm(""); }
+
 inline unsigned long rt_current_thread_id() {
 #ifdef __x86_64__
     unsigned long self;

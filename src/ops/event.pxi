@@ -9,8 +9,8 @@ from rtcore._native._backend cimport (
 )
 from rtcore._native._base cimport (
     OWNED, Capture, Deadline, DeviceCore, LockedResource, Operation, Owner, Resource, StreamCore, Timeline,
-    add_owner, begin_operation, call_backend, check_deadline, checked_timeline, drop_owner, end_operation,
-    hooks, lock_resource, new, own, perform, poll, process, report, start_deadline, timeline_of,
+    add_owner, begin_operation, call_backend, check_deadline, checked_timeline, cold_path, drop_owner,
+    end_operation, hooks, lock_resource, new, own, perform, poll, process, report, start_deadline, timeline_of,
     unlock_resource,
 )
 
@@ -130,7 +130,10 @@ cdef Event create_event(DeviceCore device, bint timing, bint blocking):
 
 
 cdef inline object record(StreamCore stream, object event):
-    return perform(describe_record(stream, event)) if process.observed else queue_record(stream, event)
+    if process.observed:
+        cold_path()
+        return perform(describe_record(stream, event))
+    return queue_record(stream, event)
 
 
 cdef Operation describe_record(StreamCore stream, object event):
@@ -141,14 +144,15 @@ cdef Operation describe_record(StreamCore stream, object event):
 cdef inline object queue_record(StreamCore stream, object event):
     cdef Timeline timeline = timeline_of(stream)
     cdef int status = RT_OK
-    cdef bint usual = type(event) is hooks.event and (<Event>event).device is timeline.device
-    cdef Event checked = <Event>event if usual else check_recordable(timeline, event)
+    if type(event) is not hooks.event or (<Event>event).device is not timeline.device:
+        cold_path()
+        event = check_recordable(timeline, event)
     begin_operation(timeline)
     try:
-        status = record_event(timeline, checked)
+        status = record_event(timeline, <Event>event)
     finally:
         end_operation(timeline, status, "record an event")
-    return checked
+    return event
 
 
 cdef Event check_recordable(Timeline timeline, object event):
@@ -168,14 +172,17 @@ cdef inline int record_event(Timeline timeline, Event event) except -1:
     cdef int status = RT_OK
     cdef NativeEvent handle = <NativeEvent>event.resource
     if handle is None:
+        cold_path()
         event.open()
     lock_resource(handle)
     try:
         if handle.polled != NULL and not event.exposed:
+            cold_path()
             status = handle.switch_to_spare()
         if status == RT_OK:
             # Set first, so that no other thread queries an event that is being captured.
             if event.recorded_on is not timeline or event.capture is not timeline.capture:
+                cold_path()
                 event.recorded_on, event.capture = timeline, timeline.capture
             event.recorded_count = timeline.current
             with nogil:
@@ -369,34 +376,52 @@ cdef int synchronize_event(Event event, object timeout) except -1:
 
 
 cdef inline object elapsed_time(Event start, object end):
-    return perform(describe_elapsed_time(start, end)) if process.observed else time_events(start, end)
+    if process.observed:
+        cold_path()
+        return perform(describe_elapsed_time(start, end))
+    return time_events(start, end)
 
 
 cdef inline object time_events(Event start, object end):
-    cdef Deadline deadline
     cdef double milliseconds = 0
-    cdef int status
-    if type(end) is not hooks.event and not isinstance(end, Event):
-        raise TypeError(f"elapsed_time takes an event, not {type(end).__name__}")
-    while True:
-        if not (is_timed(start) and is_timed(<Event>end) and start.device is (<Event>end).device):
-            check_timed(start, <Event>end)
-        if process.unusual or start.device.fault is not None:
-            start.device.check_usable()
-        if start.device.gil_hazards[0]:
-            status = start.open().elapsed_until((<Event>end).open(), &milliseconds)
-        else:
-            status = start.device.table.event_elapsed(
-                start.device.native, (<NativeEvent>start.resource).native,
-                (<NativeEvent>(<Event>end).resource).native, &milliseconds,
-            )
+    cdef int status = RT_OK
+    if (
+        type(end) is hooks.event and can_be_timed(start, <Event>end)
+        and not process.unusual and start.device.fault is None and not start.device.gil_hazards[0]
+    ):
+        status = start.device.table.event_elapsed(
+            start.device.native, (<NativeEvent>start.resource).native,
+            (<NativeEvent>(<Event>end).resource).native, &milliseconds,
+        )
         if status == RT_OK:
             return milliseconds
-        if status != RT_NOT_READY:
+    cold_path()
+    return time_events_slowly(start, end, status)
+
+
+cdef object time_events_slowly(Event start, object end, int status):
+    """`status` is what the backend has said, or RT_OK if it has not been asked."""
+    cdef Deadline deadline
+    cdef double milliseconds = 0
+    if not isinstance(end, Event):
+        raise TypeError(f"elapsed_time takes an event, not {type(end).__name__}")
+    while True:
+        if status == RT_NOT_READY:
+            start_deadline(&deadline, None)
+            start.wait(&deadline)
+            (<Event>end).wait(&deadline)
+        elif status != RT_OK:
             (<Event>end).fail(status, "time two events")
-        start_deadline(&deadline, None)
-        start.wait(&deadline)
-        (<Event>end).wait(&deadline)
+        if not can_be_timed(start, <Event>end):
+            check_timed(start, <Event>end)
+        start.device.check_usable()
+        status = start.open().elapsed_until((<Event>end).open(), &milliseconds)
+        if status == RT_OK:
+            return milliseconds
+
+
+cdef inline bint can_be_timed(Event start, Event end) noexcept:
+    return is_timed(start) and is_timed(end) and start.device is end.device
 
 
 cdef inline bint is_timed(Event event) noexcept:

@@ -5,8 +5,8 @@ from libc.stdint cimport uintptr_t
 from rtcore._native._backend cimport RT_OK, rt_backend, rt_graph_refusal
 from rtcore._native._base cimport (
     Deadline, DeviceCore, Fence, Hold, KeepAlive, Operation, Owner, StreamCore, Timeline, begin_operation,
-    check_caller, checked_timeline, drop_owner, end_operation, hold, hooks, keep_alive, lock_resource,
-    order_after, perform, process, start_deadline, unlock_resource, use,
+    check_caller, checked_timeline, cold_path, drop_owner, end_operation, hold, hooks, keep_alive,
+    lock_resource, order_after, perform, process, start_deadline, unlock_resource, use,
 )
 
 from rtcore._errors import CaptureError, ClosedError
@@ -69,11 +69,13 @@ cdef class Executable(Owner):
 cdef inline Timeline target_timeline(object stream):
     if type(stream) is hooks.stream and (<StreamCore>stream).resource is not None:
         return <Timeline>(<StreamCore>stream).resource
+    cold_path()
     return checked_timeline(stream, "expected a stream")
 
 
 cdef inline int launch_executable(Executable executable, object stream) except -1:
     if process.observed:
+        cold_path()
         perform(describe_graph_launch(executable, stream))
         return 0
     return queue_executable(executable, target_timeline(stream), True, NULL)
@@ -109,10 +111,12 @@ cdef inline int queue_executable(
     cdef rt_backend* table = timeline.device.table
     cdef GraphHandle handle = <GraphHandle>executable.resource
     if handle is None or handle.device is not timeline.device or process.unusual:
+        cold_path()
         check_launchable(executable, timeline)
     lock_resource(handle)
     try:
         if timeline.runs_inline or executable.callbacks is not None:
+            cold_path()
             order_behind_earlier_launches(executable, handle, timeline)
         begin_operation(timeline)
         try:
@@ -122,6 +126,7 @@ cdef inline int queue_executable(
                     "An executable cannot be launched or uploaded in a capture. Queue its work instead.")
             use(timeline, <void*>handle)
             if executable.objects is not None and run:
+                cold_path()
                 # Only a root keeps the cycle collector from clearing these while the launch is queued.
                 kept = keep_alive(handle.device, (executable.objects, executable.callbacks or ()))
                 expect_callbacks(kept, timeline)

@@ -7,7 +7,8 @@ from libc.string cimport memcpy, memset
 
 from rtcore._native._backend cimport RT_OK, rt_launch
 from rtcore._native._base cimport (
-    DeviceCore, StreamCore, Timeline, begin_operation, end_operation, hooks, read_small_int, timeline_of, use,
+    DeviceCore, StreamCore, Timeline, begin_operation, cold_path, end_operation, hooks, read_small_int,
+    timeline_of, use,
 )
 from rtcore._native._memory cimport Buffer, Memory, is_buffer
 from rtcore._native._interop cimport Importer, is_tensor_with_table, new_importer
@@ -81,6 +82,7 @@ cdef inline int pack_usual(PyObject* parameter, PyObject* value, char* into, Dev
             narrow = <float>PyFloat_AS_DOUBLE(<object>value)
             memcpy(into, &narrow, 4)
             return 0
+    cold_path()
     return UNUSUAL
 
 
