@@ -521,6 +521,7 @@ cdef class Timeline(LockedResource):
     cdef int fence(self) except -1
     cdef int fence_unless_capturing(self) except -1
     cdef int fence_lazily(self) except -1
+    cdef int record_lazy_fence(self) except -1
     cdef void extend_fence(self, uint64_t count) noexcept
     cdef bint is_fenced(self, uint64_t count) noexcept
     cdef Fence find_fence(self, uint64_t count)

@@ -128,8 +128,7 @@ cdef class Timeline(LockedResource):
     cdef int share(self) except -1:
         """Other libraries are about to know the handle."""
         if self.origin == OWNED:
-            if self.slow_reasons & FENCE_FIRST and not process.unusual and self.device.fault is None:
-                self.fence_unless_capturing()
+            self.record_lazy_fence()
             if not process.forked:
                 wait_for_readers(self)
             self.origin = SHARED
@@ -193,6 +192,12 @@ cdef class Timeline(LockedResource):
         if self.origin != OWNED or self.lock.holder or self.capture is not None:
             return self.fence_unless_capturing()
         self.slow_reasons |= FENCE_FIRST
+        return 0
+
+    cdef int record_lazy_fence(self) except -1:
+        """For whoever is about to queue work on the native stream outside an operation."""
+        if self.slow_reasons & FENCE_FIRST and not process.unusual and self.device.fault is None:
+            self.fence_unless_capturing()
         return 0
 
     cdef void extend_fence(self, uint64_t count) noexcept:

@@ -114,6 +114,7 @@ def handover_stream(Buffer buffer not None):
 def follow_uses(StreamCore stream not None, Buffer buffer not None) -> None:
     """Makes a stream wait for the work on a buffer of its device. A capture can wait for nothing outside."""
     cdef Timeline timeline = stream.timeline()
+    timeline.record_lazy_fence()
     if not timeline.capturing() and hand_over(buffer.memory(), timeline.native):
         note_ready_on(stream, buffer)
 

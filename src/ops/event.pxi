@@ -10,8 +10,8 @@ from rtcore._native._backend cimport (
 from rtcore._native._base cimport (
     OWNED, Capture, Deadline, DeviceCore, LockedResource, Operation, Owner, Resource, StreamCore, Timeline,
     add_owner, begin_operation, call_backend, check_deadline, checked_timeline, cold_path, drop_owner,
-    end_operation, hooks, lock_resource, new, own, perform, poll, process, report, start_deadline, timeline_of,
-    unlock_resource,
+    end_operation, hooks, lock_resource, new, own, perform, poll, process, report, start_deadline,
+    timeline_of, unlock_resource,
 )
 
 from rtcore._errors import CaptureError, ClosedError

@@ -24,4 +24,5 @@ def test_a_submit_is_one_native_call_and_two_driver_calls():
     assert done.stderr == ""
     figures = {row["name"]: row["value"] for row in json.loads(done.stdout)["figures"]}
     assert (figures["Driver calls in a submit"], figures["Python functions that a submit runs"]) == (2, 0)
-    assert len(figures) == 6
+    assert figures["Driver calls in a submit, if no step is waited for"] == 2
+    assert len(figures) == 7

@@ -365,6 +365,16 @@ def test_a_wait_for_a_step_leaves_out_what_was_queued_after_it(dev, queue, steps
             go.set()
 
 
+def test_a_wait_for_a_step_leaves_out_a_later_import_of_a_busy_buffer(cuda):
+    busy, other = cuda.zeros(4, "int32"), cuda.stream()
+    with make(cuda.stream()) as runner, Gate(other):
+        other.fill(busy, 1)
+        step = submit(runner, 1)
+        with runner.stream:
+            rt.from_dlpack(busy)
+        assert y_of(step) == [3]
+
+
 def test_a_wait_for_a_step_leaves_out_another_runners_on_the_same_stream(s):
     go = threading.Event()
     go.set()
