@@ -91,10 +91,16 @@ def kernel(body):
             "loops are nested deeper than the limit of 64",
         ),
         (kernel(".global .b32 x[1048576][1048577];"), "limit of 1 TiB"),
+        (kernel(".global .b32 x[1000000000000];"), "limit of 1 TiB"),
+        (kernel("cvt.rn.rz.f32.s32 %r0, %r0;"), "cannot be both"),
+        (
+            f"{HEAD}.entry k(.param .u32 p) {{ .reg .b32 %r; ld.param.u32 %r, [p+400]; st.u32 [0], %r; }}",
+            "outside",
+        ),
         (kernel(".local .b8 x[600000]; st.local.u8 [x], 1;"), "local memory, and the limit is 524288"),
         (kernel(".shared .b8 x[300000]; st.shared.u8 [x], 1;"), "shared memory, and the limit is 232448"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_limits(cpu, text, message):
     with pytest.raises(rt.CompileError, match=message):

@@ -196,6 +196,8 @@ def _variables(tokens: Tokens, external: bool) -> list[Variable]:
     while True:
         name, extents = tokens.name(), _extents(tokens)
         variable = Variable(name, space, size * math.prod(extents), alignment, external)
+        if variable.size > MAX_VARIABLE_BYTES:
+            raise tokens.error(f"an array is larger than the limit of {MAX_VARIABLE_BYTES >> 40} TiB")
         if tokens.accept("="):
             content = bytearray()
             _initializer(tokens, variable, content, type, [size * math.prod(extents[1:]), *extents[1:]], 0)

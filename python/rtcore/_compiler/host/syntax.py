@@ -125,13 +125,17 @@ class Instruction:
     @property
     def space(self) -> str:
         """The first state space that it names, or "" for a generic address."""
-        return self.choice("global", "shared", "shared::cta", "local", "const", "param").partition(":")[0]
+        spaces = ("global", "shared", "shared::cta", "local", "const", "param")
+        return next((modifier for modifier in self.modifiers if modifier in spaces), "").partition(":")[0]
 
     def has(self, *modifiers: str) -> bool:
         return any(modifier in self.modifiers for modifier in modifiers)
 
     def choice(self, *options: str) -> str:
-        return next((modifier for modifier in self.modifiers if modifier in options), "")
+        found = [modifier for modifier in self.modifiers if modifier in options]
+        if len(found) > 1:
+            raise PtxError(f"{self.name[:200]} cannot be both {found[0]} and {found[1]}")
+        return found[0] if found else ""
 
 
 @dataclass(eq=False, slots=True)

@@ -116,7 +116,7 @@ class Tokens:
 
     def count(self, most: int = (1 << 63) - 1) -> int:
         """One number, with no operators."""
-        value = self._primary(0)
+        value, _ = self._primary(0)
         if value.type != "s64" or not 0 <= value.value <= most:
             raise self.error(f"expected a whole number from 0 to {most}")
         return value.value
@@ -127,23 +127,31 @@ class Tokens:
             raise self.error("expected a whole number")
         return value.value
 
-    def constant(self, level: int = 0, depth: int = 0) -> Immediate:
-        left = self._primary(depth)
-        while (precedence := _PRECEDENCE.get(self.next, -1)) >= level:
-            sign = self.take()
-            right = self.constant(precedence + 1, depth + 1)
-            if left.type != "s64" or right.type != "s64" or (sign == "/" and not right.value):
-                raise self.error(f"the operands of {sign} are not valid in a constant")
-            left = Immediate(signed(_OPERATORS[precedence][sign](left.value, right.value), 64))
+    def constant(self) -> Immediate:
+        left, _ = self._expression(0, 0)
         return left
 
-    def _primary(self, depth: int) -> Immediate:
+    def _expression(self, level: int, depth: int) -> tuple[Immediate, bool]:
+        """The value, and whether it is an unsigned integer."""
+        left, is_unsigned = self._primary(depth)
+        while (precedence := _PRECEDENCE.get(self.next, -1)) >= level:
+            sign = self.take()
+            right, other_is_unsigned = self._expression(precedence + 1, depth + 1)
+            if left.type != "s64" or right.type != "s64" or (sign == "/" and not right.value):
+                raise self.error(f"the operands of {sign} are not valid in a constant")
+            is_unsigned |= other_is_unsigned and sign not in ("<<", ">>")
+            first, second = (each.value % (1 << 64) if is_unsigned else each.value for each in (left, right))
+            left = Immediate(signed(_OPERATORS[precedence][sign](first, second), 64))
+        return left, is_unsigned
+
+    def _primary(self, depth: int) -> tuple[Immediate, bool]:
         if depth > MAX_NESTING:
             raise self.error(f"a constant is nested deeper than the limit of {MAX_NESTING}")
-        token = self.next
+        token, is_unsigned = self.next, False
         if match := _INTEGER.fullmatch(token):
             group = match.lastindex or 0
             value = Immediate(signed(int(match[group], (16, 2, 8, 10)[group - 1]), 64))
+            is_unsigned = token.endswith("U") or value.value < 0
         elif match := _FLOAT_BITS.fullmatch(token):
             value = Immediate(int(match[1] or match[2], 16), "f32" if match[1] else "f64")
         elif _DECIMAL.fullmatch(token):
@@ -151,19 +159,20 @@ class Tokens:
         elif token == "WARP_SZ":
             value = Immediate(32)
         elif self.accept("("):
-            value = self.constant(0, depth + 1)
+            inner = self._expression(0, depth + 1)
             self.expect(")")
-            return value
+            return inner
         elif token in ("-", "+", "~", "!"):
             self.take()
-            number, kind = self._primary(depth + 1)
+            (number, kind), is_unsigned = self._primary(depth + 1)
             if kind != "s64":
-                return Immediate(number ^ (token == "-") << (WIDTHS[kind] - 1), kind)
-            return Immediate({"-": -number, "+": number, "~": ~number, "!": int(not number)}[token])
+                return Immediate(number ^ (token == "-") << (WIDTHS[kind] - 1), kind), False
+            result = {"-": -number, "+": number, "~": ~number, "!": int(not number)}[token]
+            return Immediate(result), token == "~" or (is_unsigned and token != "!")
         else:
             raise self.unexpected("a number")
         self.take()
-        return value
+        return value, is_unsigned
 
 
 def bits_of(constant: Immediate, type: str) -> int:
