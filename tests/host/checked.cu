@@ -206,3 +206,52 @@ __global__ void return_in_macro(int* out, int count) {
     __syncthreads();
     out[threadIdx.x] = slots[count - 1 - threadIdx.x];
 }
+
+__device__ void put(int* out, int at, int value) { out[at] = value; }
+__global__ void return_a_call(int* out, int count) {
+    __shared__ int slots[64];
+    int t = threadIdx.x;
+    if (t >= count) return put(out, t, 0);
+    slots[t] = t;
+    __syncthreads();
+    put(out, t, slots[count - 1 - t]);
+}
+
+__global__ void skip_barrier_beside_a_comment(int* out, int count) {
+    __shared__ int slots[64];
+    int t = threadIdx.x, value = 0;
+    slots[t] = t;
+    if (t < count) {  // there is no return; here
+        __syncthreads();
+        value = slots[t];
+    }
+    out[t] = value;
+}
+
+__global__ void sum_three_of_four(float* out, const float* x, int by) {
+    float4 value = ((const float4*)(x + by))[threadIdx.x];
+    out[threadIdx.x] = value.x + value.y + value.z;
+}
+
+__global__ void histogram(int* out, bool in_shared, bool waits) {
+    __shared__ int shared_bins[32];
+    int *bins = in_shared ? shared_bins : out, t = threadIdx.x;
+    if (t < 32) bins[t] = 0;  // clear
+    if (waits) __syncthreads();
+    atomicAdd(bins + t % 32, 1);
+}
+
+__global__ void relay(int* out, bool by_warps) {
+    __shared__ int slots[96];
+    int t = threadIdx.x;
+    slots[t] = t;
+    if (by_warps) {
+        if (t < 64) asm volatile("bar.sync 1, 64;" ::: "memory");
+        if (t >= 32) asm volatile("bar.sync 2, 64;" ::: "memory");
+        if (t >= 64) out[t] = slots[t - 64];
+    } else {
+        __syncwarp(0xfu << (t & 28));
+        __syncwarp(0x11111111u << (t & 3));
+        out[t] = slots[t ^ 31];
+    }
+}

@@ -152,6 +152,12 @@ def test_a_misaligned_access(cpu, check):
     assert kinds == [None, "misaligned"]
 
 
+def test_a_vector_is_misaligned_even_if_part_of_it_is_unused(cpu, check):
+    out, x = cpu.zeros(4, "float32"), cpu.zeros(19, "float32")
+    assert check("sum_three_of_four", 1, 4, out, x, 4) is None
+    assert kind_of(check("sum_three_of_four", 1, 4, out, x, 1)) == "misaligned"
+
+
 def test_a_write_to_read_only_memory(cpu, check):
     assert kind_of(check("poke_constant", 1, 1, None, 0)) == "read-only"
     source = "__global__ void k(const int* x) { *const_cast<int*>(x) = 1; }"
@@ -203,6 +209,18 @@ def test_only_plain_writes_of_different_values_race(cpu, check, grid, block):
     assert check("write_together", grid, block, rt.unchecked(x), 1, 0) is None
 
 
+@pytest.mark.parametrize("in_shared", [True, False])
+def test_a_counter_must_be_cleared_before_others_add_to_it(cpu, check, in_shared):
+    assert check("histogram", 1, 64, cpu.zeros(32, "int32"), in_shared, True) is None
+    error = check("histogram", 1, 64, cpu.zeros(32, "int32"), in_shared, False)
+    assert error.kind == "race" and f":{LINES['clear']}, with no barrier" in str(error)
+
+
+@pytest.mark.parametrize("by_warps", [True, False])
+def test_order_is_passed_on_from_one_meeting_to_the_next(cpu, check, by_warps):
+    assert check("relay", 1, 96, cpu.zeros(96, "int32"), by_warps) is None
+
+
 def test_a_race_between_blocks(cpu, check):
     error = check("smooth_in_place", 2, 64, cpu.zeros(128, "float32"))
     assert "of block (1,0,0) reads element 0 of argument 1, which thread (0,0,0) of block (0,0,0)" in str(
@@ -223,6 +241,7 @@ def test_a_fence_and_an_atomic_order_two_blocks(cpu, check, fence):
     "name",
     [
         "skip_barrier",
+        "skip_barrier_beside_a_comment",
         "two_barriers",
         "uneven_loop",
         "skip_barrier_in_call",
@@ -235,7 +254,9 @@ def test_a_barrier_that_part_of_a_warp_reaches(cpu, check, name):
     assert kind_of(check(name, 1, 64, cpu.zeros(64, "int32"), 40)) == "barrier"
 
 
-@pytest.mark.parametrize("name", ["return_early", "return_from_loop", "return_after_call", "return_in_macro"])
+@pytest.mark.parametrize(
+    "name", ["return_early", "return_from_loop", "return_after_call", "return_in_macro", "return_a_call"]
+)
 def test_threads_that_have_returned_miss_no_barrier(cpu, check, name):
     assert check(name, 1, 64, cpu.zeros(64, "int32"), 40) is None
 

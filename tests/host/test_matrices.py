@@ -98,3 +98,45 @@ def test_cp_async_reads_only_its_source_size_and_fills_with_zeros(cpu):
 def test_part_of_a_warp_is_a_fault(cpu):
     with pytest.raises(rt.DeviceFaultError, match="needs a whole warp"):
         run(cpu, "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%s];", np.zeros((32, 1)), block=20)
+
+
+@pytest.mark.parametrize(("modifier", "expected"), [("", -(1 << 31) + 15), (".satfinite", (1 << 31) - 1)])
+def test_an_integer_sum_wraps_or_saturates(cpu, modifier, expected):
+    sums = np.full((32, 4), (1 << 31) - 1, "int32")
+    four = registers(0, 4)
+    body = f"""ld.global.v4.b32 {four}, [%a]; mov.b32 %r4, 0x01010101;
+        mma.sync.aligned.m16n8k16.row.col{modifier}.s32.s8.s8.s32 {four}, {{%r4, %r4}}, {{%r4}}, {four};
+        st.global.v4.b32 [%a], {four};"""
+    run(cpu, body, sums)
+    assert (sums == expected).all()
+
+
+AFTER_A_SPIN = """
+__device__ __noinline__ int spin(bool waits) {
+    __shared__ volatile int flag;
+    if (threadIdx.x == 0) flag = 0;
+    __syncthreads();
+    if (threadIdx.x == 32) flag = 1;
+    if (threadIdx.x == 0) while (!flag) {}
+    if (waits) __syncthreads();
+    return 3 * threadIdx.x;
+}
+__device__ float multiply() {
+    float a = 0, b = 0, c = 0, d = 0;
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%4},{%4},{%0,%1,%2,%3};"
+                 : "+f"(a), "+f"(b), "+f"(c), "+f"(d) : "r"(0x3c003c00));
+    return a;
+}
+__device__ __noinline__ int both(int kept, bool waits) { return spin(waits) + multiply() + kept; }
+__global__ void k(int* x, bool in_call, bool waits) {
+    int kept = x[threadIdx.x];
+    x[threadIdx.x] = kept + (in_call ? both(kept, waits) : spin(waits) + multiply() + kept);
+}"""
+
+
+@pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.parametrize("in_call", [True, False])
+def test_a_warp_that_has_spun_apart_meets_again(cpu, in_call, waits):
+    x = np.arange(64, dtype="int32") * 50
+    Kernels(cpu, cpu.compile(AFTER_A_SPIN)).run("k", 1, 64, x, in_call, waits)
+    assert_array_equal(x, np.arange(64) * 103 + 8)

@@ -1,5 +1,7 @@
 """Faults, and how blocks are run, on the CPU device."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -136,3 +138,50 @@ def test_a_local_array_has_the_alignment_that_it_asks_for(cpu, alignment):
     with rt.check_kernels():
         cpu.default_stream.launch(module["k"], 1, 70, out)
     assert out.numpy().tolist() == list(range(70))
+
+
+WIDE = """__global__ void divide(unsigned long long* numbers) {
+    unsigned __int128* own = (unsigned __int128*)numbers + 4 * threadIdx.x;
+    unsigned __int128 a = own[0], b = own[1];
+    own[0] = a / b, own[1] = a % b, own[2] = a - b, own[3] = -(__int128)a / (__int128)b;
+}"""
+
+
+def test_integers_of_128_bits(cpu):
+    draw = random.Random(0)
+    pairs = [(100, 7), *([draw.getrandbits(draw.randint(1, 127)) | 1 for _ in "ab"] for _ in range(255))]
+
+    def packed(rows):
+        return b"".join((each % (1 << 128)).to_bytes(16, "little") for row in rows for each in row)
+
+    numbers = cpu.upload(np.frombuffer(packed((a, b, 0, 0) for a, b in pairs), "uint64"))
+    cpu.default_stream.launch(cpu.compile(WIDE)["divide"], 1, len(pairs), numbers)
+    assert numbers.numpy().tobytes() == packed((a // b, a % b, a - b, -(a // b)) for a, b in pairs)
+
+
+NAPS = """__global__ void nap(int* order) {
+    if (threadIdx.x % 2 == 0) __nanosleep(1000000);
+    order[1 + threadIdx.x] = atomicAdd(order, 1);
+}"""
+
+
+def test_other_threads_run_while_one_sleeps(cpu):
+    order = cpu.zeros(3, "int32")
+    cpu.default_stream.launch(cpu.compile(NAPS)["nap"], 1, 2, order)
+    assert order.numpy().tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("constant", "value"),
+    [("~0U >> 60", 15), ("~0 >> 60", 15), ("-8 >> 1", -4), ("-7 / 2", -3), ("-1 / 2U", (1 << 63) - 1)],
+)
+def test_a_constant_is_signed_or_unsigned_as_ptx_says(cpu, constant, value):
+    text = f""".version 8.0
+        .target sm_80
+        .address_size 64
+        .visible .entry k(.param .u64 out) {{
+            .reg .b64 %out; ld.param.u64 %out, [out]; st.global.b64 [%out], ({constant}); ret;
+        }}"""
+    out = cpu.zeros(1, "int64")
+    cpu.default_stream.launch(cpu.load(text)["k"], 1, 1, out)
+    assert out.numpy()[0] == value

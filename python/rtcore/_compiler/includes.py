@@ -203,3 +203,8 @@ class _Scanner:
                 self._add_user_file(found)
             else:
                 self._add_toolkit_file(found)
+
+
+def blank_comments_and_literals(text: str) -> str:
+    """Each line keeps its number."""
+    return _TOKEN.sub(lambda match: " " + "\n" * match[0].count("\n"), text)

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 
 #include "checker.h"
+#include "threading.h"
 
 namespace rtcore::cpu {
 namespace {
@@ -25,6 +27,21 @@ void keep_only(Fragment& fragment, uint32_t lanes) {
 void copy_variables(char* target, const uint32_t* targets, const char* source, const uint32_t* sources, uint32_t count) {
     for (uint32_t index = 0; index < 2 * count; index += 2)
         std::memcpy(target + targets[index], source + sources[index], std::min(targets[index + 1], sources[index + 1]));
+}
+
+uint32_t formal_details(const Site& call) { return call.detail_count - call.stride; }
+
+// As on a GPU, a sleep lasts at most a millisecond.
+uint64_t longest_sleep(const Row& durations, uint32_t lanes) {
+    uint64_t longest = 0;
+    for_each_lane(lanes, [&](uint32_t lane) { longest = std::max(longest, durations[lane]); });
+    return std::min<uint64_t>(longest, 1'000'000);
+}
+
+void sleep_until(uint64_t end) {
+    constexpr uint64_t TIMER_SLACK_NS = 50'000;
+    if (const uint64_t now = now_ns(); end > now + TIMER_SLACK_NS) std::this_thread::sleep_for(std::chrono::nanoseconds(end - now));
+    while (now_ns() < end) continue;
 }
 
 }  // namespace
@@ -51,15 +68,22 @@ void Block::finish(const Kernel& kernel, const Warp* end, uint32_t site) {
     if (site) run_in_step(site);
     for (;;) {
         bool any_ready = false, any_alive = false;
+        uint64_t first_to_wake = UINT64_MAX;
         for (uint32_t index = 0; index < count_; ++index) {
             Fragment& fragment = *fragments_[index];
+            if (fragment.state == State::asleep) {
+                if (now_ns() >= fragment.wakes_at) fragment.state = State::ready;
+                else first_to_wake = std::min(first_to_wake, fragment.wakes_at);
+            }
             if (fragment.state == State::ready) run(fragment), any_ready = true;
             any_alive |= fragment.state != State::ended;
         }
         if (!any_alive) return;
         for_each_lane(warps_in_operations_, [&](uint32_t warp) { any_ready |= release_warp_operations(context_.first_warp + warp); });
         for_each_lane(barriers_in_use_, [&](uint32_t number) { any_ready |= release_barrier(number); });
-        if (!any_ready) deadlock();
+        if (any_ready) continue;
+        if (first_to_wake == UINT64_MAX) deadlock();
+        sleep_until(first_to_wake);
     }
 }
 
@@ -143,6 +167,10 @@ bool Block::go_on_from(Fragment& fragment, uint32_t number) {
         warps_in_operations_ |= 1u << fragment.warp->index;
         return false;
     case Stop::yield: split(fragment, active); return false;
+    case Stop::sleep:
+        split(fragment, active);
+        fragment.state = State::asleep, fragment.wakes_at = now_ns() + longest_sleep(context_.exchange, active);
+        return false;
     case Stop::call:
         fragment.callees.resize(fragment.calls.size());
         fragment.callees.back() = context_.exchange;
@@ -195,7 +223,7 @@ void Block::call(Fragment& fragment) {
 
     const Program& program = *kernel_->program;
     const Routine* routine = function < program.routine_count ? &program.routines[function] : nullptr;
-    if (!routine || !routine->code || routine->results != site.size || 2 * routine->formal_count != site.detail_count)
+    if (!routine || !routine->code || routine->results != site.size || 2 * routine->formal_count != formal_details(site))
         fail(fragment, lanes, RT_LAUNCH_FAILED, format("%s:%u: a call through a pointer that is no function of its type", site.file, site.line));
     const uint32_t frame = caller.frame + aligned(caller.routine->frame_bytes + 1);
     const uint32_t local = caller.local + aligned(caller.routine->local_bytes);
@@ -227,7 +255,7 @@ void Block::call_built_in(Fragment& fragment, uint32_t function, uint32_t lanes)
     for_each_lane(lanes, [&](uint32_t lane) {
         char* variables = stack_of(fragment, lane) + fragment.calls.back().local;
         uint64_t arguments[3] = {}, result = 0;
-        for (uint32_t index = 0, at = 2 * site.size; index < 3 && at < site.detail_count; ++index, at += 2)
+        for (uint32_t index = 0, at = 2 * site.size; index < 3 && at < formal_details(site); ++index, at += 2)
             std::memcpy(&arguments[index], variables + site.details[at], std::min(site.details[at + 1], 8u));
         char *first = reinterpret_cast<char*>(arguments[0]), *second = reinterpret_cast<char*>(arguments[1]);
         const uint32_t thread = fragment.warp->index * WARP + lane;
@@ -335,22 +363,29 @@ void Block::check_barrier(uint32_t number) {
 
 // Two fragments at one barrier or warp operation become one again, if they agree on the registers that hold one value for all lanes.
 bool Block::merge(Fragment& into, Fragment& other) {
-    if (into.calls.size() != 1 || other.calls.size() != 1 || into.calls[0].site != other.calls[0].site) return false;
-    const Site& site = site_of(into);
-    const uint32_t* const end = site.details + site.detail_count;
-    for (const uint32_t* slot = site.details; slot != end; slot += 2)
-        if (slot[1] > SLOT_SCALAR && std::memcmp(into.frame(slot[0]), other.frame(slot[0]), slot[1] - SLOT_SCALAR)) return false;
-    for (const uint32_t* slot = site.details; slot != end; slot += 2) {
-        char *target = into.frame(slot[0]), *source = other.frame(slot[0]);
-        const uint32_t size = slot[1];
+    const auto at_one_site = [](const Activation& one, const Activation& two) { return one.site == two.site; };
+    if (!std::equal(into.calls.begin(), into.calls.end(), other.calls.begin(), other.calls.end(), at_one_site)) return false;
+    const auto for_each_slot = [&](auto visit) {
+        for (const Activation& call : into.calls) {
+            const Site& site = sites_[call.site];
+            const uint32_t* const end = site.details + site.detail_count;
+            for (const uint32_t* slot = site.kind == Stop::call ? end - site.stride : site.details; slot != end; slot += 2)
+                visit(into.frame(call.frame + slot[0]), other.frame(call.frame + slot[0]), slot[1]);
+        }
+    };
+    bool agree = true;
+    for_each_slot([&](const char* one, const char* two, uint32_t size) { agree &= size <= SLOT_SCALAR || !std::memcmp(one, two, size - SLOT_SCALAR); });
+    if (!agree) return false;
+    for_each_slot([&](char* target, const char* source, uint32_t size) {
         if (size == SLOT_MASK) {
-            auto *kept = reinterpret_cast<uint32_t*>(target), *added = reinterpret_cast<uint32_t*>(source);
-            *kept = (*kept & ~other.lanes) | (*added & other.lanes);
+            auto* kept = reinterpret_cast<uint32_t*>(target);
+            *kept = (*kept & ~other.lanes) | (*reinterpret_cast<const uint32_t*>(source) & other.lanes);
         } else if (size < SLOT_SCALAR) {
             for_each_lane(other.lanes, [&](uint32_t lane) { std::memcpy(target + lane * size, source + lane * size, size); });
         }
-    }
-    into.calls[0].active = into.lanes |= other.lanes;
+    });
+    into.lanes |= other.lanes;
+    for (Activation& call : into.calls) call.active = call.called = into.lanes;
     other.state = State::ended;
     return true;
 }

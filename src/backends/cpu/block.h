@@ -22,13 +22,14 @@ struct Activation {
 
 // The lanes of a warp that run together. That is all of them, unless some have had to wait for the others.
 struct Fragment {
-    enum class State { ready, at_barrier, at_warp_operation, ended };
+    enum class State { ready, asleep, at_barrier, at_warp_operation, ended };
     struct alignas(64) Line { char bytes[64]; };
 
     State state;
     const Warp* warp;
     uint32_t lanes;
     uint32_t barrier, present;
+    uint64_t wakes_at;
     uint32_t bypassed, returned;  // at a barrier, if checked: the lanes that jumped past it, and that left its function
     std::vector<Activation> calls;
     std::vector<Line> frames;

@@ -19,6 +19,20 @@ const char* tail(const char* text, size_t length) { return text + std::max(std::
 
 const char* verb_of(const Site& site) { return site.flags & WRITES ? "writes" : "reads"; }
 
+// `pairs[one * 32 + other]` is the time before which one's accesses are ordered for the other.
+// Those who meet also pass on to each other what they have learnt from earlier meetings.
+void note_meeting(Stamp* pairs, uint32_t members, Stamp now) {
+    static_assert(MAX_WARPS == WARP);
+    for (uint32_t one = 0; one < WARP; ++one) {
+        Stamp *const row = pairs + one * WARP, latest = now;
+        if (!(members >> one & 1)) {
+            latest = 0;
+            for_each_lane(members, [&](uint32_t other) { latest = std::max(latest, row[other]); });
+        }
+        for_each_lane(members, [&](uint32_t other) { row[other] = latest; });
+    }
+}
+
 }  // namespace
 
 void Checker::begin_launch(const std::vector<rt_region>& regions) {
@@ -58,7 +72,7 @@ void Checker::warps_met(uint32_t warps, bool is_all) {
     has_finer_order_ = true;
     warps_met_.resize(MAX_WARPS * MAX_WARPS);
     tick();
-    for_each_lane(warps, [&](uint32_t one) { for_each_lane(warps, [&](uint32_t other) { warps_met_[one * MAX_WARPS + other] = now_; }); });
+    note_meeting(warps_met_.data(), warps, now_);
 }
 
 void Checker::lanes_met(uint32_t warp, uint32_t lanes, bool is_all) {
@@ -70,8 +84,7 @@ void Checker::lanes_met(uint32_t warp, uint32_t lanes, bool is_all) {
     } catch (const std::bad_alloc&) {
         return void(whole_warp_met_[warp] = now_);
     }
-    Stamp* pairs = &lanes_met_[warp * WARP * WARP];
-    for_each_lane(lanes, [&](uint32_t one) { for_each_lane(lanes, [&](uint32_t other) { pairs[one * WARP + other] = now_; }); });
+    note_meeting(&lanes_met_[warp * WARP * WARP], lanes, now_);
 }
 
 // A fence publishes what its block has done so far, to any thread that later reads with an atomic.
@@ -238,7 +251,8 @@ inline bool Checker::allows_lane(uint32_t number, uint32_t lane, uint64_t addres
 
 inline bool Checker::follow(const Access& access) {
     const uint32_t flags = access.site.flags;
-    // An atomic races with nothing. In shared memory it still needs, and gives, a first value.
+    if (flags & ACCUMULATES && !follows_plain_write(access)) return false;
+    // Otherwise an atomic races with nothing. In shared memory it still needs, and gives, a first value.
     if (flags & ATOMIC && access.range.kind != Range::Kind::shared) return true;
     const bool reads = !(flags & WRITES) || flags & UPDATES;
     Shadow::Page& page = shadow_.page_at(access.address, access.size, reads);
@@ -250,6 +264,14 @@ inline bool Checker::follow(const Access& access) {
     // The next lane's value is compared with this one's.
     if ((flags & (WRITES | ATOMIC)) == WRITES) std::memcpy(reinterpret_cast<void*>(access.address), access.value, access.size);
     return true;
+}
+
+// A counter has to be cleared before any other thread adds to it.
+bool Checker::follows_plain_write(const Access& access) {
+    const Shadow::Page* page = shadow_.ready_page_at(access.address, access.size, false);
+    const Stamp write = page ? page->writes[access.address % Shadow::PAGE >> page->shift] : 0;
+    if (write & (BY_ATOMIC | BY_SEVERAL) || is_ordered(write, access.stamp, access.range.kind == Range::Kind::shared)) return true;
+    return report_race(access, write, "wrote");
 }
 
 inline bool Checker::follow_read(const Access& access, Shadow::Page& page, size_t cell) {

@@ -66,6 +66,7 @@ private:
     bool follow_halves(uint32_t number, uint32_t mask, const Row* rows, bool in_shared) noexcept;
     bool allows_lane(uint32_t number, uint32_t lane, uint64_t address, uint64_t size, const char* value);
     bool follow(const Access& access);
+    bool follows_plain_write(const Access& access);
     bool follow_read(const Access& access, Shadow::Page& page, size_t cell);
     bool follow_write(const Access& access, Shadow::Page& page, size_t cell);
     bool is_ordered(Stamp earlier, Stamp later, bool in_shared) const;

@@ -73,7 +73,7 @@ struct Context {
     uint32_t bypassed;                       // at a barrier or call, if checked: those that have jumped past it
     uint32_t present;                        // a barrier's votes, then their count; or who came to a warp operation
     uint32_t barrier, expected;              // its number, and how many threads it waits for or zero
-    Row exchange;                            // a warp operation's values, or the functions to call
+    Row exchange;                            // a warp operation's values, the functions to call, or the times to sleep
     uint32_t members[WARP];                  // the lanes that each one waits for
 };
 static_assert(sizeof(Warp) == 448 && offsetof(Context, exchange) == 192 && sizeof(Context) == 576);
@@ -90,7 +90,7 @@ constexpr uint32_t STOPPED_BY_CHECKER = UINT32_MAX;
 // A function's address is its index among a program's routines. These have no code there.
 enum BuiltIn : uint32_t { PRINTF = 1, MALLOC, FREE, ASSERT_FAIL };
 
-enum class Stop : uint32_t { barrier, warp, yield, call, exit, trap, breakpoint, part_of_warp, access };
+enum class Stop : uint32_t { barrier, warp, yield, call, exit, trap, breakpoint, part_of_warp, access, sleep };
 enum BarrierFlag : uint32_t { ALIGNED = 1, ARRIVES = 2, VOTES = 4 };
 enum AccessFlag : uint32_t {
     WRITES = 1,
@@ -102,7 +102,8 @@ enum AccessFlag : uint32_t {
     IN_GLOBAL = 64,
     SIZED = 128,  // each lane has a size of its own
     UPDATES = 256,
-    POINTERS = 512  // what it reads may hold some
+    POINTERS = 512,  // what it reads may hold some
+    ACCUMULATES = 1024
 };
 enum class Origin : uint32_t { parameter, variable, shared, dynamic_shared, loaded, unknown };
 // The kinds of a frame's slots: one bit for each lane, a scalar of so many more bytes, or so many for each lane.
@@ -112,11 +113,11 @@ struct Site {
     Stop kind;
     uint32_t flags;
     uint32_t size;    // of an access; or a call's number of results
-    uint32_t stride;  // of an access, within each half of the warp
+    uint32_t stride;  // of an access, within each half of the warp; or how many of a call's details are of slots
     uint32_t line;
     uint32_t detail_count;
-    // Of a wait: the offset and kind of each live slot. Of a call: as a routine's formals. Of an access: an
-    // Origin, an offset or index, and a size, for each thing that its address may have been computed from.
+    // Of a wait: the offset and kind of each live slot. Of a call: as a routine's formals, and then as of a wait.
+    // Of an access: an Origin, an offset or index, and a size, for each thing that its address may have come from.
     const uint32_t* details;
     const char* file;
     const char* name;  // of the shared array

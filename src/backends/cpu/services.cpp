@@ -178,11 +178,12 @@ uint32_t collect(Context*, uint32_t operation, uint32_t mask, Row* rows) {
 // mma of 16 rows by 8 columns. The rows are the registers of A, B and C, and the first ones get D.
 
 enum Element { F16, BF16, TF32, S8, U8, F32, S32 };
+constexpr uint32_t SATURATES = 1 << 20;
 
 template <class Number>
 Number element(uint32_t type, uint32_t word, uint32_t index) {
     if constexpr (std::is_integral_v<Number>) {
-        return type == S8 ? int8_t(word >> 8 * index) : type == U8 ? uint8_t(word >> 8 * index) : word;
+        return type == S8 ? int8_t(word >> 8 * index) : type == U8 ? uint8_t(word >> 8 * index) : int32_t(word);
     } else {
         if (type == F16) return from_half(word >> 16 * index);
         return type == BF16 ? from_bfloat(word >> 16 * index) : bit_cast<float>(type == TF32 ? word & ~0x1fffu : word);
@@ -192,7 +193,7 @@ Number element(uint32_t type, uint32_t word, uint32_t index) {
 template <class Number>
 void multiply_as(uint32_t code, Row* rows) {
     const uint32_t d_type = code & 15, a_type = code >> 4 & 15, b_type = code >> 8 & 15, c_type = code >> 12 & 15;
-    const uint32_t steps = code >> 16, packed = a_type == TF32 ? 1 : a_type < TF32 ? 2 : 4;
+    const uint32_t steps = code >> 16 & 15, packed = a_type == TF32 ? 1 : a_type < TF32 ? 2 : 4;
     const Row *a_rows = rows, *b_rows = rows + 2 * steps, *c_rows = rows + 3 * steps;
     Number a[16][32], b[32][8], sums[16][8];
     for (uint32_t lane = 0; lane < WARP; ++lane) {
@@ -216,6 +217,9 @@ void multiply_as(uint32_t code, Row* rows) {
             const Number* pair = &sums[lane / 4 + 8 * half][lane % 4 * 2];
             if (d_type == F16) {
                 rows[half][lane] = to_half(pair[0]) | to_half(pair[1]) << 16;
+            } else if constexpr (std::is_integral_v<Number>) {
+                for (uint32_t index = 0; index < 2; ++index)
+                    rows[2 * half + index][lane] = uint32_t(code & SATURATES ? std::clamp<Number>(pair[index], INT32_MIN, INT32_MAX) : pair[index]);
             } else {
                 rows[2 * half][lane] = bit_cast<uint32_t>(pair[0]);
                 rows[2 * half + 1][lane] = bit_cast<uint32_t>(pair[1]);
@@ -224,7 +228,7 @@ void multiply_as(uint32_t code, Row* rows) {
 }
 
 uint32_t multiply(Context*, uint32_t code, uint32_t, Row* rows) {
-    ((code & 15) == S32 ? multiply_as<uint32_t> : multiply_as<float>)(code, rows);
+    ((code & 15) == S32 ? multiply_as<int64_t> : multiply_as<float>)(code, rows);
     return 0;
 }
 
@@ -241,17 +245,6 @@ uint32_t copy(Context*, uint32_t size, uint32_t mask, Row* rows) {
 
 uint32_t read_clock(Context*, uint32_t, uint32_t, Row* rows) {
     rows[0][0] = now_ns();
-    return 0;
-}
-
-// As on a GPU, for at most a millisecond.
-uint32_t sleep(Context*, uint32_t, uint32_t mask, Row* rows) {
-    constexpr uint64_t LONGEST_NS = 1'000'000, TIMER_SLACK_NS = 50'000;
-    uint64_t duration = 0;
-    for_each_lane(mask, [&](uint32_t lane) { duration = std::max(duration, std::min(rows[0][lane], LONGEST_NS)); });
-    const uint64_t end = now_ns() + duration;
-    if (duration > TIMER_SLACK_NS) std::this_thread::sleep_for(std::chrono::nanoseconds(duration));
-    while (now_ns() < end) continue;
     return 0;
 }
 
@@ -286,8 +279,7 @@ Value take(const char*& arguments, const ReadCheck& check) {
 
 }  // namespace
 
-const Service SERVICES[] = {atomic, rounded, collect, multiply, copy, read_clock, sleep, check<false>, check<true>,
-                            check_order};
+const Service SERVICES[] = {atomic, rounded, collect, multiply, copy, read_clock, check<false>, check<true>, check_order};
 
 int print(const char* pattern, const char* arguments, const ReadCheck& check) {
     if (!pattern) return -1;

@@ -29,9 +29,9 @@ MAX_ROWS = 12
 BUILT_IN = ("vprintf", "malloc", "free", "__assertfail")
 
 Service = IntEnum(
-    "Service", "ATOMIC ROUNDED COLLECT MULTIPLY COPY CLOCK SLEEP CHECK CHECK_STRIDED CHECK_ORDER", start=0
+    "Service", "ATOMIC ROUNDED COLLECT MULTIPLY COPY CLOCK CHECK CHECK_STRIDED CHECK_ORDER", start=0
 )
-Stop = IntEnum("Stop", "BARRIER WARP YIELD CALL EXIT TRAP BREAKPOINT PART_OF_WARP ACCESS", start=0)
+Stop = IntEnum("Stop", "BARRIER WARP YIELD CALL EXIT TRAP BREAKPOINT PART_OF_WARP ACCESS SLEEP", start=0)
 Origin = IntEnum("Origin", "PARAMETER VARIABLE SHARED DYNAMIC_SHARED LOADED UNKNOWN", start=0)
 
 
@@ -52,6 +52,7 @@ class AccessFlag(IntFlag):
     SIZED = 128  # row 1 holds each lane's size
     UPDATES = 256  # an atomic that uses the old value
     POINTERS = 512  # what it reads may hold some
+    ACCUMULATES = 1024  # an atomic that counts, sums or keeps an extreme, as opposed to a lock's
 
 
 # The kinds of a frame's slots. Any other number is a vector's bytes for each lane.

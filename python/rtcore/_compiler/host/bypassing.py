@@ -5,13 +5,15 @@ from collections.abc import Mapping
 
 from rtcore._compiler.host.flow import Block, members
 from rtcore._compiler.host.syntax import Place
+from rtcore._compiler.includes import blank_comments_and_literals
 
-_RETURN = r"\breturn\s*;"
+_RETURN = r"\breturn\s*(?:;|[\w:]+(?:<[^;()]*>)?\s*\([^;]*\)\s*;)"  # a void function may return a call
 _MACRO = re.compile(r"#[ \t]*define[ \t]+(\w+)((?:\\\r?\n|.)*)")
 
 
 def find_returns(files: Mapping[str, str]) -> list[tuple[str, int]]:
-    """The file and line of each `return;`, and of each use of a macro that has one."""
+    """The file and line of each return that may have no value, and of each use of a macro that has one."""
+    files = {name: blank_comments_and_literals(text) for name, text in files.items()}
     macros = (match for text in files.values() for match in _MACRO.finditer(text))
     pattern = re.compile("|".join([_RETURN, *(rf"\b{m[1]}\b" for m in macros if re.search(_RETURN, m[2]))]))
     return [

@@ -20,7 +20,8 @@ from rtcore._compiler.host.syntax import (
 )
 
 WARP_OPERATIONS = ("shfl", "vote", "match", "redux")
-_PER_LANE_RESULTS = ("shfl", "match", "redux", "atom", "ldmatrix", "mma", "movmatrix")
+MATRIX_OPERATIONS = ("ldmatrix", "mma", "movmatrix")
+_PER_LANE_RESULTS = ("shfl", "match", "redux", "atom", *MATRIX_OPERATIONS)
 _PER_LANE_SPECIALS = ("%tid", "%lane")
 _POLLING_LOADS = ("volatile", "relaxed", "acquire", "cv", "mmio")
 
@@ -35,7 +36,7 @@ def is_warp_operation(instruction: Instruction) -> bool:
 
 
 def always_suspends(instruction: Instruction) -> bool:
-    return instruction.opcode == "call" or is_barrier(instruction)
+    return instruction.opcode in ("call", "nanosleep") or is_barrier(instruction)
 
 
 class Divergence:
@@ -186,7 +187,10 @@ class Divergence:
     def _splits(self, block: Block, ends_thread: set[Instruction]) -> bool:
         if any(each.opcode == "call" and each not in ends_thread for each in block.instructions):
             return True
-        waits = any(is_barrier(each) or is_warp_operation(each) for each in block.instructions)
+        waits = any(
+            is_barrier(each) or is_warp_operation(each) or each.opcode == "nanosleep"
+            for each in block.instructions
+        )
         return bool(self.waiting[block.index]) and (waits or block in self.polling)
 
     def _find_resident(self, ends_thread: set[Instruction]) -> int:

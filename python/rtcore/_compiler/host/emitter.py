@@ -202,8 +202,10 @@ class Emitter:
         needed = self.live | self.divergence.needed_by_waiting[self.block.index]
         self.flush(self.live)
         self.registers.save(needed)
-        if site.kind == Stop.WARP or (site.kind == Stop.BARRIER and self.divergence.may_split):
-            site.details = tuple(n for slot in self.registers.slots(self.live) for n in frame.describe(slot))
+        if site.kind in (Stop.WARP, Stop.CALL) or (site.kind == Stop.BARRIER and self.divergence.may_split):
+            # With these the backend can merge the parts of a warp that wait here, or in a call from here.
+            slots = tuple(n for slot in self.registers.slots(self.live) for n in frame.describe(slot))
+            site.details, site.stride = site.details + slots, len(slots) if site.kind == Stop.CALL else 0
         for index in members(waiting):
             frame.store(self._waiting[index], frame.load(self._waiting[index]), to_frame=True)
         runtime.set("waiting", self.waiting_at(waiting))

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from rtcore._compiler.host import abi, instructions, speculation
 from rtcore._compiler.host.abi import Site, Stop
-from rtcore._compiler.host.divergence import Divergence, always_suspends, is_warp_operation
+from rtcore._compiler.host.divergence import MATRIX_OPERATIONS, Divergence, always_suspends, is_warp_operation
 from rtcore._compiler.host.emitter import Emitter
 from rtcore._compiler.host.flow import Block, Flow, bits_of, members
 from rtcore._compiler.host.ir import WARP, Value
 from rtcore._compiler.host.layout import Layout
 from rtcore._compiler.host.origins import Origins
-from rtcore._compiler.host.syntax import Body, Instruction, PtxError, Register, Symbol
+from rtcore._compiler.host.syntax import Body, Immediate, Instruction, PtxError, Register, Symbol
 
 # A loop that may be waiting for another thread lets the others run after this many turns. A loop around
 # atomicCAS takes at most 32 if only the warp's own lanes compete, and those should stay together.
@@ -191,6 +191,8 @@ class _Translator(Emitter):
         self._begin(f"block{block.index}")
         recomputed = self.divergence.recomputed
         body = [each for each in block.instructions if not (each.writes and each.writes[0] in recomputed)]
+        if self.divergence.may_split:
+            body = _with_wait_for_matrices(body)
         # The registers that are live before each instruction, and after the last.
         lives = [
             block.live_out
@@ -354,6 +356,18 @@ class _Translator(Emitter):
             return self._enter(index, mask)
         self.frame.store(self._mask, mask)
         builder.branch(mask.compare("ne", 0), f"block{index}", self.dispatch(rest, certain))
+
+
+def _with_wait_for_matrices(body: list[Instruction]) -> list[Instruction]:
+    """A matrix instruction needs its whole warp, so parts that may have been running apart meet before it."""
+    result, has_met = [], False
+    for instruction in body:
+        if instruction.opcode in MATRIX_OPERATIONS and not has_met:
+            result.append(Instruction("bar", ("warp", "sync"), (Immediate(-1),), instruction.place))
+            has_met = True
+        has_met &= not always_suspends(instruction)
+        result.append(instruction)
+    return result
 
 
 def _end_of_warp_operations(body: list[Instruction], start: int) -> int:

@@ -126,6 +126,13 @@ class Access:
         if self.site:
             self._ask_checker(Service.CHECK, self.addresses().spread(), values, 0)
 
+    def check_alignment(self) -> None:
+        """Of the whole vector, of which only the first element counts as read."""
+        first = self.e.builder.constant("i64", self.size // self.count).spread()
+        replace(self, site=self.site and replace(self.site, flags=self.site.flags | AccessFlag.SIZED)).check(
+            first
+        )
+
     def _check_strided(self, starts: Sequence[Value], stride: int, values: Value | None = None) -> None:
         if self.site:
             self.e.builder.store(self.e.runtime.rows.at(8), starts[1] + self.offset)

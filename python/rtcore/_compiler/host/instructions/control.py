@@ -1,7 +1,7 @@
 """Barriers, calls and the end of a thread."""
 
 from rtcore._compiler.host import abi
-from rtcore._compiler.host.abi import BarrierFlag, Service, Site, Stop
+from rtcore._compiler.host.abi import BarrierFlag, Site, Stop
 from rtcore._compiler.host.bypassing import blocks_past
 from rtcore._compiler.host.emitter import Emitter
 from rtcore._compiler.host.instructions.registry import handles, required
@@ -94,4 +94,7 @@ def _exit(e: Emitter, instruction: Instruction) -> None:
 
 @handles("nanosleep", "u32", "", "s")
 def _sleep(e: Emitter, instruction: Instruction) -> None:
-    e.runtime.call(Service.SLEEP, 0, e.mask, [e.read(instruction.operands[0], "u32")])
+    """The block's other threads run meanwhile."""
+    durations = e.read(instruction.operands[0], "u32").resize(64).spread()
+    e.builder.store(e.runtime.context.at(abi.CONTEXT_EXCHANGE), durations, 64)
+    e.suspend(Site(Stop.SLEEP, e.place))

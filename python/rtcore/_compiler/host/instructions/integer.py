@@ -59,6 +59,7 @@ def _add_saturating(e: Emitter, instruction: Instruction) -> None:
 @handles("add sub addc subc", "[su](32|64)", "cc", "dss")
 @handles("mad madc", "[su](32|64)", "cc|lo|hi", "dsss")
 def _with_carry(e: Emitter, instruction: Instruction) -> None:
+    """A subtraction sets the flag if it does not borrow. NVIDIA's division reads it so, with addc."""
     takes_carry, subtracts = instruction.opcode.endswith("c"), instruction.opcode.startswith("sub")
     if not takes_carry and not instruction.has("cc"):
         return _multiply(e, instruction)
@@ -73,12 +74,12 @@ def _with_carry(e: Emitter, instruction: Instruction) -> None:
     result = a - b if subtracts else a + b
     carry = a.compare("ult", b) if subtracts else result.compare("ult", a)
     if takes_carry:
-        incoming = e.read(instruction.reads[-1], "pred")
+        incoming = e.read(instruction.reads[-1], "pred") ^ int(subtracts)
         carry |= incoming & result.compare("eq", 0 if subtracts else -1)
         result = result - incoming.resize(a.width) if subtracts else result + incoming.resize(a.width)
     e.write(instruction.operands[0], result)
     if instruction.has("cc"):
-        e.write(instruction.writes[-1], carry)
+        e.write(instruction.writes[-1], carry ^ int(subtracts))
 
 
 @handles("mul", INTEGER, "lo|hi|wide", "dss")

@@ -53,13 +53,13 @@ def _transpose(e: Emitter, instruction: Instruction) -> None:
     e.write(instruction.operands[0], _transposed(e.read(instruction.operands[1], "b32").spread()))
 
 
-@handles("mma", _FORMS, r"sync|aligned|row|col|m16n8k(4|8|16|32)", "DSSS")
+@handles("mma", _FORMS, r"sync|aligned|row|col|satfinite|m16n8k(4|8|16|32)", "DSSS")
 def _multiply(e: Emitter, instruction: Instruction) -> None:
     types = instruction.types  # of d, a, b and c
     shape = re.search(r"\.m16n8k(\d+)\..*row\.col", instruction.name)
     depth = int(shape[1]) if shape else 0
     steps = depth * WIDTHS[types[1]] // 128  # a register of B covers 128 bits of each column
-    if steps not in (1, 2):
+    if steps not in (1, 2) or (instruction.has("satfinite") and types[0] != "s32"):
         raise unsupported(instruction)
     counts = (WIDTHS[types[0]] // 8, 2 * steps, steps, WIDTHS[types[3]] // 8)
     targets, *inputs = (
@@ -67,6 +67,7 @@ def _multiply(e: Emitter, instruction: Instruction) -> None:
     )
     _require_whole_warp(e)
     operation = steps << 16 | sum(_ELEMENTS.index(type) << 4 * index for index, type in enumerate(types))
+    operation |= instruction.has("satfinite") << 20
     e.runtime.call(
         Service.MULTIPLY, operation, e.mask, [e.read(each, "b32") for group in inputs for each in group]
     )

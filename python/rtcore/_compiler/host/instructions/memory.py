@@ -47,6 +47,12 @@ def _load(e: Emitter, instruction: Instruction) -> None:
     if isinstance(address.base, Symbol) and address.base.target in e.kernel_parameters:
         start = next(offset for each, offset in e.kernel_parameters.items() if each is address.base.target)
         first, step = e.runtime.fixed("params").at(start + address.offset), WIDTHS[instruction.type] // 8
+        if (
+            not 0
+            <= start + address.offset
+            <= max(e.kernel_parameters[each] + each.size for each in e.kernel_parameters)
+        ):
+            raise PtxError(f"{instruction.name} reads outside the kernel's parameters")
         values = [e.builder.load_fixed(first.at(index * step), type) for index in range(len(targets))]
     else:
         flags = AccessFlag.ATOMIC | AccessFlag.ACQUIRES if _is_strong(instruction) else 0
@@ -54,6 +60,8 @@ def _load(e: Emitter, instruction: Instruction) -> None:
         unused = [not isinstance(each, Register) or not e.divergence.readers[each] for each in targets]
         if access.site and len(targets) > 1 and any(unused):
             # Compilers widen a load to elements that the source never reads, and those are no mistake.
+            if not unused[0]:
+                access.check_alignment()
             values = [
                 e.builder.zero(type) if skips else access.element(i).load()[0]
                 for i, skips in enumerate(unused)
@@ -93,6 +101,7 @@ def _atomic(e: Emitter, instruction: Instruction) -> None:
     flags = (
         AccessFlag.WRITES | AccessFlag.ATOMIC | (0 if operation in ("exch", "and") else AccessFlag.UPDATES)
     )
+    flags |= AccessFlag.ACCUMULATES if operation in ("add", "min", "max", "inc", "dec") else 0
     flags |= AccessFlag.ACQUIRES if instruction.opcode == "atom" else 0
     flags |= AccessFlag.RELEASES if instruction.has("release", "acq_rel") else 0
     access = Access.at(e, address, instruction.space, llvm_type(type), 1, flags)
