@@ -255,3 +255,8 @@ __global__ void relay(int* out, bool by_warps) {
         out[t] = slots[t ^ 31];
     }
 }
+
+__global__ void poll_with_zero(int* flag) {
+    if (threadIdx.x == 0) while (!atomicAdd(flag, 0)) {}
+    if (threadIdx.x == 32) *flag = 1;
+}

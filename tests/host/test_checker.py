@@ -216,6 +216,10 @@ def test_a_counter_must_be_cleared_before_others_add_to_it(cpu, check, in_shared
     assert error.kind == "race" and f":{LINES['clear']}, with no barrier" in str(error)
 
 
+def test_adding_zero_only_reads_a_flag(cpu, check):
+    assert check("poll_with_zero", 1, 64, cpu.zeros(1, "int32")) is None
+
+
 @pytest.mark.parametrize("by_warps", [True, False])
 def test_order_is_passed_on_from_one_meeting_to_the_next(cpu, check, by_warps):
     assert check("relay", 1, 96, cpu.zeros(96, "int32"), by_warps) is None

@@ -97,10 +97,11 @@ def kernel(body):
             f"{HEAD}.entry k(.param .u32 p) {{ .reg .b32 %r; ld.param.u32 %r, [p+400]; st.u32 [0], %r; }}",
             "outside",
         ),
+        (kernel(".global .u64 x = nowhere;"), "names nowhere, which the module does not declare"),
         (kernel(".local .b8 x[600000]; st.local.u8 [x], 1;"), "local memory, and the limit is 524288"),
         (kernel(".shared .b8 x[300000]; st.shared.u8 [x], 1;"), "shared memory, and the limit is 232448"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_limits(cpu, text, message):
     with pytest.raises(rt.CompileError, match=message):

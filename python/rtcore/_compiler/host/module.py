@@ -202,6 +202,8 @@ class _Writer:
 
     def _address(self, name: str, addend: int) -> str:
         variable, callee = self._module.variables.get(name), self._module.functions.get(name)
+        if not variable and not callee:
+            raise PtxError(f"an initial value names {name[:200]}, which the module does not declare")
         if variable and variable in self._layout.variables:
             return f"ptr getelementptr (i8, ptr @variable{self._layout.variables[variable]}, i64 {addend})"
         return f"i64 {self._layout.functions.get(callee, 0) if callee else 0}"

@@ -227,7 +227,7 @@ def _initializer(
             if not tokens.accept(","):
                 break
         tokens.expect("}")
-    elif tokens.at_name() and WIDTHS[type] == 64:
+    elif tokens.at_name() and tokens.next != "WARP_SZ" and WIDTHS[type] == 64:
         variable.addresses.append((len(content), *_initial_address(tokens)))
         content += bytes(8)
     elif tokens.words[tokens.position + 1] == "(" and tokens.next[:1].isdigit() and WIDTHS[type] == 8:

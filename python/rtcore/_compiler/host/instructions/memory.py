@@ -101,7 +101,9 @@ def _atomic(e: Emitter, instruction: Instruction) -> None:
     flags = (
         AccessFlag.WRITES | AccessFlag.ATOMIC | (0 if operation in ("exch", "and") else AccessFlag.UPDATES)
     )
-    flags |= AccessFlag.ACCUMULATES if operation in ("add", "min", "max", "inc", "dec") else 0
+    # Adding zero is the usual way to read a flag.
+    if operation in ("add", "min", "max", "inc", "dec") and e.divergence.constant(sources[0]) != 0:
+        flags |= AccessFlag.ACCUMULATES
     flags |= AccessFlag.ACQUIRES if instruction.opcode == "atom" else 0
     flags |= AccessFlag.RELEASES if instruction.has("release", "acq_rel") else 0
     access = Access.at(e, address, instruction.space, llvm_type(type), 1, flags)
