@@ -60,6 +60,15 @@ def completed(Timeline timeline not None) -> int:
     return timeline.completed
 
 
+def count_kept_events(DeviceCore device not None) -> int:
+    """Those that its streams keep as fences, or for later ones. A check for leaks has to leave them out."""
+    cdef Timeline timeline
+    count = 0
+    for timeline in {device.internal, *device.timelines}:
+        count += timeline.spare_events.size() + len({timeline.free_fence, *timeline.fences} - {None})
+    return count
+
+
 def is_capturing(Timeline timeline not None) -> bool:
     return timeline.capturing()
 

@@ -4,12 +4,11 @@ import argparse
 import functools
 import gc
 import time
-from collections import Counter
 
 import numpy as np
 from hardening import model
 from hardening.generator import generate
-from hardening.usage import check_for_leaks, driver_objects
+from hardening.usage import check_for_leaks, objects_in_use
 
 import rtcore as rt
 
@@ -70,9 +69,9 @@ def check_leaving_nothing(seeds, devices):
     for dev in devices:
         kernels(dev)
         dev.default_stream.empty(1).close()  # the driver's pool is made on first use, and then stays
-    before = driver_objects(devices)
+    before = objects_in_use(devices)
     lines = check(seeds, devices)
-    check_for_leaks(devices, before + Counter(event=2))  # the default stream keeps its fences for reuse
+    check_for_leaks(devices, before, count=objects_in_use)
     return lines
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import simcuda
 from conformance.support import eventually
+from rtcore._native._instrument import count_kept_events
 
 
 def settle(devices):
@@ -24,9 +25,15 @@ def driver_objects(devices):
     return +simcuda.live_handles() if simcuda.active() else Counter()
 
 
-def check_for_leaks(devices, before, allowed=0):
+def objects_in_use(devices):
+    """Without the events that long-lived streams keep for reuse, whose number depends on timing."""
+    objects = driver_objects(devices)
+    return objects - Counter(event=sum(count_kept_events(dev) for dev in devices if dev.kind == "cuda"))
+
+
+def check_for_leaks(devices, before, allowed=0, count=driver_objects):
     def leaked():
-        return driver_objects(devices) - before
+        return count(devices) - before
 
     try:
         eventually(lambda: leaked().total() <= allowed)
