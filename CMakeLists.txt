@@ -76,7 +76,7 @@ target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BIN
 
 # Cython's error paths make the hot helpers look too large to inline. They measured slower when vectorised.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT RTCORE_SANITIZE)
-  foreach(name _base _memory _rt _serving _cuda)
+  foreach(name _base _memory _interop _rt _serving _cuda)
     target_compile_options(${name} PRIVATE
       --param=max-inline-insns-single=900 --param=inline-unit-growth=150 -fno-tree-vectorize)
   endforeach()

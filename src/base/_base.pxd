@@ -25,6 +25,7 @@ cdef extern from "base/atomics.h" nogil:
 
 cdef extern from "base/fast_paths.h":
     bint DEBUG "RTCORE_DEBUG"
+    object call_unbound "rt_call_unbound"(object method, object self)
     void cold_path "rt_cold_path"() nogil
     bint read_small_int "rt_read_small_int"(object value, long long* into)
     unsigned long current_thread_id "rt_current_thread_id"() nogil

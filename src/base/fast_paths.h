@@ -42,3 +42,12 @@ inline int rt_call_backend(Device* device, Slot slot, Arguments... arguments) {
     PyEval_RestoreThread(thread);
     return status;
 }
+
+// Calls an unbound method. If that is a C function with no arguments, it saves the interpreter's layers.
+inline PyObject* rt_call_unbound(PyObject* method, PyObject* self) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
+        const PyMethodDef* definition = reinterpret_cast<PyMethodDescrObject*>(method)->d_method;
+        if (definition->ml_flags == METH_NOARGS && PyObject_TypeCheck(self, PyDescr_TYPE(method))) return definition->ml_meth(self, nullptr);
+    }
+    return PyObject_CallOneArg(method, self);
+}

@@ -1,6 +1,7 @@
 """DLPack tensors as buffers."""
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 
 from rtcore._native._backend cimport RT_HOST_DEVICE
@@ -97,11 +98,15 @@ cdef inline bint is_on(DLTensor* tensor, DeviceCore device) except -1:
     return is_gpu and device is gpu_at(device.index)
 
 
-cdef ElementType element_of(DLTensor* tensor):
+cdef inline ElementType element_of(DLTensor* tensor):
     cdef bint listed = tensor.lanes == 1 and tensor.code < 32 and not tensor.bits % 8
     cdef Py_ssize_t index = 32 * tensor.code + (tensor.bits >> 3)
-    if listed and known_elements[index] is not None:
-        return <ElementType>known_elements[index]
+    if listed and <void*>PyList_GET_ITEM(known_elements, index) != <void*>None:
+        return <ElementType>PyList_GET_ITEM(known_elements, index)
+    return find_element(tensor, listed, index)
+
+
+cdef ElementType find_element(DLTensor* tensor, bint listed, Py_ssize_t index):
     dtype = DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or not listed:
         raise TypeError(

@@ -11,7 +11,9 @@ from libc.stdint cimport uintptr_t
 from libcpp.unordered_map cimport unordered_map
 
 from rtcore._native._backend cimport RT_HOST_DEVICE
-from rtcore._native._base cimport DeviceCore, StreamCore, forget_last_use, release_must_wait, reuse
+from rtcore._native._base cimport (
+    DeviceCore, StreamCore, call_unbound, forget_last_use, release_must_wait, reuse,
+)
 from rtcore._native._memory cimport Buffer, ElementType, Memory, span_of
 
 import sys
@@ -118,10 +120,10 @@ cdef object unusable(object tensor, object error):
 cdef object storage_of(object tensor, Producer producer):
     """Which keeps the memory. The tensor does not, as `.data =` and `set_` give it other memory."""
     try:
-        if producer.is_neg(tensor):
+        if call_unbound(producer.is_neg, tensor):
             raise BufferError(
                 "the tensor is lazily negated, so its memory has the other sign. Use resolve_neg().")
-        return producer.untyped_storage(tensor)
+        return call_unbound(producer.untyped_storage, tensor)
     except (RuntimeError, ValueError) as error:
         reraise_interrupt(error)
         raise unusable(tensor, error) from None
@@ -153,7 +155,7 @@ cdef inline bint is_tracked_by_autograd(object tensor) except -1:
 cdef uint64_t base_of(object storage) except? 0:
     """It is 0 for a storage that only pretends to have memory, as a fake tensor's or a wrapper's does."""
     try:
-        return torch.storage_base(storage)
+        return call_unbound(torch.storage_base, storage)
     except RuntimeError as error:
         reraise_interrupt(error)
         return 0
@@ -161,7 +163,7 @@ cdef uint64_t base_of(object storage) except? 0:
 
 cdef StorageExtent check_inside(object storage, uint64_t start, uint64_t span, uint64_t known_base) except *:
     """The storage may have been resized under the tensor. `known_base` is from an earlier check, or 0."""
-    cdef uint64_t nbytes = torch.storage_bytes(storage)
+    cdef uint64_t nbytes = call_unbound(torch.storage_bytes, storage)
     if not span or (start == known_base and span == nbytes):
         return StorageExtent(known_base, nbytes)
     cdef uint64_t base = base_of(storage)
@@ -185,7 +187,8 @@ cdef StorageMemory memory_of_storage(
         if memory.start <= pointer and pointer + span <= memory.stop:
             return memory
     cdef StorageExtent extent = check_inside(storage, pointer, span, 0 if memory is None else memory.base)
-    memory = listed_for(key, device, pinned)  # that call may have let another thread release it
+    if memory is None or memory.watcher is None:  # that call may have let another thread list or unlist one
+        memory = listed_for(key, device, pinned)
     if memory is None:
         memory = new_storage_memory(storage, device, pinned, pointer, span, extent.nbytes)
     elif memory.owner is None:
@@ -278,9 +281,9 @@ cdef Memory usual_tensor_memory(
     """
     cdef int64_t count
     try:
-        if producer.is_neg(source) or (writes and is_tracked_by_autograd(source)):
+        if call_unbound(producer.is_neg, source) or (writes and is_tracked_by_autograd(source)):
             return None
-        storage = producer.untyped_storage(source)
+        storage = call_unbound(producer.untyped_storage, source)
         producer.table.describe(<void*>source, tensor)
         count = count_if_contiguous(tensor)
         if count < 0 or tensor.data == NULL or tensor.ndim > MAX_DIMENSIONS:
