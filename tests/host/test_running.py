@@ -159,6 +159,22 @@ def test_integers_of_128_bits(cpu):
     assert numbers.numpy().tobytes() == packed((a // b, a % b, a - b, -(a // b)) for a, b in pairs)
 
 
+TILES = """__global__ void visit(int* visits) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    visits[(threadIdx.z * gridDim.y * blockDim.y + y) * gridDim.x * blockDim.x + x] += x + 1000 * y + 1;
+}"""
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("block", [(32, 8, 1), (96, 3, 2), (64, 1, 1), (16, 4, 1)])
+def test_each_thread_of_each_tile_runs_once(cpu, block, threads):
+    visits = cpu.zeros((block[2], 3 * block[1], 7 * block[0]), "int32")
+    stream = cpu.stream(dispatcher=rt.ThreadDispatcher(threads))
+    stream.launch(cpu.compile(TILES)["visit"], (7, 3), block, visits)
+    _, y, x = np.indices(visits.shape)
+    assert np.array_equal(visits.numpy(), x + 1000 * y + 1)
+
+
 NAPS = """__global__ void nap(int* order) {
     if (threadIdx.x % 2 == 0) __nanosleep(1000000);
     order[1 + threadIdx.x] = atomicAdd(order, 1);

@@ -115,6 +115,8 @@ class Value:
             return self
         if not self.text.startswith("%"):
             return Value(self.builder, f"splat ({self})", self.type, lanes, self.constant)
+        if self.type == "i1" and lanes == WARP:  # LLVM would fill the mask with a dozen shifts
+            return self.resize(WARP, is_signed=True).view("i1", WARP)
         one = self.builder.pure(f"insertelement <1 x {self.type}> poison, {self}, i32 0", self.type, 1)
         return self.builder.pure(
             f"shufflevector {one}, {one.full_type} poison, <{lanes} x i32> zeroinitializer", self.type, lanes

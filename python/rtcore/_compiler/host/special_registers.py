@@ -1,6 +1,6 @@
 """The values of special registers, such as %tid.x."""
 
-from rtcore._compiler.host import abi, linear
+from rtcore._compiler.host import abi
 from rtcore._compiler.host.ir import WARP
 from rtcore._compiler.host.linear import Integer, Linear, Part
 from rtcore._compiler.host.runtime import Runtime
@@ -36,7 +36,7 @@ def read(runtime: Runtime, register: str, whole_warps: bool) -> Integer:
         first = abi.WARP_TID + index * 4 * WARP
         if whole_warps:
             start = runtime.warp_field(first)
-            return Linear(start, _lane_numbers(runtime)) if axis == "x" else linear.with_stride(start, 0)
+            return Linear(start, _lane_numbers(runtime)) if axis == "x" else start
         low, high = runtime.warp_field(first), runtime.warp_field(first + 4 * HALF)
         regular = runtime.warp_field(abi.WARP_REGULAR + 4 * index).compare("ne", 0)
         return Linear(

@@ -193,7 +193,8 @@ class Access:
         if not self.is_global or self.site or self.e.strides.walks_in_order:
             return
         builder = self.e.builder
-        hints = [builder.constant("i32", each) for each in (0, 3, 1)]  # to read, into each level, as data
+        # To read, as data, into the second level. Rows a power of two apart evict each other from the first.
+        hints = [builder.constant("i32", each) for each in (0, 2, 1)]
         for start in starts:
             for line in range(0, HALF * self.size, 64):
                 builder.call_intrinsic(
