@@ -599,7 +599,6 @@ cdef inline int end_operation(Timeline timeline, int status, str doing) except -
     """Unlocks the stream, and raises if the status is an error."""
     leave_operation(timeline)
     if status != RT_OK or timeline.runs_inline:
-        cold_path()
         return timeline.end_slowly(status, doing)
     return 0
 

@@ -75,9 +75,30 @@ void Stream::destroy() {
     step_pushed_.notify();
 }
 
+template <class AnyStep>
+void Stream::complete_inline(const AnyStep& step) {
+    ++pushed_;
+    try {
+        complete(step);
+    } catch (...) {
+        ++*finished_;  // or no later marker would be reached
+        drained_.notify();
+        throw;
+    }
+    drained_.notify();
+}
+
+template <class AnyStep>
+void Stream::complete(const AnyStep& step) {
+    Marker* const marker = execute(step);
+    ++*finished_;
+    if (marker) marker->wake();
+}
+
 Node* Stream::queue(Work&& work) {
     if (capture_) return capture_->add(std::move(work), frontier_);
-    push(std::move(work));
+    if (inline_) complete_inline(work);  // which saves moving it into a Step
+    else push(std::move(work));
     return nullptr;
 }
 
@@ -149,17 +170,7 @@ Graph Stream::end_capture() {
 }
 
 void Stream::push(Step step) {
-    if (inline_) {
-        ++pushed_;
-        try {
-            complete(step);
-        } catch (...) {
-            ++*finished_;  // or no later marker would be reached
-            drained_.notify();
-            throw;
-        }
-        return drained_.notify();
-    }
+    if (inline_) return complete_inline(step);
     {
         std::lock_guard lock(mutex_);
         try {
@@ -199,17 +210,16 @@ void Stream::run(const Work& work, bool checked) {
     if (FaultPtr fault = perform(work, executor_, checked)) set_fault(std::move(fault));
 }
 
-void Stream::complete(const Step& step) {
-    Marker* const marker = execute(step);
-    ++*finished_;
-    if (marker) marker->wake();
+Marker* Stream::execute(const Work& work) {
+    const auto* launch = std::get_if<Launch>(&work);
+    run(work, launch && launch->checked);
+    return nullptr;
 }
 
 // Returns the marker that the step ends at, if it has one.
 Marker* Stream::execute(const Step& step) {
     if (const auto* work = std::get_if<Work>(&step)) {
-        const auto* launch = std::get_if<Launch>(work);
-        run(*work, launch && launch->checked);
+        execute(*work);
     } else if (const auto* record = std::get_if<RecordStep>(&step)) {
         record->marker->stamp(fault());
         return record->marker.get();

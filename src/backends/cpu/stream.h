@@ -111,7 +111,11 @@ private:
     MarkerPtr mark(bool timed);
     void push(Step step);
     void drain();
-    void complete(const Step& step);
+    template <class AnyStep>
+    void complete_inline(const AnyStep& step);
+    template <class AnyStep>
+    void complete(const AnyStep& step);
+    Marker* execute(const Work& work);
     Marker* execute(const Step& step);
     void run(const Work& work, bool checked);
     void join(std::shared_ptr<Capture> capture);

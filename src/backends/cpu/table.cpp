@@ -269,12 +269,13 @@ rt_status device_features(void*, uint32_t* features) {
 }
 
 rt_status launch_with(void*, void* stream, void* function, const rt_launch* launch, const rt_launch_options* options) {
-    Launch work = make_launch(*static_cast<Function*>(function), *launch, options);
+    Work made = make_launch(*static_cast<Function*>(function), *launch, options);
+    Launch& work = std::get<Launch>(made);
     if (const Instrument prepare = instrument; prepare && !as_stream(stream).is_capturing()) {
         if (const rt_status status = work.function->checked ? RT_OK : prepare(*work.function)) return status;
         work.checked = true;
     }
-    Node* node = as_stream(stream).queue(std::move(work));
+    Node* node = as_stream(stream).queue(std::move(made));
     if (node && options && options->node) *options->node = node;
     return RT_OK;
 }

@@ -1,6 +1,7 @@
 #include "work.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "grid.h"
 #include "threading.h"
@@ -113,15 +114,17 @@ void repack(Launch& work, const rt_launch& launch) {
 
 }  // namespace
 
-Launch make_launch(Function& function, const rt_launch& launch, const rt_launch_options* options) {
-    const Shape shape{{launch.grid[0], launch.grid[1], launch.grid[2]},
-                      {launch.block[0], launch.block[1], launch.block[2]},
-                      launch.shared_bytes,
-                      nullptr};
-    Launch work{&function, shape, {static_cast<const char*>(launch.params), launch.params_size}, {}};
+Work make_launch(Function& function, const rt_launch& launch, const rt_launch_options* options) {
+    Work result{std::in_place_type<Launch>};
+    Launch& work = std::get<Launch>(result);
+    work.function = &function;
+    // In one piece, since a later wide read of several narrow writes would stall the processor.
+    static_assert(offsetof(rt_launch, block) == offsetof(Shape, block) && offsetof(rt_launch, shared_bytes) == offsetof(Shape, dynamic_shared_bytes));
+    std::memcpy(&work.shape, &launch, offsetof(Shape, params));
+    if (launch.params_size) work.params.assign(static_cast<const char*>(launch.params), launch.params_size);
     if (options && options->regions) work.regions.assign(options->regions, options->regions + options->region_count);
     if (function.kernel) repack(work, launch);
-    return work;
+    return result;
 }
 
 int node_kind(const Work& work) {

@@ -21,8 +21,6 @@ struct Launch {
     bool checked = false;            // whether it was queued under the checker; a graph's launch decides for its nodes
 };
 
-Launch make_launch(Function& function, const rt_launch& launch, const rt_launch_options* options);
-
 // Either `function` once, or `task` for each index below `count`.
 struct Call {
     rt_host_function function;
@@ -32,6 +30,9 @@ struct Call {
 };
 
 using Work = std::variant<Launch, Copy, StridedCopy, CopyBatch, Fill, StridedFill, Call>;
+
+// The result holds a Launch.
+Work make_launch(Function& function, const rt_launch& launch, const rt_launch_options* options);
 
 // One of RT_NODE_*.
 int node_kind(const Work& work);
