@@ -13,12 +13,31 @@ SOURCE = '''extern "C" __global__ void pair(int* x) {
     __syncthreads();
     *x = s[0] + s[1];
 }'''
+
+def address_space():
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[0]) * resource.getpagesize()
+
+def is_running(thread):
+    try:
+        with open(f"/proc/self/task/{thread}/stat") as status:
+            return status.read().rpartition(")")[2].split()[0] != "S"
+    except OSError:  # it has just ended
+        return True
+
+def settled_address_space():
+    # A thread's first malloc maps 128 MiB for a moment, which would later count as room.
+    while True:
+        size, others = address_space(), set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+        if not any(map(is_running, others)) and address_space() == size:
+            return size
+        time.sleep(0.001)
+
 setup, step, limit, room = sys.argv[1:]
 exec(setup)
 step, limit = compile(step, "<step>", "exec"), getattr(resource, limit)
 if limit == resource.RLIMIT_AS:
-    with open("/proc/self/statm") as sizes:
-        used = int(sizes.read().split()[0]) * resource.getpagesize()
+    used = settled_address_space()
 else:
     os.close(used := os.dup(0))
 usual = resource.getrlimit(limit)
