@@ -7,6 +7,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PYTEST := JAX_PLATFORMS=cpu scripts/simulate $(BIN)/python -m pytest
 BUILD := --no-build-isolation --no-deps --no-cache-dir
+# cuda-bindings compiles only against a cuda.h as new as itself, and PyTorch's CUDA build installs an older one.
+HEADERS := $(CURDIR)/.venv/cuda-headers
 STUBS := $(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi')))
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -41,7 +43,7 @@ install-check: .venv/test.txt install
 	$(BIN)/python scripts/install-check --case wheel oldest --wheel build/wheel/*.whl
 
 asan ubsan tsan: .venv/test.txt
-	JAX_PLATFORMS=cpu $(BIN)/python scripts/sanitize $@ $(TESTS)
+	PYTHONPATH="$(HEADERS)" JAX_PLATFORMS=cpu $(BIN)/python scripts/sanitize $@ $(TESTS)
 
 format: .venv/test.txt
 	$(BIN)/ruff check --fix-only
@@ -51,7 +53,7 @@ format: .venv/test.txt
 install: .venv/build.txt
 	@echo "Building rtcore. The first time takes a few minutes."
 	@rm -rf build/wheel
-	$(PIP) wheel $(BUILD) --config-settings build-dir=build/native --wheel-dir build/wheel .
+	PYTHONPATH="$(HEADERS)" $(PIP) wheel $(BUILD) --config-settings build-dir=build/native --wheel-dir build/wheel .
 	$(PIP) install --no-deps --force-reinstall build/wheel/*.whl
 
 .venv/build.txt: pyproject.toml
@@ -59,6 +61,7 @@ install: .venv/build.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python scripts/requirements build tools run >$@
 	$(PIP) install --no-compile -r $@
+	$(PIP) install --no-deps --upgrade --target "$(HEADERS)" 'nvidia-cuda-runtime>=13,<14'
 
 .venv/test.txt: .venv/build.txt
 	$(BIN)/python scripts/requirements build run nvtx pjrt plot test examples lint >$@
