@@ -115,7 +115,8 @@ class _Types:
             if self._count > MAX_FIELDS or depth > MAX_DEPTH:
                 raise _OpaqueError
             offset = start + dwarf.Reader(location, 1).leb128()
-            if member.tag == _BASE_CLASS or not name:
+            # NVRTC 13.0 lists a base class as a member with a reserved name.
+            if member.tag == _BASE_CLASS or not name or name.startswith("__b_"):
                 yield from self._members(self.of(member)[0], offset, depth + 1)
             else:
                 yield Field(name, offset, *self._convert(member, depth + 1, with_fields=True))
