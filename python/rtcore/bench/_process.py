@@ -167,7 +167,8 @@ class Worker:
         return _Ended(f"Timed out: no answer for {timeout:g} s, so the worker was killed", self._place())
 
     def _place(self) -> str:
-        main_thread = self._output.rpartition("(most recent call first):")[2]
+        stacks = self._output.partition("Current thread's C stack trace")[0]  # which Python 3.14 adds
+        main_thread = stacks.rpartition("(most recent call first):")[2]
         # faulthandler writes what is not ASCII as escapes.
         return place_among(
             traceback.FrameSummary(path.encode().decode("unicode_escape", "replace"), int(line), "")
