@@ -83,7 +83,10 @@ def test_a_lifetime_test_fails_without_the_holds(dev, mutation, test, arguments)
         getattr(lifetimes, test),
         {"dev": dev, **arguments},
         before=f"{helpers}end_at_a_failure_behind_a_gate()\n{mutate}",
-        env={"SIMCUDA_LEDGER": ""},
+        env={
+            "SIMCUDA_LEDGER": "",
+            "MALLOC_PERTURB_": 165,
+        },  # so that freed memory changes even if nothing reuses it
         check=False,
     )
     assert done.stdout.startswith("mutated"), done.stderr
