@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -50,6 +51,8 @@ def drained(statement: str, names: dict[str, Any]) -> Callable[[], float]:
 
 
 def pytorch(quick: bool) -> Iterator[Row]:
+    # PyTorch's CUDA build tries the null driver, which it has no use for here.
+    warnings.filterwarnings("ignore", "CUDA initialization")
     import torch
     import tvm_ffi
 

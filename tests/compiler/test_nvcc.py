@@ -117,8 +117,8 @@ def test_a_whole_file_among_names_that_a_shell_would_run(tmp_path, monkeypatch, 
 
 
 def test_errors_have_the_users_lines_and_name_a_missing_package():
-    source = "#include <vector>\n#include <nvshmem.h>\n"
-    with pytest.raises(rt.CompileError, match=r"(?s)net\.cu\(2\): .*nvshmem\.h.*pip install nvidia-nvshmem"):
+    source = "#include <vector>\n#include <cute/tensor.hpp>\n"
+    with pytest.raises(rt.CompileError, match=r"(?s)net\.cu\(2\): .*tensor\.hpp.*pip install nvidia-cutlass"):
         rt.Compiler().compile(source, name="net")
 
 

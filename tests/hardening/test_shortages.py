@@ -1,10 +1,14 @@
 """Running out of address space or file descriptors gets an error that says so, and does no lasting harm."""
 
+from importlib.metadata import version
+
 import pytest
 from hardening.shortages import CPU, without_address_space, without_descriptors
 
 from conformance.support import needs_simulator
 
+# NVRTC 13.0 cannot compile anything without about 8 GiB of address space. This is in MiB.
+RESERVED = 9216 if version("nvidia-cuda-nvrtc").startswith("13.0.") else 0
 LAUNCH = "s.launch(kernel, 1, 2, x); s.synchronize()"
 KERNEL = CPU + "kernel, x = dev.compile(SOURCE)['pair'], dev.empty(1, 'int32')\n"
 RECURSIVE = (
@@ -117,12 +121,12 @@ def test_shared_memory_that_does_not_fit_is_a_fault():
 
 @pytest.mark.parametrize("mebibytes", [200, 420])
 def test_a_compile_fits_its_stack_to_the_address_space(mebibytes):
-    assert without_address_space(UNCACHED, "compiler.compile(SOURCE)", 100 + mebibytes) == ""
+    assert without_address_space(UNCACHED, "compiler.compile(SOURCE)", RESERVED + 100 + mebibytes) == ""
 
 
 def test_a_limit_is_not_blamed_for_a_mistake():
     step = "try: compiler.compile('static_assert(false, \"out of memory\");')\nexcept rt.CompileError: pass"
-    assert without_address_space(WARM, step, 1024) == ""
+    assert without_address_space(WARM, step, RESERVED + 1024) == ""
 
 
 @pytest.mark.parametrize("before", ["", "rt.Compiler('cpu').compile('')"], ids=["loading", "running"])
