@@ -172,6 +172,56 @@ def test_a_run_that_is_cut_off_keeps_its_results_and_leaves_no_process(
     eventually(lambda: not any(map(is_running, pids.read_text().split())))
 
 
+# The program gets the signal when it is partway through the message that carries the worker's output.
+SIGNAL_WITHIN_A_MESSAGE = """
+import os, signal, sys
+from multiprocessing.connection import Connection
+
+send, receive = Connection._send, Connection._recv
+
+def send_and_signal(self, data):
+    if b'"output"' not in data:
+        return send(self, data)
+    send(self, data[:5])
+    os.kill(os.getpid(), signal.SIGTERM)
+    send(self, data[5:])
+
+def receive_and_signal(self, size):
+    data = receive(self, size)
+    if b'"output"' in data.getvalue():
+        os.kill(os.getpid(), signal.SIGINT)
+    return data
+
+if sys.argv[1] == "-c":
+    Connection._send = send_and_signal
+    exec(sys.argv[2])
+else:
+    Connection._recv = receive_and_signal
+    from rtcore._cli import main
+    sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "status", "message"),
+    [
+        ("there", 3, "rtcore: error: The run on box was stopped there"),
+        ("here", 130, "rtcore: interrupted"),
+    ],
+)
+def test_a_signal_within_a_message_loses_nothing(tmp_path, where, status, message):
+    write(tmp_path / "suite.py", HANG_AND_SAY, PIDS=str(tmp_path / "pids"), SECONDS=0)
+    (program := tmp_path / "signalled").write_text(f"#!{sys.executable}{SIGNAL_WITHIN_A_MESSAGE}")
+    program.chmod(0o755)
+    here, there = (
+        ([program], sys.executable) if where == "here" else ([sys.executable, "-m", "rtcore"], program)
+    )
+    words = ["bench", "suite.py", "--on", "box", "--python", there, "-o", "a.json"]
+    done = subprocess.run([*here, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.startswith(f"hanging\n{message}")) == (status, True), done.stderr
+    assert "interrupted" in bench.load(tmp_path / "a.json").find("case", hangs=False).flags
+
+
 @pytest.mark.parametrize("stalls", ["before the plan", "while it sends"])
 def test_the_host_cleans_up_when_the_link_goes_silent(server, tmp_path, stalls):
     """Nobody reads or closes the pipes, as when a cable is pulled."""

@@ -19,6 +19,7 @@ from rtcore.bench._results import Results
 # A link can die without either machine being told.
 _SILENCE_SECONDS = 90.0
 _SLOWEST_BYTES_PER_SECOND = 10e3
+_STOP_SECONDS = 5.0
 _REPORT_SECONDS = 0.2
 _OUTPUT_CHUNK_BYTES = 1 << 16
 # The results so far are sent whole, so that happens less often as they grow.
@@ -33,21 +34,28 @@ class _Link:
         self._incoming = Connection(os.dup(0), writable=False)
         self._outgoing = Connection(os.dup(1), readable=False)
         self._heard = monotonic()
-        self._is_broken = False
+        self._is_broken = self.is_stopping = False
+
+    def request_stop(self, *_: object) -> None:
+        """Handles a signal without raising, which could cut a message short. SIGALRM ends what is stuck."""
+        self.is_stopping = True
+        signal.setitimer(signal.ITIMER_REAL, _STOP_SECONDS)
 
     def send(self, **message: Any) -> None:
         data = _channel.encode(message)
-        with self._transfer(_SILENCE_SECONDS + len(data) / _SLOWEST_BYTES_PER_SECOND):
+        with self._transfer(len(data)):
             self._outgoing.send_bytes(data)
 
     def receive(self) -> _channel.Message:
-        with self._transfer(_SILENCE_SECONDS):
+        with self._transfer():
             message = _channel.receive(self._incoming)
         self._heard = monotonic()
         return message
 
     def receive_bytes(self) -> bytes:
-        with self._transfer(_SILENCE_SECONDS):
+        if self.is_stopping:
+            raise SystemExit("the run was stopped there")
+        with self._transfer():
             return self._incoming.recv_bytes()
 
     def should_stop(self) -> bool:
@@ -56,14 +64,15 @@ class _Link:
                 return True
         if monotonic() > self._heard + _SILENCE_SECONDS:
             self._is_broken = True
-        return self._is_broken
+        return self._is_broken or self.is_stopping
 
     @contextmanager
-    def _transfer(self, seconds: float) -> Iterator[None]:
+    def _transfer(self, size: int = 0) -> Iterator[None]:
         if self._is_broken:
             raise ConnectionError("the link has gone silent")
         self._is_broken = True  # nothing can follow half a message
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        patience = _STOP_SECONDS if self.is_stopping else _SILENCE_SECONDS
+        signal.setitimer(signal.ITIMER_REAL, patience + size / _SLOWEST_BYTES_PER_SECOND)
         try:
             yield
         finally:
@@ -126,9 +135,10 @@ class _Reporter:
 
 
 def main() -> None:
-    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGALRM):
-        signal.signal(number, signal.default_int_handler)
     link = _Link()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, link.request_stop)
     os.write(1, _channel.GREETING)
     with (
         tempfile.TemporaryDirectory(prefix="rtcore-bench-", ignore_cleanup_errors=True) as root,
@@ -148,6 +158,7 @@ def main() -> None:
             os.dup2(output.fileno(), 2)
             ending = _run(job, reporter, root)
         finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             os.dup2(stderr, 2)  # ssh passes a failure of this program on
         reporter.forward_output()
         link.send(results=results(), **ending)

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import math
 import os
 import shlex
 import signal
@@ -11,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from typing import IO
 
 from rtcore._errors import DeviceUnavailableError, UnsupportedError
-from rtcore._native._base import reraise_interrupt, suppress
+from rtcore._native._base import contextmanager, reraise_interrupt, suppress
 from rtcore.bench import _channel, _json, _plan
 from rtcore.bench._process import explain_failed_start, last_line
 from rtcore.bench._progress import Progress
@@ -27,7 +26,7 @@ from rtcore.bench._results import Results
 MAX_SENT_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 18
 _NOT_SENT = {".git", "__pycache__"}
-_HEARTBEAT_SECONDS, _STOP_SECONDS = 5.0, 15.0
+_POLL_SECONDS, _HEARTBEAT_SECONDS, _STOP_SECONDS = 0.2, 5.0, 15.0
 _SSH_FAILED = 255
 _SSH_OPTIONS = (
     "ConnectTimeout=20",
@@ -49,7 +48,6 @@ class OnHost:
         self._files = _files_under([*(source.path for source in plan.sources), *paths])
         self._commits = [git_commit(os.path.dirname(os.path.abspath(each.path))) for each in plan.sources]
         self._latest: list[str] = []
-        self._is_within_a_message = False
 
     def results(self) -> list[Results]:
         """The latest that the host has sent, which outlive the link."""
@@ -101,7 +99,7 @@ class OnHost:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _converse(self, incoming: Connection, outgoing: Connection, progress: Progress) -> None:
-        theirs, ours = self._receive(incoming), version("rtcore")
+        theirs, ours = _receive(incoming), version("rtcore")
         if (theirs.get("rtcore"), theirs.get("protocol")) != (ours, _channel.PROTOCOL):
             raise UnsupportedError(
                 f"On {self._host}, {self._python} has a different rtcore: {theirs.get('rtcore')}, "
@@ -116,22 +114,22 @@ class OnHost:
                     outgoing.send_bytes(chunk)
                 outgoing.send_bytes(b"")
         _channel.send(outgoing, plan=dataclasses.asdict(self._plan), folder=os.getcwd())
-        try:
-            ending = self._follow(incoming, outgoing, progress, math.inf)
-        except KeyboardInterrupt:
-            if not self._is_within_a_message:
-                with suppress(EOFError, OSError, *_plan.REFUSALS):
-                    _channel.send(outgoing, stop=True)
-                    self._follow(incoming, outgoing, progress, _STOP_SECONDS)
-            raise
+        with _interrupt_deferred() as is_interrupted:
+            ending = self._follow(incoming, outgoing, progress, is_interrupted)
+            if is_interrupted() and not ending:
+                deadline = time.monotonic() + _STOP_SECONDS
+                _channel.send(outgoing, stop=True)
+                self._follow(incoming, outgoing, progress, lambda: time.monotonic() > deadline)
         if ending != "finished":
             raise DeviceUnavailableError(f"The run on {self._host} was stopped there")
 
-    def _follow(self, incoming: Connection, outgoing: Connection, progress: Progress, seconds: float) -> str:
-        """Gives how the run ended, or nothing if it has not ended in time."""
-        began = beat = time.monotonic()
-        while (now := time.monotonic()) < began + seconds:
-            message = self._receive(incoming) if incoming.poll(1.0) else {}
+    def _follow(
+        self, incoming: Connection, outgoing: Connection, progress: Progress, give_up: Callable[[], bool]
+    ) -> str:
+        """Gives how the run ended, or nothing if it had to give up first."""
+        beat = time.monotonic()
+        while not give_up():
+            message = _receive(incoming) if incoming.poll(_POLL_SECONDS) else {}
             _plan.raise_refusal(message, f"On {self._host}: ")
             self._latest = message.get("results", self._latest)
             if "ending" in message:
@@ -140,21 +138,41 @@ class OnHost:
                 progress.draw(message["share"], message["label"])
             if "output" in message:
                 os.write(2, base64.b64decode(message["output"]))
-            if now > beat + _HEARTBEAT_SECONDS:
+            if (now := time.monotonic()) > beat + _HEARTBEAT_SECONDS:
                 beat = now
                 with suppress(ConnectionError):  # its last words may still be on their way
                     _channel.send(outgoing)
         return ""
 
-    def _receive(self, incoming: Connection) -> _channel.Message:
-        self._is_within_a_message = True
-        try:
-            message = _channel.receive(incoming)
-        except OSError as error:  # the link broke within the message
-            reraise_interrupt(error)
-            raise EOFError from None
-        self._is_within_a_message = False
-        return message
+
+def _receive(incoming: Connection) -> _channel.Message:
+    try:
+        return _channel.receive(incoming)
+    except OSError as error:  # the link broke within the message
+        reraise_interrupt(error)
+        raise EOFError from None
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[Callable[[], bool]]:
+    """Raises a first Ctrl-C only when the block ends, as nothing can be read after half a message."""
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield lambda: False
+        return
+    is_interrupted = False
+
+    def defer(*_: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield lambda: is_interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if is_interrupted:
+            raise KeyboardInterrupt from None
 
 
 def _hang_up(ssh: "subprocess.Popen[bytes]", patience: float) -> None:
