@@ -43,13 +43,16 @@ function(add_extension name)
   install(TARGETS ${name} DESTINATION rtcore/_native)
 endfunction()
 
+# Cython makes almost no cyclic garbage, and looking for it would take a fifth of its time.
+set(run_cython "import gc, runpy; gc.disable(); runpy.run_module('cython', run_name='__main__')")
+
 function(add_cython_extension name source)
   cmake_path(ABSOLUTE_PATH source)
   cmake_path(GET source PARENT_PATH folder)
   set(generated "${PROJECT_BINARY_DIR}/${name}.cpp")
   add_custom_command(
     OUTPUT "${generated}"
-    COMMAND "${Python_EXECUTABLE}" -m cython --cplus -3 --depfile --module-name rtcore._native.${name}
+    COMMAND "${Python_EXECUTABLE}" -c "${run_cython}" --cplus -3 --depfile --module-name rtcore._native.${name}
             -I "${pxd_root}"
             -X binding=True,auto_pickle=False,annotation_typing=False,cdivision=True
             "${source}" -o "${generated}"
@@ -59,7 +62,7 @@ function(add_cython_extension name source)
     VERBATIM)
   add_extension(${name} "${generated}")
   target_include_directories(${name} PRIVATE "${folder}")
-  target_compile_options(${name} PRIVATE -fno-strict-aliasing -fwrapv)
+  target_compile_options(${name} PRIVATE -fno-strict-aliasing -fwrapv -include cython_hints.h -Wno-attributes)
 endfunction()
 
 add_cython_extension(_rt src/_rt.pyx)
@@ -74,17 +77,26 @@ file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/fallback/cudaProfiler.h" CONTENT ""
 add_cython_extension(_cuda src/backends/cuda/_cuda.pyx)
 target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
-# Cython's error paths make the hot helpers look too large to inline. They measured slower when vectorised.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT RTCORE_SANITIZE)
-  foreach(name _base _memory _interop _rt _serving _cuda)
+  # Cython's code is mostly calls and branches, so of -O2 it gains only from the passes that lay code out.
+  # The rest would add half to the time that it takes to compile.
+  foreach(name _base _memory _interop _rt _serving _cuda _pjrt _pjrt_trial _instrument _capi)
     target_compile_options(${name} PRIVATE
-      --param=max-inline-insns-single=900 --param=inline-unit-growth=150 -fno-tree-vectorize)
+      $<$<CONFIG:Release>:-O1> -freorder-blocks-algorithm=stc -freorder-blocks-and-partition -falign-functions
+      -falign-jumps -falign-loops -foptimize-sibling-calls -fpeephole2 -fipa-ra)
+  endforeach()
+  # Its error paths make the hot helpers look too large to inline.
+  foreach(name _base _memory _interop _rt _serving _cuda)
+    target_compile_options(${name} PRIVATE --param=max-inline-insns-single=900 --param=inline-unit-growth=150)
   endforeach()
 endif()
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/backends/cpu/*.cpp)
 add_extension(_cpu ${cpu_sources})
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
+# Compiled one by one, these small files would spend half of their time on the same standard headers.
+set_target_properties(_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(src/backends/cpu/python_module.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # What other packages build against.
 install(FILES src/capi.pxd DESTINATION rtcore)

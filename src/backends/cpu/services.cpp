@@ -233,7 +233,7 @@ uint32_t multiply(Context*, uint32_t code, uint32_t, Row* rows) {
 }
 
 // cp.async. The rows are the targets, the sources, and how many bytes to read. The rest become zero.
-uint32_t copy(Context*, uint32_t size, uint32_t mask, Row* rows) {
+uint32_t copy_async(Context*, uint32_t size, uint32_t mask, Row* rows) {
     for_each_lane(mask, [&](uint32_t lane) {
         auto *target = reinterpret_cast<char*>(rows[0][lane]), *source = reinterpret_cast<char*>(rows[1][lane]);
         if (rows[2][lane] == 16) return void(std::memcpy(target, source, 16));
@@ -279,7 +279,7 @@ Value take(const char*& arguments, const ReadCheck& check) {
 
 }  // namespace
 
-const Service SERVICES[] = {atomic, rounded, collect, multiply, copy, read_clock, check<false>, check<true>, check_order};
+const Service SERVICES[] = {atomic, rounded, collect, multiply, copy_async, read_clock, check<false>, check<true>, check_order};
 
 int print(const char* pattern, const char* arguments, const ReadCheck& check) {
     if (!pattern) return -1;
