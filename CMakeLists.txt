@@ -78,9 +78,10 @@ add_cython_extension(_cuda src/backends/cuda/_cuda.pyx)
 target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT RTCORE_SANITIZE)
-  # Cython's code is mostly calls and branches, so of -O2 it gains only from the passes that lay code out.
-  # The rest would add half to the time that it takes to compile.
-  foreach(name _base _memory _interop _rt _serving _cuda _pjrt _pjrt_trial _instrument _capi)
+  # The hot paths are in _rt. They measured slower when vectorised.
+  target_compile_options(_rt PRIVATE -fno-tree-vectorize)
+  # The others gain little from -O2 beyond the passes that lay code out, and would take half as long again.
+  foreach(name _base _memory _interop _serving _cuda _pjrt _pjrt_trial _instrument _capi)
     target_compile_options(${name} PRIVATE
       $<$<CONFIG:Release>:-O1> -freorder-blocks-algorithm=stc -freorder-blocks-and-partition -falign-functions
       -falign-jumps -falign-loops -foptimize-sibling-calls -fpeephole2 -fipa-ra)

@@ -276,7 +276,7 @@ cdef class Buffer(Owner):
 
     cdef Memory memory(self)
     cdef Export export(self)
-    cdef int lay_out(self, object shape, ElementType element) except -1
+    cdef int lay_out_extents(self, object shape) except -1
     cdef int set_strides(self, tuple strides) except -1
     cdef Buffer attach(self, Memory memory, uint64_t offset)
     cdef Buffer part(self, object shape, ElementType element, uint64_t offset)

@@ -5,8 +5,8 @@ cimport cython
 from rtcore._native._backend cimport RT_HOST_DEVICE, RT_NOT_SUPPORTED, RT_OK, RT_OUT_OF_MEMORY
 from rtcore._native._base cimport (
     OWNED, Deadline, DeviceCore, Resource, Timeline, begin_operation, call_backend, capture_is_open,
-    empty_operation, forget_last_use, free_in_order, free_when_unused, leave_operation, process, reuse,
-    set_first_use, sleep_or_raise, start_deadline, to_index,
+    cold_path, empty_operation, forget_last_use, free_in_order, free_when_unused, leave_operation, process,
+    reuse, set_first_use, sleep_or_raise, start_deadline, to_index,
 )
 
 from rtcore._errors import CaptureError
@@ -86,7 +86,10 @@ cdef class OrderedAllocation(Memory):
         if not (self.other_uses.empty() and self.used_on is timeline and free_in_order(timeline, self.base)):
             return self.dispose_when_idle()
         if not self.remembered:
-            self.allocated_on = self.semantic = None
+            self.allocated_on = None
+            # Each store of None counts a reference to it, and so waits for the one before.
+            if self.semantic is not None:
+                self.semantic = None
             forget_last_use(self)
             self.locks = 0
             reuse(self)
@@ -214,46 +217,55 @@ cdef Memory allocate(DeviceCore device, uint64_t nbytes, uint64_t alignment, bin
 cdef Memory allocate_ordered(Timeline timeline, uint64_t nbytes, uint64_t alignment):
     """Memory for work that is queued on this stream from now on."""
     cdef AllocatingDevice device = <AllocatingDevice>timeline.device
-    cdef uint64_t base = 0, padded = nbytes + padding(device, alignment)
-    cdef OrderedAllocation memory
-    cdef int status = RT_OK, retry
-    cdef bint captured = False
+    cdef uint64_t padded = nbytes + padding(device, alignment)
     if not (nbytes and device.info.has_ordered_allocation):
         return allocate_for(timeline, nbytes, alignment)
-    memory = <OrderedAllocation>device.spare
+    cdef OrderedAllocation memory = <OrderedAllocation>device.spare
     cdef bint just_freed = (
         memory is not None and device.spare_freed_on == <void*>timeline and padded <= memory.nbytes)
     if memory is None:
         memory = OrderedAllocation.__new__(OrderedAllocation)
+        memory.device = device
     device.spare = None
-    for retry in range(2):
-        if retry:
+    cdef int status = queue_allocation(timeline, memory, padded, just_freed)
+    if status != RT_OK:
+        cold_path()
+        if status == RT_OUT_OF_MEMORY and padded <= device.info.total_memory:
             reclaim(device)
-        begin_operation(timeline)
-        try:
-            captured = timeline.capture is not None
-            if captured:
-                break
-            set_first_use(memory, timeline, timeline.current)
-            # Taking back what this stream has just freed is a hit in the driver's pool, and never waits.
-            if just_freed and not retry:
-                status = call_backend(device, device.table.allocate_ordered, timeline.native, padded, &base)
-            else:
-                with nogil:
-                    status = device.table.allocate_ordered(device.native, timeline.native, padded, &base)
-        finally:
-            leave_operation(timeline)
-        if status != RT_OUT_OF_MEMORY or padded > device.info.total_memory:
-            break
+            status = queue_allocation(timeline, memory, padded, False)
+        if status == RT_NOT_SUPPORTED:
+            return allocate_for(timeline, nbytes, alignment)
+        if status != RT_OK:
+            raise allocation_error(device, status, nbytes, False)
+    memory.nbytes, memory.allocated_on = nbytes, timeline
+    memory.pointer = align_up(memory.base, alignment)
+    return memory
+
+
+cdef inline int queue_allocation(
+    Timeline timeline, OrderedAllocation memory, uint64_t nbytes, bint just_freed,
+) except -1:
+    """Sets `memory.base` and returns the status, which is RT_NOT_SUPPORTED in a capture too."""
+    cdef DeviceCore device = timeline.device
+    cdef int status
+    begin_operation(timeline)
+    try:
+        if timeline.capture is not None:
+            cold_path()
+            return RT_NOT_SUPPORTED
+        set_first_use(memory, timeline, timeline.current)
+        # Taking back what this stream has just freed is a hit in the driver's pool, and never waits.
+        if just_freed:
+            status = call_backend(
+                device, device.table.allocate_ordered, timeline.native, nbytes, &memory.base)
+        else:
+            with nogil:
+                status = device.table.allocate_ordered(device.native, timeline.native, nbytes, &memory.base)
+    finally:
+        leave_operation(timeline)
     if status == RT_NOT_SUPPORTED:  # the backend could not make its pool
         device.info.has_ordered_allocation = False
-    if status == RT_NOT_SUPPORTED or captured:
-        return allocate_for(timeline, nbytes, alignment)
-    if status != RT_OK:
-        raise allocation_error(device, status, nbytes, False)
-    memory.device, memory.nbytes, memory.allocated_on = device, nbytes, timeline
-    memory.base, memory.pointer = base, align_up(base, alignment)
-    return memory
+    return status
 
 
 cdef Memory allocate_for(Timeline timeline, uint64_t nbytes, uint64_t alignment):

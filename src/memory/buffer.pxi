@@ -89,12 +89,8 @@ cdef class Buffer(Owner):
         export.offset, export.size, export.read_only = self.offset, span_of(self), self.read_only
         return export
 
-    cdef int lay_out(self, object shape, ElementType element) except -1:
-        cdef long long count = 0
-        self.element = element
-        if read_small_int(shape, &count) and count >= 0:
-            self.size = count * element.size
-            return 0
+    cdef int lay_out_extents(self, object shape) except -1:
+        cdef ElementType element = self.element
         extents = to_extents(shape)
         size = reach = <object>element.size
         for extent in extents:
@@ -135,7 +131,7 @@ cdef class Buffer(Owner):
 
     cdef Buffer part(self, object shape, ElementType element, uint64_t offset):
         cdef Buffer view = new_buffer()
-        view.lay_out(shape, element)
+        lay_out(view, shape, element)
         if view.size > self.size - offset:
             raise ValueError(
                 f"a view of {view.size} bytes at offset {offset} does not fit in a buffer of "
@@ -147,7 +143,7 @@ cdef class Buffer(Owner):
     cdef Buffer strided_part(self, tuple shape, tuple strides, ElementType element, uint64_t offset):
         """The caller knows that it lies inside this buffer."""
         cdef Buffer view = new_buffer()
-        view.lay_out(shape, element)
+        lay_out(view, shape, element)
         view.set_strides(strides)
         view.read_only = self.read_only
         return view.attach(self.memory(), self.offset + (offset if view.size else 0))
@@ -366,10 +362,19 @@ cdef inline Buffer new_buffer():
     return <Buffer>buffer
 
 
+cdef inline int lay_out(Buffer buffer, object shape, ElementType element) except -1:
+    cdef long long count = 0
+    buffer.element = element
+    if not (read_small_int(shape, &count) and count >= 0):
+        return buffer.lay_out_extents(shape)
+    buffer.size = count * element.size
+    return 0
+
+
 cdef Buffer plan_buffer(object shape, object dtype):
     """A buffer with its layout checked, to be attached to memory."""
     cdef Buffer buffer = new_buffer()
-    buffer.lay_out(shape, BYTE if dtype is DEFAULT_DTYPE else to_element(dtype))
+    lay_out(buffer, shape, BYTE if dtype is DEFAULT_DTYPE else to_element(dtype))
     return buffer
 
 

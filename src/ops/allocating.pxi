@@ -1,6 +1,8 @@
 """New buffers: for any stream, in one stream's order, and inside a capture."""
 
-from rtcore._native._base cimport OWNED, Capture, DeviceCore, StreamCore, Timeline, release, timeline_of
+from rtcore._native._base cimport (
+    OWNED, Capture, DeviceCore, StreamCore, Timeline, cold_path, release, timeline_of,
+)
 from rtcore._native._memory cimport (
     AllocatingDevice, Allocator, Buffer, DeviceAllocator, GraphArena, Memory, ScratchArena, Tags, allocate,
     allocate_ordered, allocator_of, attach_new, to_tags,
@@ -33,19 +35,20 @@ cdef inline Buffer label(Buffer buffer, object semantic, bint movable):
     return buffer
 
 
-cdef inline Capture capture_on(Timeline timeline):
+cdef inline bint is_capturing(Timeline timeline) except -1:
     if timeline.origin != OWNED:
         timeline.device.check_usable()
         timeline.lock_if_open()  # finds out about another library's capture
         release(timeline.lock)
-    return timeline.capture
+    return timeline.capture is not None
 
 
 cdef inline int empty_on(StreamCore stream, Buffer buffer, uint64_t alignment, Tags tags) except -1:
     cdef Timeline timeline = timeline_of(stream)
-    cdef Capture capture = capture_on(timeline)
-    if capture is None:
+    if not is_capturing(timeline):
         return attach_memory(buffer, timeline.device, False, alignment, stream, tags)
+    cold_path()
+    cdef Capture capture = timeline.capture
     cdef GraphArena arena = None if capture.foreign else (<OwnCapture>capture).temporaries
     return attach_captured_memory(buffer, timeline, capture, arena, alignment, tags)
 
@@ -76,9 +79,10 @@ cdef GraphArena scratch_arena_of(OwnCapture capture, Timeline timeline):
 cdef Buffer scratch_on(StreamCore stream, object arenas, Buffer buffer, uint64_t alignment):
     """`arenas` is the stream's `threading.local`."""
     cdef Timeline timeline = timeline_of(stream)
-    cdef Capture capture = capture_on(timeline)
+    cdef Capture capture
     cdef GraphArena shared
-    if capture is not None:
+    if is_capturing(timeline):
+        capture = timeline.capture
         shared = None if capture.foreign else scratch_arena_of(<OwnCapture>capture, timeline)
         attach_captured_memory(buffer, timeline, capture, shared, alignment, to_tags("workspace", None, None))
         return label(buffer, "workspace", False)

@@ -15,14 +15,14 @@ from rtcore._native._interop cimport Importer, is_tensor_with_table, new_importe
 
 from numpy import generic
 
-cdef extern from "<alloca.h>":
-    void* alloca(size_t)
-
 cdef extern from "Python.h":
     PyObject** PySequence_Fast_ITEMS(object sequence)
 
 cdef enum:
     UNUSUAL = 2
+    # What the C stack has room for. Larger launches are prepared.
+    USUAL_WORDS = 512
+    USUAL_ARGUMENTS = 256
 
 cdef enum Outcome:
     NEEDS_PREPARING
@@ -117,7 +117,7 @@ cdef inline void point_to_hidden(Kernel kernel, char* params, void** starts) noe
         starts[index] = memset(params + kernel.hidden_offset + 8 * index, 0, 8)
 
 
-cdef int queue_launch(
+cdef inline int queue_launch(
     StreamCore stream, object function, object grid, object block, PyObject** arguments, Py_ssize_t count,
     PyObject* shared, Importer importer,
 ) except -1:
@@ -133,14 +133,17 @@ cdef int queue_launch(
     cdef Kernel kernel = <Kernel>function
     if kernel.device is not device or kernel.needs_options or count != PyTuple_GET_SIZE(kernel.parameters):
         return NEEDS_PREPARING
+    if kernel.params_size > 8 * USUAL_WORDS or count + kernel.hidden > USUAL_ARGUMENTS:
+        return NEEDS_PREPARING
     if type(grid) is not int and isinstance(grid, GraphParameter):
         return NEEDS_PREPARING
     read_extents(grid, shape.grid, 0, device.info.max_grid, "grid")
     read_block(kernel, block, shared, &shape)
 
-    cdef char* params = <char*>alloca(kernel.params_size + 8)
-    cdef void** starts = <void**>alloca((count + kernel.hidden) * sizeof(void*))
-    cdef Py_ssize_t* buffer_positions = <Py_ssize_t*>alloca(count * sizeof(Py_ssize_t))
+    cdef uint64_t[USUAL_WORDS + 1] words
+    cdef char* params = <char*>words
+    cdef void* starts[USUAL_ARGUMENTS]
+    cdef Py_ssize_t[USUAL_ARGUMENTS] buffer_positions
     cdef PyObject* parameter
     for position in range(count):
         parameter = PyTuple_GET_ITEM(kernel.parameters, position)

@@ -282,3 +282,32 @@ def test_all_of_shared_memory_needs_no_opting_in(module, dev):
     assert_array_equal(out.numpy(), 101 * np.arange(96)[::-1])
     with pytest.raises(ValueError, match=f"'tiled'.* {most} bytes"):
         dev.default_stream.launch(tiled, 1, 96, out, 96, shared=most + 1)
+
+
+@pytest.mark.parametrize("count", [255, 256, 257, 300])
+def test_a_kernel_may_have_hundreds_of_parameters(dev, count):
+    names = [f"x{index}" for index in range(count - 1)]
+    parameters = ", ".join(f"int {name}" for name in names)
+    stores = " ".join(f"out[{index}] = {name};" for index, name in enumerate(names))
+    kernel = dev.compile(f'extern "C" __global__ void gather({parameters}, int* out) {{ {stores} }}')[
+        "gather"
+    ]
+    out = dev.zeros(len(names), "int32")
+    dev.default_stream.launch(kernel, 1, 1, *range(1, count), out)
+    assert out.numpy().tolist() == list(range(1, count))
+
+
+@pytest.mark.parametrize("nbytes", [4092, 4096, 4100])
+def test_the_last_of_four_kilobytes_of_parameters_arrives(dev, nbytes):
+    count = (nbytes - 12) // 4
+    source = f"""
+    struct Table {{ int values[{count}]; }};
+    extern "C" __global__ void last(int* out, Table table, int tail) {{
+        out[0] = table.values[{count - 1}];
+        out[1] = tail;
+    }}"""
+    out = dev.zeros(2, "int32")
+    dev.default_stream.launch(
+        dev.compile(source)["last"], 1, 1, out, np.arange(count, dtype="int32").tobytes(), 7
+    )
+    assert out.numpy().tolist() == [count - 1, 7]
