@@ -78,15 +78,17 @@ add_cython_extension(_cuda src/backends/cuda/_cuda.pyx)
 target_include_directories(_cuda SYSTEM PRIVATE "${cuda_include}" "${PROJECT_BINARY_DIR}/fallback")
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT RTCORE_SANITIZE)
-  # The hot paths are in _rt. They measured slower when vectorised.
-  target_compile_options(_rt PRIVATE -fno-tree-vectorize)
+  # Most of each hot path is in these two. They measured slower when vectorised.
+  foreach(name _rt _interop)
+    target_compile_options(${name} PRIVATE -fno-tree-vectorize)
+  endforeach()
   # The others gain little from -O2 beyond the passes that lay code out, and would take half as long again.
-  foreach(name _base _memory _interop _serving _cuda _pjrt _pjrt_trial _instrument _capi)
+  foreach(name _base _memory _serving _cuda _pjrt _pjrt_trial _instrument _capi)
     target_compile_options(${name} PRIVATE
       $<$<CONFIG:Release>:-O1> -freorder-blocks-algorithm=stc -freorder-blocks-and-partition -falign-functions
       -falign-jumps -falign-loops -foptimize-sibling-calls -fpeephole2 -fipa-ra)
   endforeach()
-  # Its error paths make the hot helpers look too large to inline.
+  # Cython's error paths make the hot helpers look too large to inline.
   foreach(name _base _memory _interop _rt _serving _cuda)
     target_compile_options(${name} PRIVATE --param=max-inline-insns-single=900 --param=inline-unit-growth=150)
   endforeach()
