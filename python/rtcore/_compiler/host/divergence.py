@@ -36,7 +36,11 @@ def is_warp_operation(instruction: Instruction) -> bool:
 
 
 def always_suspends(instruction: Instruction) -> bool:
-    return instruction.opcode in ("call", "nanosleep") or is_barrier(instruction)
+    return instruction.opcode == "call" or _waits(instruction)
+
+
+def _waits(instruction: Instruction) -> bool:
+    return instruction.opcode == "nanosleep" or is_barrier(instruction)
 
 
 class Divergence:
@@ -187,10 +191,7 @@ class Divergence:
     def _splits(self, block: Block, ends_thread: set[Instruction]) -> bool:
         if any(each.opcode == "call" and each not in ends_thread for each in block.instructions):
             return True
-        waits = any(
-            is_barrier(each) or is_warp_operation(each) or each.opcode == "nanosleep"
-            for each in block.instructions
-        )
+        waits = any(_waits(each) or is_warp_operation(each) for each in block.instructions)
         return bool(self.waiting[block.index]) and (waits or block in self.polling)
 
     def _find_resident(self, ends_thread: set[Instruction]) -> int:

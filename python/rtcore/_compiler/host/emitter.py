@@ -48,7 +48,8 @@ class Emitter:
         self.runtime = Runtime(self.builder)
         self.registers = Registers(self.frame, divergence, self.strides)
 
-        self.kernel_parameters = lay_out(self.function.parameters)[0] if self.function.is_kernel else {}
+        parameters = self.function.parameters if self.function.is_kernel else []
+        self.kernel_parameters, self.kernel_parameter_bytes = lay_out(parameters)
         formals = [] if self.function.is_kernel else [*self.function.results, *self.function.parameters]
         own = [variable for variable in self.body.variables if variable.space in ("local", "param")]
         self.locals, self.local_bytes = lay_out(formals + [each for each in own if not _is_realigned(each)])

@@ -45,14 +45,10 @@ def _load(e: Emitter, instruction: Instruction) -> None:
     type, targets = llvm_type(instruction.type), listed(target, _count(instruction))
     assert isinstance(address, Address)
     if isinstance(address.base, Symbol) and address.base.target in e.kernel_parameters:
-        start = next(offset for each, offset in e.kernel_parameters.items() if each is address.base.target)
-        first, step = e.runtime.fixed("params").at(start + address.offset), WIDTHS[instruction.type] // 8
-        if (
-            not 0
-            <= start + address.offset
-            <= max(e.kernel_parameters[each] + each.size for each in e.kernel_parameters)
-        ):
+        start = e.kernel_parameters[address.base.target] + address.offset
+        if not 0 <= start <= e.kernel_parameter_bytes:
             raise PtxError(f"{instruction.name} reads outside the kernel's parameters")
+        first, step = e.runtime.fixed("params").at(start), WIDTHS[instruction.type] // 8
         values = [e.builder.load_fixed(first.at(index * step), type) for index in range(len(targets))]
     else:
         flags = AccessFlag.ATOMIC | AccessFlag.ACQUIRES if _is_strong(instruction) else 0
