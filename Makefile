@@ -51,7 +51,7 @@ format: .venv/test.txt
 
 # The tests run against the installed wheel, so they see what users get.
 install: .venv/build.txt
-	@echo "Building rtcore. The first time takes a few minutes."
+	@echo "Building rtcore. The first time takes about a minute."
 	@rm -rf build/wheel
 	PYTHONPATH="$(HEADERS)" $(PIP) wheel $(BUILD) --config-settings build-dir=build/native --wheel-dir build/wheel .
 	$(PIP) install --no-deps --force-reinstall build/wheel/*.whl
