@@ -9,6 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import pytest
 from cli.test_workers import HANG, is_running, write
 
 from conformance.support import eventually
-from rtcore import bench
+from rtcore import _cli, bench
 from rtcore.bench import _agent, _channel, _plan, _progress, _remote
 
 SSHD = shutil.which("sshd", path=f"/usr/sbin:/usr/local/sbin:{os.environ.get('PATH', '')}")
@@ -170,6 +172,46 @@ def test_a_run_that_is_cut_off_keeps_its_results_and_leaves_no_process(
     assert out == (tmp_path / "a.json").read_text()
     assert "interrupted" in bench.load(tmp_path / "a.json").find("case", hangs=False).flags
     eventually(lambda: not any(map(is_running, pids.read_text().split())))
+
+
+SIGNAL_BOTH = """
+def signal_both():
+    os.kill(os.getppid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+if AT_IMPORT:
+    signal_both()
+suite.case("first")(lambda device: rt.Stream.record)
+suite.case("second")(lambda device: signal_both())
+"""
+
+
+@pytest.mark.parametrize("at_import", [False, True])
+def test_a_signal_that_ends_the_worker_too_is_no_benchmarks_fault(rtcore, at_import):
+    write("suite.py", f"import signal{SIGNAL_BOTH}", AT_IMPORT=at_import)
+    status, out, err = rtcore("bench", "suite.py", "--on", "box", *PYTHON)
+    assert (status, "was stopped there" in err, "crashed" in out + err) == (3, True, False), out + err
+
+
+def test_a_signal_leaves_a_long_message_its_time():
+    program = (
+        "import signal; from rtcore.bench import _agent as a; a._STOP_SECONDS = 0.01; link = a._Link(); "
+        "signal.signal(signal.SIGALRM, signal.default_int_handler); "
+        "signal.signal(signal.SIGTERM, link.request_stop); link.send(output='x' * 2**21)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as agent:
+        incoming = Connection(os.dup(agent.stdout.fileno()), writable=False)
+        with incoming:
+            assert incoming.poll(30)
+            agent.terminate()
+            time.sleep(0.2)
+            assert _channel.receive(incoming) == {"output": "x" * 2**21}
+
+
+def test_another_thread_can_run_a_suite_there():
+    write("suite.py", "suite.case('k')(lambda device: rt.Stream.record)")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(_cli.main, ["bench", "suite.py", "--on", "box", *PYTHON]).result() == 0
 
 
 # The program gets the signal when it is partway through the message that carries the worker's output.

@@ -34,12 +34,28 @@ class _Link:
         self._incoming = Connection(os.dup(0), writable=False)
         self._outgoing = Connection(os.dup(1), readable=False)
         self._heard = monotonic()
-        self._is_broken = self.is_stopping = False
+        self._is_broken = self._is_stopping = self._is_interruptible = False
+        self._transfer_size: int | None = None
 
     def request_stop(self, *_: object) -> None:
-        """Handles a signal without raising, which could cut a message short. SIGALRM ends what is stuck."""
-        self.is_stopping = True
-        signal.setitimer(signal.ITIMER_REAL, _STOP_SECONDS)
+        """Handles a signal. Within a transfer it only shortens the time limit, to keep the message whole."""
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        if self._transfer_size is None:
+            self._interrupt_if_stopping()
+        else:
+            self._start_timer(self._transfer_size)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A stop raises KeyboardInterrupt here, or a worker with the same signal would count as a crash."""
+        try:
+            self._is_interruptible = True
+            self._interrupt_if_stopping()
+            yield
+        finally:
+            self._is_interruptible = False
 
     def send(self, **message: Any) -> None:
         data = _channel.encode(message)
@@ -53,7 +69,7 @@ class _Link:
         return message
 
     def receive_bytes(self) -> bytes:
-        if self.is_stopping:
+        if self._is_stopping:
             raise SystemExit("the run was stopped there")
         with self._transfer():
             return self._incoming.recv_bytes()
@@ -64,20 +80,31 @@ class _Link:
                 return True
         if monotonic() > self._heard + _SILENCE_SECONDS:
             self._is_broken = True
-        return self._is_broken or self.is_stopping
+        return self._is_broken
 
     @contextmanager
     def _transfer(self, size: int = 0) -> Iterator[None]:
         if self._is_broken:
             raise ConnectionError("the link has gone silent")
+        self._transfer_size = size
         self._is_broken = True  # nothing can follow half a message
-        patience = _STOP_SECONDS if self.is_stopping else _SILENCE_SECONDS
-        signal.setitimer(signal.ITIMER_REAL, patience + size / _SLOWEST_BYTES_PER_SECOND)
         try:
+            self._start_timer(size)
             yield
+            self._is_broken = False
         finally:
+            self._transfer_size = None
             signal.setitimer(signal.ITIMER_REAL, 0)
-        self._is_broken = False
+        self._interrupt_if_stopping()
+
+    def _start_timer(self, size: int) -> None:
+        patience = _STOP_SECONDS if self._is_stopping else _SILENCE_SECONDS
+        signal.setitimer(signal.ITIMER_REAL, patience + size / _SLOWEST_BYTES_PER_SECOND)
+
+    def _interrupt_if_stopping(self) -> None:
+        if self._is_stopping and self._is_interruptible:
+            self._is_interruptible = False
+            raise KeyboardInterrupt
 
 
 class _Reporter:
@@ -156,9 +183,8 @@ def main() -> None:
         try:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-            ending = _run(job, reporter, root)
+            ending = _run(job, link, reporter, root)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
             os.dup2(stderr, 2)  # ssh passes a failure of this program on
         reporter.forward_output()
         link.send(results=results(), **ending)
@@ -188,9 +214,10 @@ def _unpack(link: _Link, root: str) -> _plan.Plan:
     return _plan.Plan(**message["plan"] | {"sources": sources})
 
 
-def _run(job: InWorkers, reporter: _Reporter, root: str) -> _channel.Message:
+def _run(job: InWorkers, link: _Link, reporter: _Reporter, root: str) -> _channel.Message:
     try:
-        job.run(reporter)
+        with link.interruptible():
+            job.run(reporter)
     except _plan.REFUSALS as error:
         message = str(error).replace(root, "")
         if "ModuleNotFoundError" in message or "FileNotFoundError" in message:

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
@@ -156,7 +157,8 @@ def _receive(incoming: Connection) -> _channel.Message:
 @contextmanager
 def _interrupt_deferred() -> Iterator[Callable[[], bool]]:
     """Raises a first Ctrl-C only when the block ends, as nothing can be read after half a message."""
-    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield lambda: False
         return
     is_interrupted = False
