@@ -208,10 +208,10 @@ def test_a_signal_leaves_a_long_message_its_time():
             assert _channel.receive(incoming) == {"output": "x" * 2**21}
 
 
-def test_another_thread_can_run_a_suite_there():
-    write("suite.py", "suite.case('k')(lambda device: rt.Stream.record)")
+def test_another_thread_can_run_a_suite_there(tmp_path):
+    suite = write(tmp_path / "suite.py", "suite.case('k')(lambda device: rt.Stream.record)")
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(_cli.main, ["bench", "suite.py", "--on", "box", *PYTHON]).result() == 0
+        assert pool.submit(_cli.main, ["bench", str(suite), "--on", "box", *PYTHON]).result() == 0
 
 
 # The program gets the signal when it is partway through the message that carries the worker's output.
