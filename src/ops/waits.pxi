@@ -70,6 +70,8 @@ cdef int wait_for_device(DeviceCore device, object timeout) except -1:
         if timeline.phase != DESTROYED:
             timeline.wait(count, &deadline)
     if timeout is None:
+        # A capture that another thread has dropped stays open in the driver until its stream is destroyed.
+        device.disposer.flush(&deadline, SYNCHRONIZE_FLUSH_SECONDS)
         refuse_if_capturing(device)
         device.synchronizing += 1
         try:

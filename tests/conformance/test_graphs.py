@@ -457,6 +457,22 @@ def test_a_capture_ends_when_its_stream_is_dropped(dev, where):
     assert_usable(s)
 
 
+@isolated
+def test_the_device_can_be_waited_for_as_soon_as_another_thread_has_dropped_a_capture(dev):
+    def drop_and_wait():
+        streams.clear()
+        dev.synchronize()
+        finished.append(len(finished))
+
+    finished = []
+    for _ in range(30):
+        streams = [dev.stream()]
+        streams[0].begin_capture()
+        on_thread(drop_and_wait)
+    assert finished == list(range(30))
+    assert_usable(dev.stream())
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_the_mode_reaches_the_driver(cuda, mode):
     def allocate():
