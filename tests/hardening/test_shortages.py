@@ -111,11 +111,15 @@ def test_nvrtc_aborting_halfway_does_not_end_the_process():
     assert text.startswith("OutOfMemoryError") and "NVRTC" in text and "run out of address space" in text
 
 
-def test_shared_memory_that_does_not_fit_is_a_fault():
-    setup = KERNEL + STREAM
+def test_shared_memory_that_does_not_fit_is_a_fault(tmp_path):
+    # Another process compiles, since a compile's memory is given back at odd moments and would make room.
+    path = str(tmp_path / "pair")
+    assert without_descriptors(CPU + f"dev.compiler.compile(SOURCE).save({path!r})", "", 64) == ""
+    setup = CPU + f"kernel, x = dev.load({path!r})['pair'], dev.empty(1, 'int32')\n" + STREAM
     step = f"try: {LAUNCH}\nfinally: s = dev.stream()"
-    # With one arena, a thread has no address space in reserve.
-    text = without_address_space(setup, step, 0, MALLOC_ARENA_MAX=1, MALLOC_MMAP_THRESHOLD_=65536)
+    # With one arena, a thread has no address space in reserve. The limit is below what is in use, as the
+    # kernel needs so little that any memory which Python gives back would do.
+    text = without_address_space(setup, step, -8, MALLOC_ARENA_MAX=1, MALLOC_MMAP_THRESHOLD_=65536)
     assert text.startswith("DeviceFaultError") and "has run out of address space" in text
 
 
