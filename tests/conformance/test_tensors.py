@@ -393,7 +393,7 @@ def test_passing_tensors_leaves_nothing_behind(cpu, on_cpu):
         for _ in range(500):
             on_cpu.launch(kernels(cpu)["twice"], 1, 1, ints(1), ints(0))
         on_cpu.synchronize()
-        gc.collect(1)
+        gc.collect()  # only a full pass empties Python's free lists, which grow with the depth of the queue
         sys._clear_type_cache()  # it keeps up to 4,096 of the strings that PyTorch looks attributes up by
         return sys.getallocatedblocks()
 
