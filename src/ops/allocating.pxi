@@ -35,7 +35,8 @@ cdef inline Buffer label(Buffer buffer, object semantic, bint movable):
     return buffer
 
 
-cdef inline bint is_capturing(Timeline timeline) except -1:
+cdef inline bint follow_capture(Timeline timeline) except -1:
+    """Brings `timeline.capture` up to date, and says whether there is one."""
     if timeline.origin != OWNED:
         timeline.device.check_usable()
         timeline.lock_if_open()  # finds out about another library's capture
@@ -45,7 +46,7 @@ cdef inline bint is_capturing(Timeline timeline) except -1:
 
 cdef inline int empty_on(StreamCore stream, Buffer buffer, uint64_t alignment, Tags tags) except -1:
     cdef Timeline timeline = timeline_of(stream)
-    if not is_capturing(timeline):
+    if not follow_capture(timeline):
         return attach_memory(buffer, timeline.device, False, alignment, stream, tags)
     cold_path()
     cdef Capture capture = timeline.capture
@@ -81,7 +82,7 @@ cdef Buffer scratch_on(StreamCore stream, object arenas, Buffer buffer, uint64_t
     cdef Timeline timeline = timeline_of(stream)
     cdef Capture capture
     cdef GraphArena shared
-    if is_capturing(timeline):
+    if follow_capture(timeline):
         capture = timeline.capture
         shared = None if capture.foreign else scratch_arena_of(<OwnCapture>capture, timeline)
         attach_captured_memory(buffer, timeline, capture, shared, alignment, to_tags("workspace", None, None))
