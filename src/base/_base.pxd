@@ -446,6 +446,9 @@ cdef class Capture:
     cdef int close(self) except -1
 
 
+cdef bint has_capture(DeviceCore device) except -1
+
+
 # timeline.pxi
 
 cdef enum Origin:

@@ -77,6 +77,17 @@ cdef inline bint in_own_capture(Timeline timeline) noexcept:
     return timeline.capture is not None and not timeline.capture.foreign
 
 
+cdef bint has_capture(DeviceCore device) except -1:
+    """For rtcore's own captures, the answer holds until the caller lets another thread run."""
+    if any([(<Timeline>timeline).capturing() for timeline in list(device.timelines)]):
+        return True
+    # Asking the backend may have let another thread begin a capture on a stream that was already passed.
+    for timeline in device.timelines:
+        if in_own_capture(<Timeline>timeline):
+            return True
+    return False
+
+
 cdef int find_capture(Timeline timeline, int* active, uint64_t* id) except -1:
     """Asks whether another library is capturing a stream, and returns the status."""
     cdef int status
@@ -116,7 +127,7 @@ cdef int follow_foreign_capture(Timeline timeline) except -1:
 cdef int look_for_captures(set timelines) except -1:
     cdef int active
     cdef uint64_t id
-    for timeline in tuple(timelines) if timelines else ():
+    for timeline in list(timelines) if timelines else ():
         active = False
         find_capture(timeline, &active, &id)
     return 0

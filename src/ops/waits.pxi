@@ -4,8 +4,8 @@ from libc.stdint cimport UINT64_MAX
 
 from rtcore._native._backend cimport RT_NOT_SUPPORTED, RT_OK
 from rtcore._native._base cimport (
-    DESTROYED, Deadline, DeviceCore, Operation, StreamCore, Timeline, perform, process, raise_if_faulted,
-    report, report_to_waiter, start_deadline, timeline_of,
+    DESTROYED, Deadline, DeviceCore, Operation, StreamCore, Timeline, has_capture, perform, process,
+    raise_if_faulted, report, report_to_waiter, start_deadline, timeline_of,
 )
 
 from rtcore._errors import CaptureError
@@ -65,7 +65,7 @@ cdef int wait_for_device(DeviceCore device, object timeout) except -1:
     start_deadline(&deadline, timeout)
     device.check_usable()
     refuse_if_capturing(device)
-    waits = [(timeline, timeline.count_for_wait()) for timeline in tuple(device.timelines)]
+    waits = [(timeline, timeline.count_for_wait()) for timeline in list(device.timelines)]
     for timeline, count in waits:
         if timeline.phase != DESTROYED:
             timeline.wait(count, &deadline)
@@ -90,10 +90,9 @@ cdef int wait_for_device(DeviceCore device, object timeout) except -1:
 
 cdef int refuse_if_capturing(DeviceCore device) except -1:
     abandon_dropped()
-    for timeline in tuple(device.timelines):
-        if (<Timeline>timeline).capturing():
-            raise CaptureError(
-                f"{device.label} cannot be synchronised while one of its streams is capturing. End the "
-                "capture first, or synchronise the other streams one by one."
-            )
+    if has_capture(device):
+        raise CaptureError(
+            f"{device.label} cannot be synchronised while one of its streams is capturing. End the "
+            "capture first, or synchronise the other streams one by one."
+        )
     return 0

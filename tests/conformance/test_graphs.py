@@ -250,7 +250,8 @@ def test_threads_capture_and_replay_at_once(dev, add):
     assert [thread.result() for thread in [Background(work) for _ in range(3)]] == [50] * 3
 
 
-def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, add, counter):
+@contextlib.contextmanager
+def synchronizing_on_another_thread(dev):
     stop = threading.Event()
 
     def synchronize():
@@ -262,14 +263,40 @@ def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, a
 
     thread = Background(synchronize)
     try:
+        yield
+    finally:
+        stop.set()
+        thread.result()
+
+
+def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, add, counter):
+    with synchronizing_on_another_thread(dev):
         for _ in range(60):
             with s.capture() as graph:
                 s.launch(add, 1, 1, counter, 1)
             replay(graph, s)
-    finally:
-        stop.set()
-        thread.result()
     assert counter.numpy()[0] == 60
+
+
+@isolated
+def test_a_capture_may_begin_while_a_device_synchronize_asks_about_shared_streams(cuda):
+    sys.setswitchinterval(1e-4)
+    streams, counter = [cuda.stream() for _ in range(50)], cuda.zeros(1, "int32")
+    add = kernels(cuda)["add"]
+    assert all(s.handle for s in streams)
+    with streams[0].capture():
+        streams[0].call(print)  # from now on, each question to the driver lets other threads run
+    graphs = []
+    with synchronizing_on_another_thread(cuda):
+        for index, s in enumerate(streams * 6):
+            time.sleep(index % 7 * 1e-4)
+            with s.capture() as graph:
+                time.sleep(5e-4)
+                s.launch(add, 1, 1, counter, 1)
+            graphs.append(graph)
+    for graph in graphs:
+        replay(graph, streams[0])
+    assert counter.numpy()[0] == 300
 
 
 @isolated
