@@ -123,7 +123,7 @@ cdef class Device(AllocatingDevice):
         if status != RT_NOT_FOUND and status != RT_NOT_SUPPORTED:
             self.check(status, "wrap a stream")
         # All wrappers of one stream share its bookkeeping.
-        for known in tuple(self.timelines):
+        for known in list(self.timelines):
             if known.native == <void*>handle and known.owners and known.phase == OPEN:
                 timeline = known
         if timeline is None:

@@ -113,7 +113,7 @@ def _reap():
     while link != NULL:
         token, link = link.owner, link.next
         stop_keeping_now(token)
-    for timeline in tuple(deferring):
+    for timeline in list(deferring):
         try:
             timeline.check_deferred()
         except Error:

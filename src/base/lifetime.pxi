@@ -146,7 +146,7 @@ cdef class Resource:
         if self.used_on is not None:
             found.append((self.used_on, self.count))
         if self.executables:
-            for executable in tuple(self.executables.values()):
+            for executable in list(self.executables.values()):
                 found += (<Resource>executable).uses()
         return found
 

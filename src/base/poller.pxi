@@ -77,7 +77,7 @@ cdef int wake_when_reached(
 
 cdef int stop_pollers() except -1:
     cdef Poller poller
-    for poller in tuple(pollers.values()):
+    for poller in list(pollers.values()):
         with nogil:
             poller.native.stop(EXIT_GRACE_SECONDS)
     return 0

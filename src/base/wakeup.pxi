@@ -67,7 +67,7 @@ cdef class SharedWait:
     cdef int end(self, int status) except -1:
         if self.watches.get(self.point) is self:
             del self.watches[self.point]
-        for future in tuple(self.futures):
+        for future in list(self.futures):
             complete(future, status)
         return 0
 

@@ -134,7 +134,7 @@ def stop_all() -> None:
     cdef Worker worker
     cdef Deadline deadline
     start_deadline(&deadline, EXIT_GRACE_SECONDS)
-    running = tuple(started)
+    running = list(started)
     for worker in running:
         sem_post(&worker.semaphore)
     for worker in running:

@@ -130,7 +130,7 @@ cdef int wait_for_deferred(DeviceCore device) except -1:
     cdef bint waited = True
     start_deadline(&deadline, None)
     # Later work is left out, or other threads could keep this going for ever.
-    horizons = {each: (<Timeline>each).submitted for each in tuple(device.timelines)}
+    horizons = {each: (<Timeline>each).submitted for each in list(device.timelines)}
     while waited:  # what one stream lets go of may then wait for another
         waited = False
         for timeline, horizon in horizons.items():
@@ -150,7 +150,7 @@ cdef int reclaim(DeviceCore device) except -1:
     wait_for_deferred(device)
     start_deadline(&deadline, None)
     device.disposer.flush(&deadline, FOREVER)
-    for timeline in tuple(device.timelines):
+    for timeline in list(device.timelines):
         timeline.confirm_frees(&deadline)
     device.disposer.flush(&deadline, FOREVER)  # a closed stream's count once it is destroyed
     if device.info.has_ordered_allocation and not process.foreign_captures:

@@ -74,7 +74,7 @@ cdef class Compactor:
             address_shared, piece.address_shared = piece.address_shared, False
             try:
                 uses = piece.uses()
-                for timeline in tuple(self.device.timelines) if address_shared else ():
+                for timeline in list(self.device.timelines) if address_shared else ():
                     if timeline.origin != OWNED:
                         uses.append((timeline, timeline.count_so_far()))
                 for timeline, count in uses:

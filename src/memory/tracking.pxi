@@ -180,7 +180,7 @@ cdef class TrackingAllocator(Allocator):
         """Sets each peak to what is held now, and forgets the keys that hold nothing."""
         cdef Counters tally
         self.generation += 1
-        for name, tally in list(self._tallies.items()):
+        for name, tally in self._tallies.copy().items():
             tally.counts.peak = tally.counts.current
             if not tally.allocations:
                 del self._tallies[name]

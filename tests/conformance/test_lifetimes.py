@@ -436,6 +436,25 @@ def test_finished_work_lets_go_with_no_further_call(dev, s, exposed):
     eventually(lambda: alive() is None)
 
 
+@isolated
+def test_a_finalizer_may_make_a_stream_at_any_point_of_a_device_synchronize(dev):
+    class Cycle:
+        def __del__(self):
+            streams.append(dev.stream())
+
+    streams = [dev.stream() for _ in range(30)]
+    gc.freeze()
+    for allocations in range(1, 61):
+        gc.collect()
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        gc.set_threshold(gc.get_count()[0] + allocations)
+        dev.synchronize()
+    gc.collect()
+    assert len(streams) == 90
+
+
 def test_a_capture_does_not_keep_earlier_work_from_being_seen_to_end(dev, s):
     buffer = dev.empty(4, "int32")
     with Gate(s) as gate:

@@ -153,15 +153,15 @@ class Ordering:
                 self._until_sweep = _SWEEP_INTERVAL + len(self._spaces)
 
     def _sweep(self) -> None:
-        closed = [clock for clock in tuple(self.clocks.values()) if _instrument.has_no_owner(clock.timeline)]
+        closed = [clock for clock in list(self.clocks.values()) if _instrument.has_no_owner(clock.timeline)]
         for clock in closed[:-MAX_CLOSED_STREAMS]:
             clock.finished = clock.tick
         for clock in closed:
             if clock.finished >= clock.tick:
                 clock.behind = {}
                 self.clocks.pop(clock.timeline, None)
-        for space, histories in tuple(self._spaces.items()):
-            for clock, history in tuple(histories.items()):
+        for space, histories in self._spaces.copy().items():
+            for clock, history in histories.copy().items():
                 if (newest := history.newest()) is None or newest.timestamp.tick <= clock.finished:
                     histories.pop(clock, None)
             if not histories or (space is not BY_ADDRESS and _instrument.has_no_owner(space)):

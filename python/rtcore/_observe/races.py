@@ -69,7 +69,7 @@ class _Checker:
         is_legacy = _instrument.is_legacy(clock.timeline)
         if not (is_legacy or clock.is_blocking):
             return
-        for other in tuple(self._process.clocks.values()):
+        for other in list(self._process.clocks.values()):
             if _instrument.device_of(other.timeline) is _instrument.device_of(clock.timeline) and (
                 _instrument.is_legacy(other.timeline) or (is_legacy and other.is_blocking)
             ):
@@ -162,7 +162,7 @@ class _Checker:
             memory = _instrument.resource_of(target)
             return [] if memory is None else self._process.last_uses(accesses.space_of(memory))
         if isinstance(target, rt.Device):
-            clocks = tuple(self._process.clocks.values())
+            clocks = list(self._process.clocks.values())
             return [clock.now() for clock in clocks if _instrument.device_of(clock.timeline) is target]
         place = self._place(target)
         return [place[1].now()] if place is not None and place[0] is self._process else []
@@ -224,7 +224,7 @@ class _Checker:
         recording = proceed()
         identity = _instrument.capture_of(recording)
         with self._lock:
-            for earlier in tuple(self._captures):
+            for earlier in list(self._captures):
                 if _instrument.has_ended(earlier):
                     self._captures.pop(earlier, None)
             self._captures[identity] = _Capture(identity)

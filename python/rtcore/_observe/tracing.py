@@ -223,7 +223,7 @@ class _Tracer:
         return result
 
     def _read_stamps(self) -> None:
-        for track in tuple(self._unread):
+        for track in list(self._unread):
             track.read_stamps()
             if not track.unread:
                 self._unread.discard(track)
@@ -240,7 +240,7 @@ class _Tracer:
             time.sleep(_POLL_SECONDS)
             self._read_stamps()
         # If every stream was busy all along, only a stamp on one that is idle now can set its clock.
-        for timeline, track in tuple(self._streams.items()):
+        for timeline, track in self._streams.copy().items():
             if track.clock is not None and track.spans and not track.unread:
                 stamp = track.clock.record_timestamp(timeline) if timeout else None
                 if stamp is not None:
@@ -251,7 +251,7 @@ class _Tracer:
     def results(self) -> tuple[list[Track], int]:
         """The tracks, and how many operations on them have no times."""
         self._read_stamps()
-        for clock in tuple(self._clocks.values()):
+        for clock in list(self._clocks.values()):
             clock.release_events()  # tracks and spans form cycles, which would keep them
         tracks, untimed = list(self._tracks), 0
         for track in tracks:
