@@ -181,7 +181,7 @@ cdef class DeviceCore:
 cdef int flush_peers(DeviceCore device, bint foreign_work) except -1:
     """A failure is left for the other device's own next call."""
     cdef DeviceCore other
-    for other in tuple(devices):
+    for other in list(devices):
         if other is not device and other.backend is device.backend and other.fault is None:
             call_backend(other, other.table.device_flush, foreign_work)
     return 0

@@ -180,7 +180,7 @@ cdef class TrackingAllocator(Allocator):
         """Sets each peak to what is held now, and forgets the keys that hold nothing."""
         cdef Counters tally
         self.generation += 1
-        for name, tally in self._tallies.copy().items():
+        for name, tally in dict(self._tallies).items():
             tally.counts.peak = tally.counts.current
             if not tally.allocations:
                 del self._tallies[name]

@@ -383,7 +383,7 @@ cdef class RunnerCore:
         errors = self.timeline.errors
         if errors.fault_count != slot.fault_mark and errors.fault_count <= slot.count:
             return errors.fault or DeviceFaultError("A fault on its stream has dropped this step.")
-        for count, error in self.failures.copy().items():
+        for count, error in dict(self.failures).items():
             if slot.count_before < count <= slot.count:
                 return error
         return None

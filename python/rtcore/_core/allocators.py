@@ -117,7 +117,7 @@ class TrackingAllocator(_memory.TrackingAllocator):
     def _accounts(self) -> list[tuple[tuple[Key | None, ...], Usage]]:
         return [
             (tags, _snapshot(tally))
-            for tags, tally in self._tallies.copy().items()
+            for tags, tally in dict(self._tallies).items()
             if ANY not in tags and tally.total_allocations
         ]
 

@@ -45,7 +45,7 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 
 def _register_loop(loop: AbstractEventLoop) -> _LoopState:
     with _lock:
-        for key, state in _loops.copy().items():
+        for key, state in dict(_loops).items():
             earlier = state.loop()
             if (earlier is None or earlier.is_closed()) and _loops.pop(key, None) is not None:
                 _spare_queues.append(state.wakeups)

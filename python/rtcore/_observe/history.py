@@ -59,7 +59,7 @@ class History(Generic[Entry]):
     def overlapping(self, start: int, stop: int, *, reads: bool) -> list[Entry]:
         """The writes that share a byte with the range, and the reads too if asked."""
         found = []
-        for (bits, writes), keys in self._groups.copy().items():
+        for (bits, writes), keys in dict(self._groups).items():
             if writes or reads:
                 for key in keys[bisect_left(keys, (start - (1 << bits),)) : bisect_left(keys, (stop,))]:
                     if key[1] > start and (entry := self._entries.get(key)) is not None:

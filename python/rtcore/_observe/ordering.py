@@ -160,8 +160,8 @@ class Ordering:
             if clock.finished >= clock.tick:
                 clock.behind = {}
                 self.clocks.pop(clock.timeline, None)
-        for space, histories in self._spaces.copy().items():
-            for clock, history in histories.copy().items():
+        for space, histories in dict(self._spaces).items():
+            for clock, history in dict(histories).items():
                 if (newest := history.newest()) is None or newest.timestamp.tick <= clock.finished:
                     histories.pop(clock, None)
             if not histories or (space is not BY_ADDRESS and _instrument.has_no_owner(space)):

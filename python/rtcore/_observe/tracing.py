@@ -240,7 +240,7 @@ class _Tracer:
             time.sleep(_POLL_SECONDS)
             self._read_stamps()
         # If every stream was busy all along, only a stamp on one that is idle now can set its clock.
-        for timeline, track in self._streams.copy().items():
+        for timeline, track in dict(self._streams).items():
             if track.clock is not None and track.spans and not track.unread:
                 stamp = track.clock.record_timestamp(timeline) if timeout else None
                 if stamp is not None:
