@@ -4,7 +4,9 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
 from rtcore._native._backend cimport rt_executor, rt_function_info
-from rtcore._native._base cimport Capture, Deadline, DeviceCore, LockedResource, Owner, StreamCore, Timeline
+from rtcore._native._base cimport (
+    Capture, Deadline, DeviceCore, Flag, LockedResource, Owner, StreamCore, Timeline,
+)
 from rtcore._native._memory cimport AllocatingDevice, Buffer, ElementType, GraphArena, Memory
 
 
@@ -98,9 +100,13 @@ cdef class NativeEvent(DriverHandle):
     cdef uint32_t flags
     cdef void* polled  # the PolledRecord of `native`, if a task awaits it
     cdef vector[void*] spares
+    cdef int readers   # threads that query it, perhaps without the GIL
+    cdef Flag capture_waits  # for those to leave
 
     cdef int query(self) except -1
+    cdef int poll(self, Deadline* deadline) except -1
     cdef int elapsed_until(self, NativeEvent end, double* milliseconds) except -1
+    cdef void wait_for_readers(self) noexcept
     cdef int switch_to_spare(self) except -1
 
 

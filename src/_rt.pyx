@@ -278,7 +278,7 @@ cdef class Stream(StreamCore):
         try:
             return end_capture(recording)
         finally:
-            if recording.capture.ended:
+            if recording.capture.ended and self.recording is recording:
                 self.recording = None
 
 

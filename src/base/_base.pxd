@@ -460,8 +460,12 @@ cdef enum Origin:
 cdef enum Phase:
     OPEN
     DRAINING   # its owners have let go, and its work may still be running
-    DETACHED   # borrowed, and its handle may be gone: only its fences may be touched
+    DETACHED   # its handle may be gone, or is stuck in a capture: only its fences may be touched
     DESTROYED
+
+
+cdef enum:
+    READER_WAIT_NS = 20_000  # between looks at whether other threads' queries have returned
 
 
 cdef enum:
@@ -488,6 +492,7 @@ cdef class Timeline(LockedResource):
     cdef int slow_reasons
     cdef bint runs_inline
     cdef bint is_default
+    cdef bint left_capturing     # its capture was dropped on a thread that may not end it
     cdef Capture capture
     cdef StreamErrors errors
     cdef object executor         # or the owner of a borrowed stream

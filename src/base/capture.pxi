@@ -29,12 +29,7 @@ cdef class Capture:
 
     cdef int open(self, Timeline origin) except -1:
         """Comes just before the backend begins it. The caller has locked and fenced the stream."""
-        cdef Deadline deadline
-        start_deadline(&deadline, None)
-        wait_for_readers(origin)
-        while origin.device.synchronizing:  # that wait would invalidate the capture
-            sleep_or_raise(&deadline)
-            wait_for_readers(origin)
+        wait_until_capturable(origin)
         add_member(self, origin)
         process.captures += 1
         return 0
@@ -42,7 +37,7 @@ cdef class Capture:
     cdef int join(self, Timeline timeline) except -1:
         """The operation in progress, a wait for one of this capture's events, takes its stream in."""
         timeline.fence()  # none can be recorded until the capture ends
-        wait_for_readers(timeline)
+        wait_until_capturable(timeline)
         if self.ended:
             raise CaptureError("The event's capture has ended, so no stream can join it.")
         # That operation never runs, so the work before it stands for it.
@@ -64,6 +59,17 @@ cdef class Capture:
         for member in members:
             drop_owner(member)
         return 0
+
+
+cdef int wait_until_capturable(Timeline timeline) except -1:
+    """A query of the stream, or a wait for its whole device, would invalidate a capture."""
+    cdef Deadline deadline
+    start_deadline(&deadline, None)
+    wait_for_readers(timeline)
+    while timeline.device.synchronizing:
+        sleep_or_raise(&deadline)
+        wait_for_readers(timeline)
+    return 0
 
 
 cdef int add_member(Capture capture, Timeline timeline) except -1:

@@ -8,6 +8,17 @@ cdef inline void count_operation(Timeline timeline) noexcept:
     timeline.current = timeline.submitted
 
 
+cdef inline int lock_and_count(Timeline timeline) except -1:
+    add_owner(timeline)  # another thread may close it, and until it has a count nothing else keeps it
+    try:
+        timeline.lock_if_open()
+        if timeline.capture is None:
+            count_operation(timeline)
+    finally:
+        drop_owner(timeline)
+    return 0
+
+
 cdef int empty_operation(Timeline timeline) except -1:
     """Makes an operation's checks, and holds back a producer that is far ahead."""
     begin_operation(timeline)
@@ -25,9 +36,8 @@ cdef int order_after(Timeline timeline, Fence fence) except -1:
 
 cdef int begin_query(Timeline timeline) except -1:
     """`begin_operation` for what only measures: it is never held back, and holds nobody else back."""
-    timeline.lock_if_open()
+    lock_and_count(timeline)
     if timeline.capture is None:
-        count_operation(timeline)
         timeline.query_count += 1
     return 0
 

@@ -21,7 +21,6 @@ cdef enum:
     # A producer waits when it is this many operations ahead, or its stream alone holds this many bytes.
     MAX_AHEAD = 4096
     MAX_DEFERRED_BYTES = 256 << 20
-    READER_WAIT_NS = 20_000
 
 
 cdef object capture_began_error():
@@ -74,10 +73,7 @@ cdef class Timeline(LockedResource):
             self.device.check_usable()
         if self.slow_reasons & ~FENCE_FIRST or self.submitted >= self.next_fence_at:
             self.throttle()
-        self.lock_if_open()
-        if self.capture is None:
-            count_operation(self)
-        return 0
+        return lock_and_count(self)
 
     cdef int end_slowly(self, int status, str doing) except -1:
         if status != RT_OK:
@@ -221,7 +217,7 @@ cdef class Timeline(LockedResource):
     cdef Fence fence_behind(self, uint64_t count):
         """A fence behind the first `count` operations, recorded now if need be. None if they are done."""
         if not self.is_fenced(count):
-            self.fence_unless_capturing()
+            fence_if_open(self)
         if not self.is_fenced(count):
             self.device.check_usable()
             raise capture_began_error()
@@ -333,7 +329,7 @@ cdef class Timeline(LockedResource):
         """Waits for its stream-ordered frees, so that the backend can give their memory to anybody."""
         cdef int status = RT_NOT_READY
         if self.fenced_free != self.last_free and self.phase < DETACHED:
-            self.fence_unless_capturing()
+            fence_if_open(self)
         cdef Fence fence = self.free_fence
         if fence is None:
             return 0
@@ -412,7 +408,9 @@ cdef class Timeline(LockedResource):
             return 0
         if self.phase == OPEN:
             self.phase = DRAINING
-        if self.origin == SHARED:
+        if self.left_capturing and self.is_fenced(self.submitted):
+            give_up_handle(self, DETACHED)  # the driver would refuse every query from now on
+        elif self.origin == SHARED:
             self.submitted += 1
         elif self.origin == BORROWED and not self.lock.holder:
             self.detach()
@@ -427,14 +425,18 @@ cdef class Timeline(LockedResource):
             return 0
         acquire(self.lock)
         try:
-            try:
-                if not (self.phase >= DETACHED or self.is_fenced(self.submitted) or self.capturing()):
-                    self.fence()
-            except Error:
-                pass
             wait_for_readers(self)
-            if self.phase < DETACHED and self.is_fenced(self.submitted):
-                give_up_handle(self, DETACHED)
+            # While the backend is called, another thread may take a count, or wrap the stream again.
+            while self.phase < DETACHED and not self.wrappers:
+                if self.is_fenced(self.submitted):
+                    give_up_handle(self, DETACHED)
+                elif self.capturing():
+                    break
+                else:
+                    self.fence()
+                    wait_for_readers(self)
+        except Error:
+            pass
         finally:
             release(self.lock)
         return 0
@@ -467,6 +469,16 @@ cdef class Timeline(LockedResource):
         self.spare_events.clear()
         self.executor = None
         return status
+
+
+cdef int fence_if_open(Timeline timeline) except -1:
+    """For a wait that does not own the stream. If another thread closes it meanwhile, that fences it."""
+    try:
+        timeline.fence_unless_capturing()
+    except ClosedError:
+        if timeline.phase < DETACHED:
+            raise
+    return 0
 
 
 cdef int assign_event(Timeline timeline, Fence fence) except -1:

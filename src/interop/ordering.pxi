@@ -181,9 +181,10 @@ def follow_stream(StreamCore stream not None, producer) -> None:
 cdef int note_ready_on(StreamCore stream, Buffer buffer) except -1:
     """Notes that a buffer is ready only once this stream has got this far."""
     cdef Timeline timeline = stream.timeline()
-    cdef Memory memory = buffer.memory()
+    cdef Memory memory
     begin_operation(timeline)
     try:
+        memory = buffer.memory()
         if timeline.capture is None:
             use(timeline, <void*>memory)
     finally:

@@ -14,6 +14,9 @@ from rtcore._native._memory cimport GraphArena, Temporaries
 
 from rtcore._errors import CaptureError
 
+cdef enum:
+    CAPTURE_WRONG_THREAD = 908
+
 cdef list dropped = []  # open captures whose last owner went in a stream callback
 
 
@@ -139,6 +142,7 @@ cdef class CaptureGuard:
             try:
                 with nogil:
                     status = end_in_backend(origin.device.table, origin.device.native, origin.native, graph)
+                origin.left_capturing = status == CAPTURE_WRONG_THREAD
             finally:
                 capture.close()
         finally:

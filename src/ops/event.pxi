@@ -8,10 +8,10 @@ from rtcore._native._backend cimport (
     rt_stream_options,
 )
 from rtcore._native._base cimport (
-    OWNED, Capture, Deadline, DeviceCore, LockedResource, Operation, Owner, Resource, StreamCore, Timeline,
-    add_owner, begin_operation, call_backend, check_deadline, checked_timeline, cold_path, drop_owner,
-    end_operation, hooks, lock_resource, new, own, perform, poll, process, report, start_deadline,
-    timeline_of, unlock_resource,
+    OWNED, READER_WAIT_NS, Capture, Deadline, DeviceCore, LockedResource, Operation, Owner, Resource,
+    StreamCore, Timeline, add_owner, begin_operation, call_backend, check_deadline, checked_timeline,
+    cold_path, drop_owner, end_operation, hooks, lock_resource, new, own, perform, poll, process, report,
+    sleep_ns, start_deadline, timeline_of, unlock_resource,
 )
 
 from rtcore._errors import CaptureError, ClosedError
@@ -37,21 +37,36 @@ cdef class NativeEvent(DriverHandle):
         return call_backend(self.device, self.device.table.event_destroy, self.native) or status
 
     cdef int query(self) except -1:
-        add_owner(self)
+        begin_reading(self)
         try:
             return call_backend(self.device, self.device.table.event_query, self.native, 0)
         finally:
-            drop_owner(self)
+            end_reading(self)
+
+    cdef int poll(self, Deadline* deadline) except -1:
+        begin_reading(self)
+        try:
+            return poll(
+                self.device, self.device.table.event_query, self.native, deadline, &self.capture_waits)
+        finally:
+            end_reading(self)
 
     cdef int elapsed_until(self, NativeEvent end, double* milliseconds) except -1:
-        add_owner(self)
-        add_owner(end)
+        begin_reading(self)
+        begin_reading(end)
         try:
             return call_backend(
                 self.device, self.device.table.event_elapsed, self.native, end.native, milliseconds)
         finally:
-            drop_owner(self)
-            drop_owner(end)
+            end_reading(self)
+            end_reading(end)
+
+    cdef void wait_for_readers(self) noexcept:
+        self.capture_waits = True
+        while self.readers:
+            with nogil:
+                sleep_ns(READER_WAIT_NS)
+        self.capture_waits = False
 
     cdef int switch_to_spare(self) except -1:
         """Leaves the backend's event to those who poll it, and returns the status of getting another."""
@@ -67,6 +82,18 @@ cdef class NativeEvent(DriverHandle):
         elif status == RT_OK:
             self.native, self.polled = fresh, NULL
         return status
+
+
+# A query takes no lock. It counts as a reader instead, and a record in a capture waits for the readers.
+
+cdef inline void begin_reading(NativeEvent handle) noexcept:
+    add_owner(handle)
+    handle.readers += 1
+
+
+cdef inline void end_reading(NativeEvent handle) noexcept:
+    handle.readers -= 1
+    drop_owner(handle)
 
 
 @cython.final
@@ -180,14 +207,21 @@ cdef inline int record_event(Timeline timeline, Event event) except -1:
             cold_path()
             status = handle.switch_to_spare()
         if status == RT_OK:
-            # Set first, so that no other thread queries an event that is being captured.
-            if event.recorded_on is not timeline or event.capture is not timeline.capture:
+            if event.recorded_on is not timeline:
                 cold_path()
-                event.recorded_on, event.capture = timeline, timeline.capture
+                event.recorded_on = timeline
             event.recorded_count = timeline.current
+            # A query of a captured event invalidates the capture, so the mark comes first and goes last.
+            if timeline.capture is not None:
+                cold_path()
+                event.capture = timeline.capture
+                handle.wait_for_readers()
             with nogil:
                 status = handle.device.table.event_record(
                     handle.device.native, timeline.native, handle.native)
+            if event.capture is not None and timeline.capture is None:
+                cold_path()
+                event.capture = None
     finally:
         unlock_resource(handle)
     return status
@@ -233,6 +267,7 @@ cdef int wait_for_event(Timeline timeline, Event event) except -1:
     try:
         lock_resource(event.open())
         try:
+            event.open()  # a close during the wait for the lock forgets the record
             if check_wait(timeline, event):
                 with nogil:
                     status = device.table.stream_wait(device.native, timeline.native, handle.native)
@@ -311,7 +346,7 @@ cdef class Event(Owner):
             while True:
                 device.check_usable()
                 self.check_uncaptured()
-                status = poll(device, device.table.event_query, handle.native, deadline, NULL)
+                status = handle.poll(deadline)
                 if status != RT_NOT_READY:
                     break
                 check_deadline(deadline)

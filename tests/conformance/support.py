@@ -1,5 +1,6 @@
 """Helpers for tests that run on every device: holding a stream up, Ctrl-C, and tests in their own process."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -161,6 +162,25 @@ class Background:
 
 def on_thread(function, *args):
     return Background(function, *args).result()
+
+
+@contextlib.contextmanager
+def synchronizing_on_another_thread(dev):
+    stop = threading.Event()
+
+    def synchronize():
+        while not stop.is_set():
+            try:
+                dev.synchronize()
+            except rt.CaptureError as error:
+                assert error.code is None, "the driver refused, and so the capture is lost"
+
+    thread = Background(synchronize)
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.result()
 
 
 def press_ctrl_c_during(call):

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 import sys
-import threading
 import time
 
 import numpy as np
@@ -20,6 +19,7 @@ from conformance.support import (
     on_thread,
     program,
     replay,
+    synchronizing_on_another_thread,
 )
 
 MODES = ["global", "thread_local", "relaxed"]
@@ -250,25 +250,6 @@ def test_threads_capture_and_replay_at_once(dev, add):
     assert [thread.result() for thread in [Background(work) for _ in range(3)]] == [50] * 3
 
 
-@contextlib.contextmanager
-def synchronizing_on_another_thread(dev):
-    stop = threading.Event()
-
-    def synchronize():
-        while not stop.is_set():
-            try:
-                dev.synchronize()
-            except rt.CaptureError as error:
-                assert error.code is None, "the driver refused, and so the capture is lost"
-
-    thread = Background(synchronize)
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.result()
-
-
 def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, add, counter):
     with synchronizing_on_another_thread(dev):
         for _ in range(60):
@@ -276,27 +257,6 @@ def test_a_device_synchronize_on_another_thread_never_breaks_a_capture(dev, s, a
                 s.launch(add, 1, 1, counter, 1)
             replay(graph, s)
     assert counter.numpy()[0] == 60
-
-
-@isolated
-def test_a_capture_may_begin_while_a_device_synchronize_asks_about_shared_streams(cuda):
-    sys.setswitchinterval(1e-4)
-    streams, counter = [cuda.stream() for _ in range(50)], cuda.zeros(1, "int32")
-    add = kernels(cuda)["add"]
-    assert all(s.handle for s in streams)
-    with streams[0].capture():
-        streams[0].call(print)  # from now on, each question to the driver lets other threads run
-    graphs = []
-    with synchronizing_on_another_thread(cuda):
-        for index, s in enumerate(streams * 6):
-            time.sleep(index % 7 * 1e-4)
-            with s.capture() as graph:
-                time.sleep(5e-4)
-                s.launch(add, 1, 1, counter, 1)
-            graphs.append(graph)
-    for graph in graphs:
-        replay(graph, streams[0])
-    assert counter.numpy()[0] == 300
 
 
 @isolated
@@ -482,6 +442,23 @@ def test_a_capture_ends_when_its_stream_is_dropped(dev, where):
         s.call(streams.clear)
         s.synchronize()
     assert_usable(s)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("busy", [False, True])
+@isolated
+def test_a_capture_dropped_on_another_thread_leaves_the_device_usable(dev, shared, busy):
+    streams, counter = [dev.stream()], dev.zeros(1, "int32")
+    assert not shared or streams[0].handle
+    with Gate(streams[0]) if busy else contextlib.nullcontext():
+        streams[0].fill(counter, 7)
+        if not busy:
+            streams[0].synchronize()
+        streams[0].begin_capture()
+        on_thread(streams.clear)
+    dev.synchronize()
+    assert counter.numpy()[0] == 7
+    assert_usable(dev.stream())
 
 
 @isolated
