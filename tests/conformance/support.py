@@ -244,6 +244,9 @@ def run_python(source, *args, env=None, stdin=b"", check=True):
     return done
 
 
+_SKIPPED = "The test skipped itself: "
+
+
 class _DeviceName(str):
     pass
 
@@ -256,15 +259,22 @@ def run_test(test, arguments, *, env=None, before="", check=True):
     }
     module = ".".join(Path(test.__code__.co_filename).relative_to(TESTS).with_suffix("").parts)
     source = f"{before}\nimport conformance.support\nconformance.support._call_from_stdin()"
-    return run_python(source, env=env, stdin=pickle.dumps((module, test.__name__, arguments)), check=check)
+    done = run_python(source, env=env, stdin=pickle.dumps((module, test.__name__, arguments)), check=check)
+    if _SKIPPED in done.stdout:
+        pytest.skip(done.stdout.partition(_SKIPPED)[2].strip())
+    return done
 
 
 def _call_from_stdin():
     module, name, arguments = pickle.load(sys.stdin.buffer)
     test = getattr(importlib.import_module(module), name)
-    getattr(test, "__wrapped__", test)(
-        **{key: rt.device(value) if type(value) is _DeviceName else value for key, value in arguments.items()}
-    )
+    arguments = {
+        key: rt.device(value) if type(value) is _DeviceName else value for key, value in arguments.items()
+    }
+    try:
+        getattr(test, "__wrapped__", test)(**arguments)
+    except pytest.skip.Exception as skipped:
+        print(f"{_SKIPPED}{skipped.msg}")
 
 
 def isolated(test=None, **env):
