@@ -23,6 +23,7 @@ from rtcore.bench import _agent, _channel, _plan, _progress, _remote
 
 SSHD = shutil.which("sshd", path=f"/usr/sbin:/usr/local/sbin:{os.environ.get('PATH', '')}")
 PYTHON = ["--python", sys.executable]
+INTERRUPTIBLE = ["env", "--default-signal=INT"]  # a shell's background job inherits it as ignored
 
 
 def is_listening(port):
@@ -158,7 +159,7 @@ def test_a_run_that_is_cut_off_keeps_its_results_and_leaves_no_process(
     words = ["bench", "suite.py", "--on", "box", *PYTHON, "-o", "a.json", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        [sys.executable, "-m", "rtcore", *words], cwd=tmp_path, process_group=0, **pipes
+        [*INTERRUPTIBLE, sys.executable, "-m", "rtcore", *words], cwd=tmp_path, process_group=0, **pipes
     ) as process:
         assert process.stderr.readline() == "hanging\n"
         if how == "link":
@@ -259,9 +260,52 @@ def test_a_signal_within_a_message_loses_nothing(tmp_path, where, status, messag
         ([program], sys.executable) if where == "here" else ([sys.executable, "-m", "rtcore"], program)
     )
     words = ["bench", "suite.py", "--on", "box", "--python", there, "-o", "a.json"]
-    done = subprocess.run([*here, *words], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run([*INTERRUPTIBLE, *here, *words], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr.startswith(f"hanging\n{message}")) == (status, True), done.stderr
     assert "interrupted" in bench.load(tmp_path / "a.json").find("case", hangs=False).flags
+
+
+def start_on_host(folder):
+    words = ["bench", "suite.py", "--on", "box", *PYTHON, "-o", "a.json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    command = [*INTERRUPTIBLE, sys.executable, "-m", "rtcore", *words]
+    return subprocess.Popen(command, cwd=folder, process_group=0, **pipes)
+
+
+def test_ctrl_c_keeps_the_results_of_a_host_that_has_finished_ahead(server, tmp_path):
+    """The output is more than a pipe holds, so this side is stuck in it, as behind a pager."""
+    body = "print('x' * 80_000, flush=True); open(BEGAN, 'w').close()\n"
+    body += "suite.case('k')(lambda device: rt.Stream.record)"
+    write(tmp_path / "suite.py", body, BEGAN=str(tmp_path / "began"))
+    with start_on_host(tmp_path) as process:
+        eventually((tmp_path / "began").exists)
+        eventually(lambda: not os.listdir(server / "tmp"))
+        time.sleep(0.5)  # for ssh to close its input
+        os.killpg(process.pid, signal.SIGINT)
+        process.communicate()
+    assert (process.returncode, [result.name for result in bench.load(tmp_path / "a.json")]) == (130, ["k"])
+
+
+LOSE_A_SIGNAL = """
+import os, signal, sys
+from rtcore.bench import _agent
+
+class Finalizer:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+attend = _agent._Reporter.attend
+_agent._Reporter.attend = lambda reporter: Finalizer() and attend(reporter)
+exec(sys.argv[2])
+"""
+
+
+def test_a_signal_that_lands_in_a_finalizer_still_stops_the_host(rtcore, tmp_path):
+    write("suite.py", "suite.case('k')(lambda device: rt.Stream.record)")
+    (program := tmp_path / "signalled").write_text(f"#!{sys.executable}{LOSE_A_SIGNAL}")
+    program.chmod(0o755)
+    status, _, err = rtcore("bench", "suite.py", "--on", "box", "--python", program)
+    assert (status, "was stopped there" in err) == (3, True), err
 
 
 @pytest.mark.parametrize("stalls", ["before the plan", "while it sends"])
@@ -269,9 +313,12 @@ def test_the_host_cleans_up_when_the_link_goes_silent(server, tmp_path, stalls):
     """Nobody reads or closes the pipes, as when a cable is pulled."""
     body = "open(BEGAN, 'w').close(); print('x' * 2**20, flush=True); time.sleep(600)"
     suite = write(tmp_path / "suite.py", body, BEGAN=str(tmp_path / "began"))
+    # The limit is cut only for the step that stalls, so that a slow upload does not meet it.
+    step = "_unpack" if stalls == "before the plan" else "_run"
     program = (
-        "from rtcore.bench import _agent as a; a._SLOWEST_BYTES_PER_SECOND = 1e9; "
-        "a._SILENCE_SECONDS = 1; a._Link.should_stop = lambda link: False; a.main()"
+        f"from rtcore.bench import _agent as a; a._SLOWEST_BYTES_PER_SECOND = 1e9; step = a.{step}; "
+        f"a.{step} = lambda *arguments: setattr(a, '_SILENCE_SECONDS', 1) or step(*arguments); "
+        "a._Link.should_stop = lambda link: False; a.main()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     environment = os.environ | {"TMPDIR": str(server / "tmp")}

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import math
 import os
 import signal
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from time import monotonic, process_time
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from rtcore._native._base import contextmanager, suppress
 from rtcore.bench import _channel, _plan
@@ -80,7 +81,13 @@ class _Link:
                 return True
         if monotonic() > self._heard + _SILENCE_SECONDS:
             self._is_broken = True
-        return self._is_broken
+        # Python drops a signal's KeyboardInterrupt if that lands in a finalizer.
+        return self._is_broken or self._is_stopping
+
+    def interrupt(self) -> NoReturn:
+        """No signal interrupts the cleanup that follows."""
+        self._is_interruptible = False
+        raise KeyboardInterrupt
 
     @contextmanager
     def _transfer(self, size: int = 0) -> Iterator[None]:
@@ -103,8 +110,7 @@ class _Link:
 
     def _interrupt_if_stopping(self) -> None:
         if self._is_stopping and self._is_interruptible:
-            self._is_interruptible = False
-            raise KeyboardInterrupt
+            self.interrupt()
 
 
 class _Reporter:
@@ -130,19 +136,18 @@ class _Reporter:
         if (now := monotonic()) < self._attend_at:
             return
         self._attend_at = now + _REPORT_SECONDS
-        try:
+        with suppress(EOFError, OSError):
             if self._has_news and now > self._draw_at + _LONG_STEP_SECONDS:
                 self._send_results_so_far()
-            self.forward_output()
-            if self._link.should_stop():
-                raise KeyboardInterrupt
-        except (EOFError, OSError):
-            raise KeyboardInterrupt from None
+            self.forward_output(until=monotonic() + _REPORT_SECONDS)
+            if not self._link.should_stop():
+                return
+        self._link.interrupt()
 
-    def forward_output(self) -> None:
+    def forward_output(self, until: float = math.inf) -> None:
         descriptor = self._output.fileno()
         end = os.fstat(descriptor).st_size
-        while self._forwarded < end:
+        while self._forwarded < end and monotonic() < until:
             chunk = os.pread(descriptor, _OUTPUT_CHUNK_BYTES, self._forwarded)
             self._forwarded += len(chunk)
             self._link.send(output=base64.b64encode(chunk).decode())
@@ -186,8 +191,9 @@ def main() -> None:
             ending = _run(job, link, reporter, root)
         finally:
             os.dup2(stderr, 2)  # ssh passes a failure of this program on
+        link.send(results=results())  # first, as the other end may not wait for a backlog of output
         reporter.forward_output()
-        link.send(results=results(), **ending)
+        link.send(**ending)
 
 
 def _unpack(link: _Link, root: str) -> _plan.Plan:

@@ -162,7 +162,7 @@ class Worker:
     def _give_up(self, timeout: float) -> _Ended:
         assert self._process is not None
         os.kill(self._process.pid, signal.SIGUSR1)  # it dumps its stacks, and dies
-        self._await_exit(1.0)
+        self._await_exit(_EXIT_SECONDS)
         self.stop()
         return _Ended(f"Timed out: no answer for {timeout:g} s, so the worker was killed", self._place())
 

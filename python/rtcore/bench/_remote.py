@@ -119,7 +119,8 @@ class OnHost:
             ending = self._follow(incoming, outgoing, progress, is_interrupted)
             if is_interrupted() and not ending:
                 deadline = time.monotonic() + _STOP_SECONDS
-                _channel.send(outgoing, stop=True)
+                with suppress(ConnectionError):  # it may have finished, with its results still unread
+                    _channel.send(outgoing, stop=True)
                 self._follow(incoming, outgoing, progress, lambda: time.monotonic() > deadline)
         if ending != "finished":
             raise DeviceUnavailableError(f"The run on {self._host} was stopped there")
