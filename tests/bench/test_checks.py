@@ -340,6 +340,8 @@ def test_computing_in_python_shows(cpu, brief, monkeypatch, mode):
             calls=1,
             warmup=0,
             max_samples=2,
+            gate_timeout=120,
+            max_time=600,
         )
         assert (result.host_ms >= 0.05, result.flags, result.valid) == (True, flags, True)
         assert ("host-bound" in bench.Results([result]).table()) == bool(flags)

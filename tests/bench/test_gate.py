@@ -143,14 +143,8 @@ def test_a_wait_is_explained(dev, wait):
 @pytest.fixture
 def about_to_block(monkeypatch):
     """An event. The thread that looks for where a function blocks waits for it, and not for a time."""
-    event = threading.Event()
-
-    class Watcher(threading.Timer):
-        def run(self):
-            event.wait()
-            self.function(*self.args)
-
-    monkeypatch.setattr(threading, "Timer", Watcher)
+    event, watch = threading.Event(), _gating.SampleGate._watch
+    monkeypatch.setattr(_gating.SampleGate, "_watch", lambda *arguments: (event.wait(), watch(*arguments)))
     monkeypatch.setattr(_gating, "_WATCHER_GRACE_SECONDS", 120)
     yield event
     event.set()

@@ -135,11 +135,12 @@ def test_copy_works_when_access_is_refused(cuda, call, refusal):
 @isolated
 def test_another_librarys_pool_is_copied_but_not_changed(cuda):
     stream, values = cuda.stream(), np.arange(COUNT, dtype="int32")
+    other = second_gpu()
     with Gpu(1) as there:
         theirs = there.stream()
         address = there.own(cu.cuMemAllocAsync(values.nbytes, theirs), cu.cuMemFree)
         ok(cu.cuStreamSynchronize(theirs))
-        remote = second_gpu().wrap(int(address), COUNT, "int32")
+        remote = other.wrap(int(address), COUNT, "int32")
         target = cuda.zeros(COUNT, "int32")
         write(stream, remote, cuda.upload(values))
         write(stream, target, remote)

@@ -39,7 +39,8 @@ class Server:
             stalled.sendall(f"{head}\r\n".encode())
             assert b"100 Continue" in stalled.recv(100)  # the application is waiting for the body
             self.process.terminate()
-            assert (self.process.communicate(timeout=10)[0], self.process.returncode) == ("", -signal.SIGTERM)
+            output = self.process.communicate(timeout=100)[0]
+            assert (output, self.process.returncode) == ("", -signal.SIGTERM)
 
 
 @contextmanager

@@ -98,7 +98,8 @@ def test_importing_the_compiler_needs_a_descriptor(cpu, step, tmp_path):
 
 def test_an_await_needs_a_descriptor():
     setup = CPU + "s, loop = dev.stream(), asyncio.new_event_loop()\nasync def wait(): await s"
-    step = "s.call(time.sleep, 0.5); loop.run_until_complete(wait())"
+    setup += "\nimport threading; gate = threading.Event(); s.call(gate.wait)"
+    step = "loop.call_later(0.5, gate.set); loop.run_until_complete(wait())"
     assert "has run out of file descriptors" in without_descriptors(setup, step, 0)
 
 

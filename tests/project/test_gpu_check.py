@@ -157,7 +157,7 @@ def test_a_check_that_is_ended_leaves_its_report_and_no_process(cuda, tmp_path, 
         try:
             children = eventually(lambda: pids.exists() and pids.read_text().split())
             if number == signal.SIGKILL:
-                eventually(lambda: "test_stuck" in written.read_text())
+                eventually(lambda: "::test_stuck" in written.read_text())
             check.send_signal(number)
             assert check.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
         finally:
