@@ -348,19 +348,30 @@ def test_compiling_does_not_load_the_driver(python):
     assert python(script) == "True False"
 
 
-def test_ctrl_c_interrupts_a_compile(python, tmp_path):
+@pytest.mark.parametrize("receiver", ["MainThread", "rtcore-nvrtc"])
+def test_ctrl_c_interrupts_a_compile(python, tmp_path, receiver):
     """The timing report is a pipe, so NVRTC cannot finish until the interrupt has arrived."""
     os.mkfifo(tmp_path / "timing")
     script = """
-        import os, signal, sys, rtcore as rt
+        import os, signal, sys, threading, time, rtcore as rt
+        def threads():
+            return {thread.name: thread.ident for thread in threading.enumerate() if thread.ident}
+        def interrupt():
+            while "rtcore-nvrtc" not in threads():
+                time.sleep(0.01)
+            time.sleep(0.1)
+            signal.pthread_kill(threads()[sys.argv[2]], signal.SIGALRM)
         compiler = rt.Compiler()
         compiler.compile("", name="warm")
+        while "rtcore-nvrtc" in threads():
+            time.sleep(0.01)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        signal.siginterrupt(signal.SIGALRM, False)
         try:
+            threading.Thread(target=interrupt).start()
             compiler.compile("", options=["--time=" + sys.argv[1]])
         except KeyboardInterrupt:
             os.open(sys.argv[1], os.O_RDWR)
             print("interrupted", compiler.compile("__global__ void k() {}").kernels)
     """
-    assert python(script, tmp_path / "timing") == "interrupted ('k',)"
+    assert python(script, tmp_path / "timing", receiver) == "interrupted ('k',)"

@@ -27,6 +27,7 @@ _WORKING_BYTES = 64 << 20
 _THREAD_WORKING_BYTES = 256 << 20
 _USUAL_STACK_BYTES = 8 << 20
 _LIBRARY_BYTES = 256 << 20
+_SIGNAL_CHECK_SECONDS = 0.025
 _NO_MEMORY = re.compile(r"(?:error|fatal) *: out of memory|failed to open libnvrtc-builtins", re.I)
 _stack_size_lock = threading.Lock()
 os.register_at_fork(
@@ -135,8 +136,10 @@ def _on_large_stack(work: Callable[[], Output], stack_bytes: int) -> Output:
 
     if not (_start(target, stack_bytes) or _start(target, _MIN_STACK_BYTES)):
         return work()
-    # An interrupted join() can leave a running thread marked as ended.
-    finished.acquire()
+    # An interrupted join() can leave a running thread marked as ended. A signal that goes to another thread
+    # does not wake this one, so it wakes itself.
+    while not finished.acquire(timeout=_SIGNAL_CHECK_SECONDS):
+        pass
     result = outcome.pop()
     if isinstance(result, BaseException):
         raise result
