@@ -79,9 +79,8 @@ cdef class Array:
 
     def close(self):
         """Lets go of the memory. Queued work and DLPack exports that use it stay valid."""
-        self.handle = None
-        self.completion = None
-        self.home = None
+        _freed_last = self.handle, self.completion, self.home  # freeing one lets other threads in
+        self.handle = self.completion = self.home = None
 
     @property
     def closed(self):

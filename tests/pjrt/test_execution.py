@@ -150,13 +150,17 @@ def test_threads_share_a_client(client, program, reduction):
         thread.result()
 
 
-def test_an_argument_can_be_closed_by_another_thread(client):
-    program, current = client.compile(unary(VECTOR)), [client.upload(ramp(4))]
+@pytest.mark.parametrize("is_view", [False, True])
+def test_an_argument_can_be_closed_by_another_thread(client, cpu, is_view):
+    def make():
+        return client.from_dlpack(cpu.upload(ramp(4))) if is_view else client.upload(ramp(4))
+
+    program, current = client.compile(unary(VECTOR)), [make()]
 
     def replace():
         for _ in range(2000):
-            old, current[0] = current[0], client.upload(ramp(4))
-            old.close()
+            current[0].close()
+            current[0] = make()
 
     closer = Background(replace)
     for _ in range(2000):
