@@ -5,7 +5,7 @@ from libcpp.vector cimport vector
 
 from rtcore._native._backend cimport rt_executor, rt_function_info
 from rtcore._native._base cimport (
-    Capture, Deadline, DeviceCore, Flag, LockedResource, Owner, StreamCore, Timeline,
+    Capture, Deadline, DeviceCore, FairLock, Flag, LockedResource, Owner, StreamCore, Timeline,
 )
 from rtcore._native._memory cimport AllocatingDevice, Buffer, ElementType, GraphArena, Memory
 
@@ -100,14 +100,13 @@ cdef class NativeEvent(DriverHandle):
     cdef uint32_t flags
     cdef void* polled  # the PolledRecord of `native`, if a task awaits it
     cdef vector[void*] spares
-    cdef int readers   # threads that query it, perhaps without the GIL
-    cdef Flag capture_waits  # for those to leave
+    cdef int readers    # threads that query it, perhaps without the GIL
+    cdef Flag captured  # its latest record is in a capture, so readers must leave
 
     cdef int query(self) except -1
     cdef int poll(self, Deadline* deadline) except -1
     cdef int elapsed_until(self, NativeEvent end, double* milliseconds) except -1
-    cdef void wait_for_readers(self) noexcept
-    cdef int switch_to_spare(self) except -1
+    cdef void mark_captured(self) noexcept
 
 
 cdef class PolledRecord(Owner):
@@ -152,6 +151,7 @@ cdef class Callback:
     cdef object runs       # (timeline, count) for each run that is queued
     cdef tuple latest      # the last that was queued
     cdef tuple run         # the one in progress, or the last
+    cdef FairLock lock     # of a graph's first callback, once that has been launched
 
     cdef int expect_run(self, Timeline timeline) except -1
     cdef int cancel_run(self) except -1

@@ -492,7 +492,6 @@ cdef class Timeline(LockedResource):
     cdef int slow_reasons
     cdef bint runs_inline
     cdef bint is_default
-    cdef bint left_capturing     # its capture was dropped on a thread that may not end it
     cdef Capture capture
     cdef StreamErrors errors
     cdef object executor         # or the owner of a borrowed stream
@@ -551,6 +550,7 @@ cdef class Timeline(LockedResource):
     cdef int check_deferred(self) except -1
 
     cdef int detach(self) except -1
+    cdef int detach_in_capture(self) except -1
 
 
 cdef Timeline open_timeline(DeviceCore device, rt_stream_options* options, object executor)

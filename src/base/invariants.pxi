@@ -22,8 +22,8 @@ cdef void check_invariants(Timeline timeline) noexcept:
         latest = (<Fence>fence).count
     if timeline.deferred.empty() and (timeline.deferred_bytes or timeline in deferring):
         fail_invariant("no release is deferred, but one is counted")
-    if timeline.phase == DETACHED and timeline.origin != BORROWED and not timeline.left_capturing:
-        fail_invariant("one of rtcore's own streams is detached")
+    if timeline.phase == DETACHED and not timeline.is_fenced(timeline.submitted):
+        fail_invariant("a detached stream has work that no fence covers")
     if timeline.phase >= DETACHED and (timeline.current or timeline in capturable):
         fail_invariant("a handle that was given up is still in use")
     if in_own_capture(timeline) and not timeline.owners:

@@ -57,7 +57,7 @@ cdef inline int queue_free(Timeline timeline, uint64_t pointer) except -1:
 cdef bint free_in_order(Timeline timeline, uint64_t pointer) except -1:
     """Frees behind the stream's work, for a destructor. False if that would wait, or may meet a capture."""
     if (
-        timeline.lock.holder or timeline.origin != OWNED or timeline.phase == DESTROYED
+        timeline.lock.holder or timeline.origin != OWNED or timeline.phase >= DETACHED
         or timeline.capture is not None or process.foreign_captures or (process.unusual and in_callback())
     ):
         cold_path()

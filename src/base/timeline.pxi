@@ -408,9 +408,7 @@ cdef class Timeline(LockedResource):
             return 0
         if self.phase == OPEN:
             self.phase = DRAINING
-        if self.left_capturing and self.is_fenced(self.submitted):
-            give_up_handle(self, DETACHED)  # the driver would refuse every query from now on
-        elif self.origin == SHARED:
+        if self.origin == SHARED and self.phase < DETACHED:
             self.submitted += 1
         elif self.origin == BORROWED and not self.lock.holder:
             self.detach()
@@ -440,6 +438,15 @@ cdef class Timeline(LockedResource):
         finally:
             release(self.lock)
         return 0
+
+    cdef int detach_in_capture(self) except -1:
+        """Gives up one of rtcore's own streams whose capture only its destruction can end."""
+        # The capture began behind a fence, and later counts queued nothing.
+        if has_fences(self):
+            (<Fence>self.fences[-1]).count = self.submitted
+        else:
+            self.completed = max(self.completed, self.submitted)
+        return give_up_handle(self, DETACHED)
 
     cdef bint pending(self) noexcept:
         self.count = self.submitted

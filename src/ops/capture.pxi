@@ -6,9 +6,9 @@ from rtcore._native._backend cimport (
     RT_CAPTURE_RELAXED, RT_OK, RT_PYTHON_ERROR, rt_backend, rt_status_is_fatal,
 )
 from rtcore._native._base cimport (
-    Capture, DeviceCore, Operation, StreamCore, Timeline, acquire, add_owner, check_caller, current_thread_id,
-    drop_owner, hooks, in_callback, keep_until_called, new, own, perform, process, raise_if_faulted, release,
-    stop_keeping,
+    BORROWED, Capture, DeviceCore, Operation, StreamCore, Timeline, acquire, add_owner, check_caller,
+    current_thread_id, drop_owner, hooks, in_callback, keep_until_called, new, own, perform, process,
+    raise_if_faulted, release, stop_keeping,
 )
 from rtcore._native._memory cimport GraphArena, Temporaries
 
@@ -96,15 +96,18 @@ cdef int begin_in_backend(OwnCapture capture, Timeline timeline, GraphArena aren
     return status
 
 
+cdef bint is_open_in_backend(rt_backend* table, void* device, void* stream) except -1 nogil:
+    cdef int active = False
+    cdef uint64_t id
+    return table.capture_find(device, stream, &active, &id) == RT_OK and active != 0
+
+
 cdef int end_in_backend(rt_backend* table, void* device, void* stream, void** graph) except? -1 nogil:
     """Tries again if a failure left the capture open, where it would swallow the stream's later work."""
-    cdef int active = False, status = table.capture_end(device, stream, graph)
-    cdef uint64_t id
-    if status == RT_OK or rt_status_is_fatal(status):
+    cdef int status = table.capture_end(device, stream, graph)
+    if status == RT_OK or rt_status_is_fatal(status) or not is_open_in_backend(table, device, stream):
         return status
-    if table.capture_find(device, stream, &active, &id) == RT_OK and active:
-        return table.capture_end(device, stream, graph)
-    return status
+    return table.capture_end(device, stream, graph)
 
 
 @cython.final
@@ -129,6 +132,7 @@ cdef class CaptureGuard:
         cdef Capture capture = self.capture
         cdef Timeline member, origin
         cdef int status = RT_OK
+        cdef bint is_stuck
         cdef list locked = []
         try:
             while len(locked) < len(capture.members):
@@ -142,7 +146,10 @@ cdef class CaptureGuard:
             try:
                 with nogil:
                     status = end_in_backend(origin.device.table, origin.device.native, origin.native, graph)
-                origin.left_capturing = status == CAPTURE_WRONG_THREAD
+                    is_stuck = status == CAPTURE_WRONG_THREAD and is_open_in_backend(
+                        origin.device.table, origin.device.native, origin.native)
+                if is_stuck and origin.origin != BORROWED:
+                    origin.detach_in_capture()
             finally:
                 capture.close()
         finally:

@@ -46,8 +46,7 @@ cdef class NativeEvent(DriverHandle):
     cdef int poll(self, Deadline* deadline) except -1:
         begin_reading(self)
         try:
-            return poll(
-                self.device, self.device.table.event_query, self.native, deadline, &self.capture_waits)
+            return poll(self.device, self.device.table.event_query, self.native, deadline, &self.captured)
         finally:
             end_reading(self)
 
@@ -61,27 +60,11 @@ cdef class NativeEvent(DriverHandle):
             end_reading(self)
             end_reading(end)
 
-    cdef void wait_for_readers(self) noexcept:
-        self.capture_waits = True
+    cdef void mark_captured(self) noexcept:
+        self.captured = True
         while self.readers:
             with nogil:
                 sleep_ns(READER_WAIT_NS)
-        self.capture_waits = False
-
-    cdef int switch_to_spare(self) except -1:
-        """Leaves the backend's event to those who poll it, and returns the status of getting another."""
-        cdef void* fresh = NULL
-        cdef int status = RT_OK
-        if self.spares.empty():
-            status = call_backend(self.device, self.device.table.event_create, self.flags, &fresh)
-        else:
-            fresh = self.spares.back()
-            self.spares.pop_back()
-        if status == RT_OK and self.polled == NULL:  # the task woke meanwhile
-            self.spares.push_back(fresh)
-        elif status == RT_OK:
-            self.native, self.polled = fresh, NULL
-        return status
 
 
 # A query takes no lock. It counts as a reader instead, and a record in a capture waits for the readers.
@@ -203,28 +186,52 @@ cdef inline int record_event(Timeline timeline, Event event) except -1:
         event.open()
     lock_resource(handle)
     try:
+        if event.recorded_on is not timeline:
+            cold_path()
+            event.recorded_on = timeline
+        event.recorded_count = timeline.current
+        # A query of a captured event invalidates the capture, so the mark comes first and goes last.
+        if timeline.capture is not None:
+            cold_path()
+            event.capture = timeline.capture
+            handle.mark_captured()
         if handle.polled != NULL and not event.exposed:
             cold_path()
-            status = handle.switch_to_spare()
-        if status == RT_OK:
-            if event.recorded_on is not timeline:
-                cold_path()
-                event.recorded_on = timeline
-            event.recorded_count = timeline.current
-            # A query of a captured event invalidates the capture, so the mark comes first and goes last.
-            if timeline.capture is not None:
-                cold_path()
-                event.capture = timeline.capture
-                handle.wait_for_readers()
-            with nogil:
-                status = handle.device.table.event_record(
-                    handle.device.native, timeline.native, handle.native)
-            if event.capture is not None and timeline.capture is None:
-                cold_path()
-                event.capture = None
+            status = record_on_spare(timeline, event, handle)
+        else:
+            status = record_native(timeline, handle.native)
+        if event.capture is not timeline.capture:
+            cold_path()
+            event.capture, handle.captured = None, timeline.capture is not None
     finally:
         unlock_resource(handle)
     return status
+
+
+cdef inline int record_native(Timeline timeline, void* native) except -1:
+    with nogil:
+        return timeline.device.table.event_record(timeline.device.native, timeline.native, native)
+
+
+cdef int record_on_spare(Timeline timeline, Event event, NativeEvent handle) except -1:
+    """Leaves the backend's event to those who poll it. The spare looks finished until it is recorded."""
+    cdef void* spare = NULL
+    cdef int status
+    if handle.spares.empty():
+        status = call_backend(handle.device, handle.device.table.event_create, handle.flags, &spare)
+        if status != RT_OK:
+            return status
+    else:
+        spare = handle.spares.back()
+        handle.spares.pop_back()
+    status = record_native(timeline, spare)
+    if status != RT_OK or event.exposed:  # another thread may have read the handle meanwhile
+        handle.spares.push_back(spare)
+        return status or record_native(timeline, handle.native)
+    if handle.polled == NULL:  # the task woke meanwhile
+        handle.spares.push_back(handle.native)
+    handle.native, handle.polled = spare, NULL
+    return RT_OK
 
 
 cdef int wait(StreamCore stream, object awaited) except -1:
@@ -258,33 +265,37 @@ cdef int wait_for_event(Timeline timeline, Event event) except -1:
     cdef DeviceCore device = timeline.device
     cdef bint on_host = timeline.runs_inline or handle.device.backend is not device.backend
     device.check_usable()
-    if on_host and event.capture is None and not timeline.capturing():
-        start_deadline(&deadline, None)
-        return event.wait(&deadline)
-    if handle.device is not device:
-        device.waits_for_peers = True
-    begin_operation(timeline)
-    try:
-        lock_resource(event.open())
+    if not on_host or event.capture is not None or timeline.capturing():
+        if handle.device is not device:
+            device.waits_for_peers = True
+        begin_operation(timeline)
         try:
-            event.open()  # a close during the wait for the lock forgets the record
-            if check_wait(timeline, event):
-                with nogil:
-                    status = device.table.stream_wait(device.native, timeline.native, handle.native)
+            lock_resource(event.open())
+            try:
+                # While this waited for the locks, the event may have been closed or recorded again.
+                event.open()
+                on_host = on_host and event.capture is None and timeline.capture is None
+                if not on_host and check_wait(timeline, event):
+                    with nogil:
+                        status = device.table.stream_wait(device.native, timeline.native, handle.native)
+            finally:
+                unlock_resource(handle)
         finally:
-            unlock_resource(handle)
-    finally:
-        end_operation(timeline, status, "wait for an event")
-    return 0
+            end_operation(timeline, status, "wait for an event")
+    if not on_host:
+        return 0
+    start_deadline(&deadline, None)
+    return event.wait(&deadline)
 
 
 cdef bint check_wait(Timeline timeline, Event event) except -1:
     """Applies the rules that the driver enforces by invalidating a capture. False: nothing to wait for."""
     cdef Capture capture = event.capture
+    cdef bint same_backend = event.device.backend is timeline.device.backend
     if event.recorded_on is None and not event.exposed:
         return False
     if capture is None:
-        if timeline.capture is not None and not event.exposed:
+        if timeline.capture is not None and not (event.exposed and same_backend):
             raise CaptureError(
                 "A capturing stream cannot wait for work outside its capture. Wait before the "
                 "capture begins, "
@@ -293,7 +304,7 @@ cdef bint check_wait(Timeline timeline, Event event) except -1:
         return True
     if capture.ended:
         event.check_uncaptured()
-    if event.device.backend is not timeline.device.backend:
+    if not same_backend:
         raise CaptureError(
             f"A stream of {timeline.device.label} cannot join a capture on another kind of device.")
     if timeline.capture is None:
@@ -346,6 +357,8 @@ cdef class Event(Owner):
             while True:
                 device.check_usable()
                 self.check_uncaptured()
+                if handle.captured:  # and closed since
+                    self.open()
                 status = handle.poll(deadline)
                 if status != RT_NOT_READY:
                     break

@@ -4,9 +4,9 @@ from libc.stdint cimport uintptr_t
 
 from rtcore._native._backend cimport RT_OK, rt_backend, rt_graph_refusal
 from rtcore._native._base cimport (
-    Deadline, DeviceCore, Fence, Hold, KeepAlive, Operation, Owner, StreamCore, Timeline, begin_operation,
-    check_caller, checked_timeline, cold_path, drop_owner, end_operation, hold, hooks, keep_alive,
-    lock_resource, order_after, perform, process, start_deadline, unlock_resource, use,
+    Deadline, DeviceCore, FairLock, Fence, Hold, KeepAlive, Operation, Owner, StreamCore, Timeline, acquire,
+    begin_operation, check_caller, checked_timeline, cold_path, drop_owner, end_operation, hold, hooks,
+    keep_alive, lock_resource, order_after, perform, process, release, start_deadline, unlock_resource, use,
 )
 
 from rtcore._errors import CaptureError, ClosedError
@@ -108,6 +108,7 @@ cdef inline int queue_executable(
     """Launches it, or with `run` false uploads it. Any `steps` run round that, without the GIL."""
     cdef int status = RT_OK
     cdef KeepAlive kept = None
+    cdef FairLock callbacks_lock = None
     cdef rt_backend* table = timeline.device.table
     cdef GraphHandle handle = <GraphHandle>executable.resource
     if handle is None or handle.device is not timeline.device or process.unusual:
@@ -117,6 +118,7 @@ cdef inline int queue_executable(
     try:
         if timeline.runs_inline or executable.callbacks is not None:
             cold_path()
+            callbacks_lock = lock_callbacks(executable)
             order_behind_earlier_launches(executable, handle, timeline)
         begin_operation(timeline)
         try:
@@ -144,6 +146,8 @@ cdef inline int queue_executable(
         finally:
             end_operation(timeline, status, "launch a graph" if run else "upload a graph")
     finally:
+        if callbacks_lock is not None:
+            release(callbacks_lock)
         unlock_resource(handle)
         if kept is not None:
             drop_owner(kept)
@@ -156,6 +160,17 @@ cdef int check_launchable(Executable executable, Timeline timeline) except -1:
         raise ValueError(
             f"an executable of {device.label} cannot be queued on a stream of {timeline.device.label}")
     return check_caller()
+
+
+cdef FairLock lock_callbacks(Executable executable):
+    """Executables of one graph share its callbacks, so their launches must be queued one at a time."""
+    if executable.callbacks is None:
+        return None
+    cdef Callback first = <Callback>executable.callbacks[0]
+    if first.lock is None:
+        first.lock = FairLock.__new__(FairLock)
+    acquire(first.lock)
+    return first.lock
 
 
 cdef int expect_callbacks(KeepAlive kept, Timeline timeline) except -1:
@@ -175,7 +190,7 @@ cdef int order_behind_earlier_launches(
     cdef Timeline other
     cdef Fence fence
     cdef int status = RT_OK
-    # Executables of one graph share its callbacks, which tell their runs apart only by their order.
+    # Shared callbacks tell their runs apart only by their order.
     earlier = [(<Callback>callback).latest for callback in executable.callbacks or ()][:1]
     if timeline.runs_inline:
         earlier += handle.uses()

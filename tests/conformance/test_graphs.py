@@ -450,12 +450,15 @@ def test_a_capture_ends_when_its_stream_is_dropped(dev, where):
 def test_a_capture_dropped_on_another_thread_leaves_the_device_usable(dev, shared, busy):
     streams, counter = [dev.stream()], dev.zeros(1, "int32")
     assert not shared or streams[0].handle
+    temporaries = [streams[0].empty(1) for _ in range(2)]
     with Gate(streams[0]) if busy else contextlib.nullcontext():
         streams[0].fill(counter, 7)
         if not busy:
             streams[0].synchronize()
         streams[0].begin_capture()
+        streams[0].fill(temporaries.pop(), 1)
         on_thread(streams.clear)
+        temporaries.clear()
     dev.synchronize()
     assert counter.numpy()[0] == 7
     assert_usable(dev.stream())

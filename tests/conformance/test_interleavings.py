@@ -1,10 +1,12 @@
 """One thread closes, captures or waits while another is in the middle of a call on the same object."""
 
+import asyncio
 import contextlib
 import sys
 import threading
 import time
 
+import pytest
 from cuda.bindings import driver as cu
 
 import rtcore as rt
@@ -202,3 +204,119 @@ def test_an_event_that_another_thread_waits_for_may_be_recorded_in_a_capture(dev
         thread.result()
         replay(graph, s)
         assert buffer.numpy()[0] == index
+
+
+@isolated
+def test_closing_an_event_that_is_waited_for_does_not_hold_up_its_record_in_a_capture(dev):
+    busy, s, together = dev.stream(), dev.stream(), threading.Barrier(2)
+
+    def wait(event):
+        with contextlib.suppress(rt.CaptureError, rt.ClosedError):
+            event.synchronize()
+
+    def record_in_a_capture(event):
+        with s.capture(), contextlib.suppress(rt.ClosedError):
+            together.wait()
+            s.record(event)
+
+    for index in rounds(0.5):
+        event = dev.event(blocking=True)
+        with Gate(busy) as gate:
+            busy.record(event)
+            waiter = Background(wait, event)
+            time.sleep(0.002)
+            recorder = Background(record_in_a_capture, event)
+            together.wait()
+            time.sleep(index % 4 * 2e-5)
+            event.close()
+            recorder.result()
+            assert not gate.is_open
+        waiter.result()
+
+
+@isolated
+def test_a_cpu_stream_may_wait_for_a_gpus_event_that_goes_in_and_out_of_captures(cpu, cuda):
+    switch_threads_often(cuda)
+    waiting, s, event, stop = cpu.stream(), cuda.stream(), cuda.event(), threading.Event()
+
+    def wait():
+        while not stop.is_set():
+            with contextlib.suppress(rt.CaptureError):
+                waiting.wait(event)
+
+    thread = Background(wait)
+    for _ in rounds():
+        with s.capture():
+            s.record(event)
+        s.record(event)
+    stop.set()
+    thread.result()
+    waiting.wait(event)
+    assert event.query()
+
+
+@isolated
+def test_a_capture_cannot_wait_for_another_kinds_event_whose_handle_was_read(cpu, cuda):
+    for capturing, other in ((cpu, cuda), (cuda, cpu)):
+        s, event = capturing.stream(), other.stream().record()
+        assert event.handle
+        with s.capture(), pytest.raises(rt.CaptureError, match="outside its capture"):
+            s.wait(event)
+
+
+# Recording and launching
+
+
+@isolated
+def test_an_awaited_event_is_never_done_early_while_another_thread_records_it_again(dev):
+    s, event = dev.stream(), dev.event()
+
+    def record_often():
+        for _ in range(40):
+            s.record(event)
+            time.sleep(1e-4)
+        recorded.set()
+
+    async def wait(gate):
+        await event
+        assert gate.is_open
+
+    async def wait_and_query():
+        tasks = []
+        with Gate(s) as gate:
+            s.record(event)
+            thread = Background(record_often)
+            while not recorded.is_set():
+                tasks.append(asyncio.create_task(wait(gate)))
+                await asyncio.sleep(0)
+                assert not event.query()
+            thread.result()
+        await asyncio.gather(*tasks)
+
+    sys.setswitchinterval(1e-4)
+    for _ in rounds(0.5):
+        recorded = threading.Event()
+        asyncio.run(wait_and_query())
+
+
+@isolated
+def test_two_executables_launched_at_once_each_raise_their_own_run_of_a_callback(dev):
+    first, second, together = dev.stream(), dev.stream(), threading.Barrier(2)
+    with first.capture() as graph:
+        first.call(int, "not a number")
+    executables = {s: graph.instantiate() for s in (first, second)}
+
+    def launch(s):
+        together.wait()
+        executables[s].launch(s)
+
+    for _ in rounds(2):
+        with Gate(first):
+            thread = Background(launch, second)
+            launch(first)
+            thread.result()
+            with pytest.raises((ValueError, TimeoutError)) as raised:
+                second.synchronize(timeout=0.002)
+        for s in (first, second) if raised.type is TimeoutError else (first,):
+            with pytest.raises(ValueError, match="not a number"):
+                s.synchronize()
