@@ -14,7 +14,7 @@ STUBS := $(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi'
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
-.PHONY: demo test pytest lint ruff cython-lint mypy stubtest install-check asan ubsan tsan format install clean
+.PHONY: demo test pytest lint ruff cython-lint mypy stubtest install-check asan ubsan tsan jitter format install clean
 
 demo: install
 	$(BIN)/python examples/mlp.py $${WEIGHTS:+--weights "$$WEIGHTS"} $${INPUTS:+--inputs "$$INPUTS"}
@@ -44,6 +44,10 @@ install-check: .venv/test.txt install
 
 asan ubsan tsan: .venv/test.txt
 	PYTHONPATH="$(HEADERS)" JAX_PLATFORMS=cpu $(BIN)/python scripts/sanitize $@ $(TESTS)
+
+jitter: .venv/test.txt install
+	$(CXX) -O2 -shared -fPIC tools/jitter.cpp -o build/jitter.so -ldl
+	LD_PRELOAD="$(CURDIR)/build/jitter.so" $(PYTEST) -n $(JOBS) --dist loadfile $(or $(TESTS),tests/conformance)
 
 format: .venv/test.txt
 	$(BIN)/ruff check --fix-only
