@@ -536,7 +536,7 @@ cdef class Timeline(LockedResource):
     cdef Fence fence_behind(self, uint64_t count)
 
     cdef uint64_t count_so_far(self) noexcept
-    cdef uint64_t count_for_wait(self) except 0
+    cdef uint64_t count_for_wait(self) except? 0
     cdef int apply_status(self, int status, uint64_t count) except -1
     cdef int check_fences(self) except -1
     cdef bint reached(self, uint64_t count) except -1

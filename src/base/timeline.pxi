@@ -232,7 +232,7 @@ cdef class Timeline(LockedResource):
             self.query_count += 1
         return self.submitted
 
-    cdef uint64_t count_for_wait(self) except 0:
+    cdef uint64_t count_for_wait(self) except? 0:
         """As `count_so_far`, but it always takes a query to reach, and a capture refuses it."""
         self.device.check_usable()
         if self.capturing():

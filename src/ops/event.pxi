@@ -4,11 +4,11 @@ cimport cython
 from libc.stdint cimport uint32_t, uintptr_t
 
 from rtcore._native._backend cimport (
-    RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, RT_RELEASES_ARE_SAFE, rt_status_is_fatal,
-    rt_stream_options,
+    RT_EVENT_BLOCKING, RT_EVENT_TIMING, RT_NOT_READY, RT_OK, RT_QUERIES_CAN_SLEEP, RT_RELEASES_ARE_SAFE,
+    rt_status_is_fatal, rt_stream_options,
 )
 from rtcore._native._base cimport (
-    OWNED, READER_WAIT_NS, Capture, Deadline, DeviceCore, LockedResource, Operation, Owner, Resource,
+    OWNED, READER_WAIT_NS, Capture, Deadline, DeviceCore, Flag, LockedResource, Operation, Owner, Resource,
     StreamCore, Timeline, add_owner, begin_operation, call_backend, check_deadline, checked_timeline,
     cold_path, drop_owner, end_operation, hooks, lock_resource, new, own, perform, poll, process, report,
     sleep_ns, start_deadline, timeline_of, unlock_resource,
@@ -44,9 +44,11 @@ cdef class NativeEvent(DriverHandle):
             end_reading(self)
 
     cdef int poll(self, Deadline* deadline) except -1:
+        # A backend that sleeps would have to wake often to see the flag, so there a capture waits a slice.
+        cdef Flag* stop = <Flag*>NULL if self.device.traits & RT_QUERIES_CAN_SLEEP else &self.captured
         begin_reading(self)
         try:
-            return poll(self.device, self.device.table.event_query, self.native, deadline, &self.captured)
+            return poll(self.device, self.device.table.event_query, self.native, deadline, stop)
         finally:
             end_reading(self)
 

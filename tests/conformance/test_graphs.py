@@ -16,6 +16,7 @@ from conformance.support import (
     Gate,
     isolated,
     kernels,
+    needs_simulator,
     on_thread,
     program,
     replay,
@@ -462,6 +463,23 @@ def test_a_capture_dropped_on_another_thread_leaves_the_device_usable(dev, share
     dev.synchronize()
     assert counter.numpy()[0] == 7
     assert_usable(dev.stream())
+
+
+@needs_simulator
+@isolated
+def test_a_stream_whose_capture_cannot_be_ended_takes_no_more_work(cuda):
+    s, buffer = cuda.stream(), cuda.empty(1)
+    blocks = [s.capture()]
+    blocks[0].__enter__()
+    on_thread(blocks.clear)
+    assert s.query()
+    with pytest.raises(rt.ClosedError):
+        s.fill(buffer, 1)
+    with pytest.raises(rt.CaptureError):
+        cuda.synchronize()
+    s.close()
+    cuda.synchronize()
+    assert_usable(cuda.stream())
 
 
 @isolated
