@@ -11,6 +11,7 @@ from cuda.bindings import driver as cu
 
 import rtcore as rt
 from conformance.support import (
+    PATIENCE,
     Background,
     Gate,
     isolated,
@@ -50,7 +51,7 @@ def test_a_wait_for_an_event_that_is_being_closed_orders_or_raises(dev):
     switch_threads_often(dev)
     producer, first, second = dev.stream(), dev.stream(), dev.stream()
     source, target = dev.zeros(1, "int32"), dev.zeros(1, "int32")
-    together = threading.Barrier(2)
+    together = threading.Barrier(2, timeout=PATIENCE)
 
     def wait_and_copy(event):
         together.wait()
@@ -208,7 +209,8 @@ def test_an_event_that_another_thread_waits_for_may_be_recorded_in_a_capture(dev
 
 @isolated
 def test_closing_an_event_that_is_waited_for_does_not_hold_up_its_record_in_a_capture(dev):
-    busy, s, together = dev.stream(), dev.stream(), threading.Barrier(2)
+    switch_threads_often(dev)
+    busy, s, together = dev.stream(), dev.stream(), threading.Barrier(2, timeout=PATIENCE)
 
     def wait(event):
         with contextlib.suppress(rt.CaptureError, rt.ClosedError):
@@ -301,7 +303,7 @@ def test_an_awaited_event_is_never_done_early_while_another_thread_records_it_ag
 
 @isolated
 def test_two_executables_launched_at_once_each_raise_their_own_run_of_a_callback(dev):
-    first, second, together = dev.stream(), dev.stream(), threading.Barrier(2)
+    first, second, together = dev.stream(), dev.stream(), threading.Barrier(2, timeout=PATIENCE)
     with first.capture() as graph:
         first.call(int, "not a number")
     executables = {s: graph.instantiate() for s in (first, second)}
