@@ -124,14 +124,16 @@ def test_short_lived_streams_and_graphs_leave_memory_flat(dev):
     shared = dev.empty(64)
 
     def requests(count):
-        for _ in range(count):
+        for index in range(1, count + 1):
             s = dev.stream()
             with s.capture() as graph:
                 s.fill(shared, 1)
                 s.fill(s.empty(4096), 1)
             graph.instantiate().launch(s)
             s.synchronize()
-        dev.synchronize()
+            # Dropped streams pile up while the disposer's thread gets no core, which would look like a leak.
+            if index % 20 == 0:
+                dev.synchronize()
 
     def growth():
         before = resident_bytes()
