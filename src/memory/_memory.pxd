@@ -296,6 +296,7 @@ cdef Buffer plan_buffer(object shape, object dtype)
 cdef Memory memory_behind(object array)
 cdef Buffer plan_flat_buffer(uint64_t nbytes, ElementType element)
 cdef tuple contiguous_strides(tuple shape, object item)
+cdef object to_element_index(object item, str what)
 cdef Py_ssize_t to_axis(object axis, Py_ssize_t dimensions) except -1
 
 

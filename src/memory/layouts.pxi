@@ -66,9 +66,17 @@ cdef tuple apply_index(tuple shape, tuple strides, object key):
     return tuple(new_shape), tuple(new_strides), 0 if 0 in new_shape else offset
 
 
+cdef object to_element_index(object item, str what):
+    """PyTorch turns a mask of one element into an integer, which would select row 0 or 1."""
+    index = to_index(item, what)
+    if type(item) is not int and hasattr(item, "item") and type(item.item()) is bool:
+        raise TypeError(f"{what} must be an integer, not bool")
+    return index
+
+
 cdef object to_basic_index(object item):
     try:
-        return to_index(item, "index")
+        return to_element_index(item, "index")
     except TypeError:
         raise TypeError(
             f"a buffer's index is made of integers, slices, None and ..., not {type(item).__name__}"

@@ -11,9 +11,9 @@ from rtcore._native._backend cimport (
 )
 from rtcore._native._base cimport (
     DeviceCore, KeepAlive, Operation, StreamCore, Timeline, begin_operation, drop_owner, end_operation,
-    timeline_of, to_index,
+    timeline_of,
 )
-from rtcore._native._memory cimport to_axis
+from rtcore._native._memory cimport to_axis, to_element_index
 from rtcore._native._interop cimport FOR_COPY, WRITES, Importer, is_tensor_with_table, new_importer
 
 from collections.abc import Iterable
@@ -217,7 +217,7 @@ cdef list to_rows(object rows, object extent, str what):
             f"{what} must be a list, a range or a 1-D array of host integers, not {type(rows).__name__}")
     if rows[MAX_RUNS:MAX_RUNS + 1]:
         raise ValueError(f"{what} may have at most {<int>MAX_RUNS} indices")
-    rows = [to_index(row, f"each of {what}") if type(row) is not int else row for row in rows]
+    rows = [to_element_index(row, f"each of {what}") if type(row) is not int else row for row in rows]
     for row in rows:
         # A negative one is refused, as block tables use -1 for a block that is missing.
         if not 0 <= row < extent:

@@ -252,6 +252,17 @@ def test_copy_rows_takes_its_indices_from_host_tensors(dev, s):
         s.copy_rows(rows, torch.tensor([True, False]), ints(7, 8), [0, 1])
 
 
+def test_a_mask_is_never_taken_for_an_index(dev, s):
+    rows, mask = dev.upload(np.arange(3, dtype="int32")), torch.tensor([True, False])
+    assert rows[torch.tensor(1)].numpy() == 1
+    for index in (mask[:1], mask[0], mask[1]):
+        with pytest.raises(TypeError, match="index is made of integers"):
+            rows[index]
+    with pytest.raises(TypeError, match="not bool"):
+        s.copy_rows(rows, list(mask), ints(7, 8), [0, 1])
+    assert rows.numpy().tolist() == [0, 1, 2]
+
+
 class SeenAsPinned(torch.Tensor):
     """With a GPU, PyTorch says this of any storage whose first byte is pinned."""
 
