@@ -280,3 +280,21 @@ def test_a_kernel_does_not_take_the_types_of_its_namesake():
 def test_options_do_not_disturb_signatures(option):
     program = rt.Compiler().compile("__global__ void k(float* x) { *x = 1; }", options=[option])
     assert [p.name for p in program._kernel("k").parameters] == ["float*"]
+
+
+def test_complex_numbers_are_known_through_each_librarys_inline_namespace(build):
+    libraries = ("std", "cuda::std", "cuda", "thrust")
+    types = [f"{library}::complex<{part}>*" for library in libraries for part in ("float", "double")]
+    includes = """#include <complex>
+        #include <cuda/std/complex>
+        #include <thrust/complex.h>
+        #if __has_include(<cuda/__complex/complex.h>)  // it has no public header, and older releases lack it
+        #include <cuda/__complex/complex.h>
+        #else
+        namespace cuda { inline namespace __4 { template <class T> struct complex { T parts[2]; }; } }
+        #endif
+    """
+    program = build(f"{includes}__global__ void k({', '.join(types)}) {{}}", "compute_90", frontend="nvcc")
+    found = program._kernel("k").parameters
+    assert [parameter.name for parameter in found] == types
+    assert [parameter.pointee.dtype for parameter in found] == ["complex64", "complex128"] * len(libraries)

@@ -83,7 +83,9 @@ template <class T> struct __rt_target<T&> : __rt_target<T> {{}};
 
 _FACTS = re.compile(r"__rt_factsIJ((?:Lm\d+E)+)")
 _INNERMOST = re.compile(r"__rt_facts<[^>]*>, (.*?) ?> ?>\(\)")
-_VERSIONED_SCOPE = re.compile(r"(?<=\bstd::)__\d+::|(?<=\bthrust::)(?:THRUST_\w+_NS|_V_\w+)::")
+_VERSIONED_SCOPE = re.compile(
+    r"(?:(?<=\bstd::)|(?<=\bcuda::))__\d+::|(?<=\bthrust::)(?:THRUST_\w+_NS|_V_\w+)::"
+)
 VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_(16|32)a)?")
 _LANE_BITS = {"char": 8, "short": 16, "int": 32, "long": 64, "longlong": 64, "float": 32, "double": 64}
 _FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}
