@@ -133,9 +133,27 @@ def test_a_required_cluster_and_block_are_found(output):
     assert (described(text, "k").block, described(text, "k").cluster) == ((32, 4, 1), None)
 
 
-def test_grid_barriers_are_found(build):
-    found = {kernel.name: kernel.grid_barrier for kernel in build(BARRIERS, "compute_90")._kernel_infos}
+@pytest.mark.parametrize("frontend, options", [("nvrtc", []), ("nvrtc", ["-G"]), ("nvcc", ["-G"])])
+def test_grid_barriers_are_found(build, frontend, options):
+    program = build(BARRIERS, "compute_90", frontend=frontend, options=options)
+    found = {kernel.name: kernel.grid_barrier for kernel in program._kernel_infos}
     assert found == {name: name.partition("_")[0] for name in found} and len(found) == 10
+
+
+@pytest.mark.parametrize("frontend", ["nvrtc", "nvcc"])
+def test_the_barriers_of_a_debug_build_are_those_of_its_own_source(build, frontend):
+    source = """#include <cooperative_groups.h>
+        template <bool debug> static __global__ void k(int* x) {
+            auto grid = cooperative_groups::this_grid();
+            x[grid.thread_rank()] = 1;
+        #ifdef __CUDACC_DEBUG__
+            if (debug) grid.sync();
+        #else
+            if (!debug) grid.sync();
+        #endif
+        }"""
+    program = build(source, frontend=frontend, options=["-G"], kernels=["k<true>", "k<false>"])
+    assert [program._kernel(name).grid_barrier for name in ("k<true>", "k<false>")] == ["always", "none"]
 
 
 TOKENS = [

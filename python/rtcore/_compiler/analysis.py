@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from rtcore._compiler import cxxtypes, fields, flow, names, nvcc_unit, nvrtc, nv
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.includes import Includes, scan
+from rtcore._compiler.options import is_debug_build
 from rtcore._compiler.request import Request
 from rtcore._compiler.signature import KernelInfo, VariableInfo
 
@@ -53,16 +55,44 @@ def analyze(
     """Uses NVRTC unless the request names nvcc. `extra_options` follow the request's own."""
     includes = includes or scan(request)
     target = GpuArch.parse(request.arch) or _ARCH_FOR_CPU
+    with _open_unit(request, includes, target, extra_options) as unit:
+        analysis = _analyze(request, includes, unit)
+    if GpuArch.parse(request.arch) and is_debug_build(request.options):
+        return replace(analysis, kernels=_settle_grid_barriers(analysis.kernels, request, includes, target))
+    return analysis
+
+
+def _open_unit(request: Request, includes: Includes, target: GpuArch, extra: Sequence[str]) -> closing[_Unit]:
     make_unit = nvcc_unit.Unit if request.frontend == "nvcc" else nvrtc_unit.Unit
-    unit: _Unit = make_unit(request, includes, target, extra_options)
-    try:
-        return _analyze(request, includes, unit)
-    finally:
-        unit.close()
+    return closing(make_unit(request, includes, target, extra))
+
+
+def _compile(request: Request, unit: _Unit) -> nvrtc.Output:
+    return unit.compile([f"&{instance}" for instance in request.instances])
+
+
+def _settle_grid_barriers(
+    kernels: tuple[KernelInfo, ...], request: Request, includes: Includes, target: GpuArch
+) -> tuple[KernelInfo, ...]:
+    """A debug build passes the barrier's address through the stack, where `flow` cannot follow it.
+
+    So this reads the same source optimised. A kernel that is missing there keeps what is known of it.
+    """
+    if all(kernel.grid_barrier != "some" for kernel in kernels):
+        return kernels
+    optimised = ("--dopt=on", "-D__CUDACC_DEBUG__=1")  # the source must still see a debug build
+    with _open_unit(request, includes, replace(target, virtual=True), optimised) as unit:
+        code = flow.Code(_compile(request, unit).ptx)
+    return tuple(
+        replace(kernel, grid_barrier=code.with_requirements(kernel).grid_barrier)
+        if kernel.symbol in code.functions
+        else kernel
+        for kernel in kernels
+    )
 
 
 def _analyze(request: Request, includes: Includes, unit: _Unit) -> Analysis:
-    output = unit.compile([f"&{instance}" for instance in request.instances])
+    output = _compile(request, unit)
     log = _NAME_EXPRESSION_PLACE.sub("kernels=", output.log)
     if not output.succeeded:
         status = {"code": output.status, "name": output.status_name or None, "call": unit.call}

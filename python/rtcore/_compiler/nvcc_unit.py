@@ -22,7 +22,6 @@ _ANSWER = re.compile(r"^[^\n]*?\b__rt_answer(\d+) = ([\w$]+);\n", re.M)
 _ENTERED_FILE = re.compile(rb'^# 1 "(.+)" 1\b', re.M)
 _HOST_PLACE = re.compile(r"^(\S.*?):(\d+):\d+: (?=(?:fatal )?error|warning)", re.M)
 _HOST_MISSING = re.compile(r"fatal error: (?:(.+): No such file or directory|'(.+)' file not found)")
-_DEBUG = ("-G", "--device-debug")
 
 
 class Unit:
@@ -55,7 +54,7 @@ class Unit:
             return output
         self._note_dependencies()
         text = _ANSWER.sub("", output.ptx)
-        if not any(option in _DEBUG for option in self._options):  # debugging information names each kernel
+        if not options.is_debug_build(self._options):  # debugging information names each kernel
             text = _without_library_kernels(text, output.symbols.values())
         if self._target.virtual:
             return replace(output, ptx=text)

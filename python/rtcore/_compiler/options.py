@@ -71,6 +71,10 @@ def cacheable(options: Iterable[str]) -> bool:
     return not any(_stem(option) in _UNCACHEABLE or "options-file" in option for option in options)
 
 
+def is_debug_build(options: Iterable[str]) -> bool:
+    return any(_stem(option) in ("G", "device-debug") for option in options)
+
+
 def for_probes(options: Iterable[str]) -> list[str]:
     """The options for a compile that only asks about types."""
     kept = (option for option in options if _stem(option) not in _NOT_FOR_PROBES)
