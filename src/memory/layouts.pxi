@@ -69,7 +69,7 @@ cdef tuple apply_index(tuple shape, tuple strides, object key):
 cdef object to_element_index(object item, str what):
     """PyTorch turns a mask of one element into an integer, which would select row 0 or 1."""
     index = to_index(item, what)
-    if type(item) is not int and hasattr(item, "item") and type(item.item()) is bool:
+    if index is not item and 0 <= index <= 1 and str(getattr(item, "dtype", "")) == "torch.bool":
         raise TypeError(f"{what} must be an integer, not bool")
     return index
 

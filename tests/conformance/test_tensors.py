@@ -1,5 +1,6 @@
 """PyTorch's tensors as arguments. Only those on the CPU can be had without a GPU."""
 
+import enum
 import gc
 import sys
 import threading
@@ -254,7 +255,8 @@ def test_copy_rows_takes_its_indices_from_host_tensors(dev, s):
 
 def test_a_mask_is_never_taken_for_an_index(dev, s):
     rows, mask = dev.upload(np.arange(3, dtype="int32")), torch.tensor([True, False])
-    assert rows[torch.tensor(1)].numpy() == 1
+    for index in (torch.tensor(1), np.int64(1), enum.IntEnum("Part", "item dtype").item):
+        assert rows[index].numpy() == 1
     for index in (mask[:1], mask[0], mask[1]):
         with pytest.raises(TypeError, match="index is made of integers"):
             rows[index]
