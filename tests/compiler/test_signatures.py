@@ -298,3 +298,12 @@ def test_complex_numbers_are_known_through_each_librarys_inline_namespace(build)
     found = program._kernel("k").parameters
     assert [parameter.name for parameter in found] == types
     assert [parameter.pointee.dtype for parameter in found] == ["complex64", "complex128"] * len(libraries)
+
+
+def test_pytorchs_number_classes_have_their_dtypes(build):
+    floats = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
+    dtypes = {"Half": "float16", "BFloat16": "bfloat16", **{dtype.capitalize(): dtype for dtype in floats}}
+    includes = "".join(f"#include <c10/util/{name}.h>\n" for name in dtypes)
+    source = f"{includes}__global__ void k({', '.join(f'c10::{name}*' for name in dtypes)}) {{}}"
+    found = build(source, "compute_90", frontend="nvcc")._kernel("k").parameters
+    assert [parameter.pointee.dtype for parameter in found] == list(dtypes.values())

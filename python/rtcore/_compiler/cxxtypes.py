@@ -103,7 +103,10 @@ _NUMBER_CLASSES = {
     **{f"__nv_fp8x{n}_{name}": (dtype, n, n) for name, dtype in _FLOAT8.items() for n in (2, 4)},
     **dict.fromkeys(("c10::Half", "cutlass::half_t", "Eigen::half"), ("float16", 1, 2)),
     **dict.fromkeys(("c10::BFloat16", "cutlass::bfloat16_t", "Eigen::bfloat16"), ("bfloat16", 1, 2)),
-    **{f"c10::{dtype.capitalize()}": (dtype, 1, 1) for dtype in _FLOAT8.values()},
+    **{
+        f"c10::{dtype.capitalize()}": (dtype, 1, 1)
+        for dtype in (*_FLOAT8.values(), "float8_e4m3fnuz", "float8_e5m2fnuz")
+    },
     **{f"cutlass::float_{name}_t": (_FLOAT8[name], 1, 1) for name in ("e4m3", "e5m2")},
     **{
         f"{library}::complex<{part}>": facts
@@ -112,7 +115,7 @@ _NUMBER_CLASSES = {
             "float": ("complex64", 1, 8),
             "double": ("complex128", 1, 16),
             **dict.fromkeys(("__half", "c10::Half", "cutlass::half_t"), ("float16", 2, 4)),
-            "__nv_bfloat16": ("bfloat16", 2, 4),
+            **dict.fromkeys(("__nv_bfloat16", "c10::BFloat16", "cutlass::bfloat16_t"), ("bfloat16", 2, 4)),
         }.items()
     },
 }
