@@ -72,7 +72,8 @@ def test_only_the_barrier_of_a_grid_is_refused_in_a_debug_build(cpu):
     source = """#include <cooperative_groups.h>
         __global__ void k(int* x) {{ auto grid = cooperative_groups::this_grid(); {}; }}"""
     x = cpu.zeros(6, "int32")
-    kernel = cpu.compile(source.format("atomicAdd(x + grid.thread_rank(), grid.size())"), options=["-G"])["k"]
+    count = "if (!x) __trap(); atomicAdd(x + grid.thread_rank(), grid.size())"
+    kernel = cpu.compile(source.format(count), options=["-G"])["k"]
     cpu.default_stream.launch(kernel, 2, 3, x)
     assert x.numpy().tolist() == [6] * 6
     with pytest.raises(rt.CompileError, match="grid-wide barriers"):

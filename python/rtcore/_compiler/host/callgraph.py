@@ -63,12 +63,13 @@ class CallGraph:
         return False
 
     def grid_barrier(self, functions: list[Function]) -> Instruction | None:
-        """Such a barrier reads its address, traps if there is none, and counts there with an atomic.
+        """Such a barrier reads its address, traps if there is none, counts there with an atomic, and polls.
 
         Without optimisation, any use of `this_grid()` reads the address.
         """
         code = [each for function in functions for each in self.analyses[function].flow.instructions]
-        if not {"trap", "atom"} <= {each.opcode for each in code}:
+        polls = any(each.opcode == "ld" and {"acquire", "volatile"} & {*each.modifiers} for each in code)
+        if not (polls and {"trap", "atom"} <= {each.opcode for each in code}):
             return None
         return next((each for each in code if Special("%envreg1") in each.operands), None)
 
