@@ -209,6 +209,31 @@ def test_the_front_end_is_one_of_three():
         rt.Compiler().compile("", frontend=None)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-std c++17 --restrict -rdc=true --allow-unsupported-compiler --use_fast_math --maxrregcount 64 -G "
+        "--dopt on --resource-usage -Werror all-warnings -Wno-deprecated-gpu-targets --diag-suppress 177 "
+        "--diag-warn=550 --diag-error=549 -Xptxas -v,-O1,-dlcm=cg,-dscm=wb,--warn-on-spills",
+        "--ftz true --prec-div false --prec-sqrt false --fmad false --Ofast-compile=min -lineinfo -w -O0 "
+        "-m64 --extra-device-vectorization -Xptxas --opt-level=1,--maxrregcount=64,--register-usage-level=5",
+    ],
+    ids=["debug", "fast"],
+)
+def test_nvcc_takes_the_options_that_the_manual_lists(build, options):
+    source = """static __device__ int table[2];
+        static __global__ void k(float* x) { *x = table[(int)*x]++; }
+        void launch() { k<<<1, 1>>>(0); }"""
+    program = build(source, frontend="nvcc", options=options.split())
+    assert (program.kernels, program.variables) == (("k",), ("table",))
+    assert [parameter.name for parameter in program._kernel("k").parameters] == ["float*"]
+
+
+def test_werror_makes_a_warning_an_error(build):
+    with pytest.raises(rt.CompileError, match='"unused" was declared but never referenced'):
+        build("__global__ void k() { int unused; }", frontend="nvcc", options=["-Werror", "all-warnings"])
+
+
 def test_a_library_kernel_that_is_referred_to_stays():
     kept, dropped = "_ZN3cub4keptEv", "_ZN3cub7droppedEv"
     text = f".entry {kept}() {{ ret; }}\n.entry {dropped}() {{ {{ ret; }} }}\n.global .u64 p = {kept};\n"

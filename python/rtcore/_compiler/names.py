@@ -9,6 +9,8 @@ from rtcore._compiler.signature import KernelInfo, VariableInfo
 
 # Scopes that the compiler adds, and that source does not spell.
 _HIDDEN_SCOPE = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\[abi:\w+\]")
+# With -rdc, a static name follows this, as many characters that identify its file, and an underscore.
+_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,4})_")
 _SPARE_SPACE = re.compile(r"(?<=\W) | (?=\W)")
 LIBRARY_SCOPES = ("cuda::", "thrust::", "cub::", "cooperative_groups::", "std::", "nv::", "at::", "c10::")
 _VARIABLE_NAME = re.compile(r"(?:(?!__)\w+::)*(?!__)\w+(?:<.*>)?")
@@ -38,6 +40,8 @@ def _demangler() -> Callable[[bytes], bytes | None]:
 
 def demangle(symbol: str) -> str:
     """A C name, or one that the C++ runtime cannot read, comes back as it is."""
+    if prefix := _STATIC_PREFIX.match(symbol):
+        symbol = symbol[prefix.end() + int(prefix[1]) + 1 :] or symbol
     if not symbol.startswith("_Z") or not symbol.isascii():
         return symbol
     text = _demangler()(symbol.encode())

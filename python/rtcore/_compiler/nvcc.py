@@ -85,7 +85,7 @@ def checked_options(options: Iterable[str]) -> list[str]:
                 f"The option {option!r} cannot be given to nvcc, which hands its options to a shell. "
                 "The manual lists those that can, under Whole files."
             )
-    return kept
+    return [option.replace("--warning-as-error=", "--Werror=") for option in kept]  # nvcc lacks NVRTC's name
 
 
 def response_file(words: Iterable[str]) -> str:
