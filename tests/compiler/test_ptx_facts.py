@@ -133,17 +133,32 @@ def test_a_required_cluster_and_block_are_found(output):
     assert (described(text, "k").block, described(text, "k").cluster) == ((32, 4, 1), None)
 
 
-@pytest.mark.parametrize("frontend, options", [("nvrtc", []), ("nvrtc", ["-G"]), ("nvcc", ["-G"])])
-def test_grid_barriers_are_found(build, frontend, options):
-    program = build(BARRIERS, "compute_90", frontend=frontend, options=options)
+@pytest.mark.parametrize("options", ["", "-G", "-Ofc=min", "-G -Ofc=max"])
+def test_grid_barriers_are_found(build, options):
+    program = build(BARRIERS, "compute_90", options=options.split())
     found = {kernel.name: kernel.grid_barrier for kernel in program._kernel_infos}
     assert found == {name: name.partition("_")[0] for name in found} and len(found) == 10
 
 
-@pytest.mark.parametrize("frontend", ["nvrtc", "nvcc"])
-def test_the_barriers_of_a_debug_build_are_those_of_its_own_source(build, frontend):
+def test_with_cg_debug_this_grid_is_itself_a_barrier(build):
+    program = build(BARRIERS, "compute_90", options=["-G", "-DCG_DEBUG"])
+    found = [program._kernel(name).grid_barrier for name in ("none_rank", "some_branch", "none_block")]
+    assert found == ["always", "some", "none"]
+
+
+@pytest.mark.parametrize(
+    "frontend, options, waits",
+    [
+        ("nvrtc", "-G", "debug"),
+        ("nvrtc", "-G --dopt=on", "release"),
+        ("nvrtc", "-G -U__CUDACC_DEBUG__", "release"),
+        ("nvrtc", "-Ofc=max", "release"),
+        ("nvcc", "-G -rdc=true", "debug"),
+    ],
+)
+def test_the_barriers_of_an_unoptimised_build_are_those_of_its_own_source(build, frontend, options, waits):
     source = """#include <cooperative_groups.h>
-        template <bool debug> static __global__ void k(int* x) {
+        namespace { template <bool debug> __global__ void k(int* x) {
             auto grid = cooperative_groups::this_grid();
             x[grid.thread_rank()] = 1;
         #ifdef __CUDACC_DEBUG__
@@ -151,9 +166,13 @@ def test_the_barriers_of_a_debug_build_are_those_of_its_own_source(build, fronte
         #else
             if (!debug) grid.sync();
         #endif
-        }"""
-    program = build(source, frontend=frontend, options=["-G"], kernels=["k<true>", "k<false>"])
-    assert [program._kernel(name).grid_barrier for name in ("k<true>", "k<false>")] == ["always", "none"]
+        } }
+        __global__ void other(int* x) { if (*x) cooperative_groups::this_grid().sync(); }"""
+    kernels = {"debug": "k<true>", "release": "k<false>"}
+    program = build(source, frontend=frontend, options=options.split(), kernels=list(kernels.values()))
+    found = {kind: program._kernel(name).grid_barrier for kind, name in kernels.items()}
+    assert found == {"debug": "none", "release": "none", waits: "always"}
+    assert program._kernel("other").grid_barrier == "some"
 
 
 TOKENS = [

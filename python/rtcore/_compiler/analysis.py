@@ -11,7 +11,7 @@ from rtcore._compiler import cxxtypes, fields, flow, names, nvcc_unit, nvrtc, nv
 from rtcore._compiler.arch import GpuArch
 from rtcore._compiler.diagnostics import compile_error
 from rtcore._compiler.includes import Includes, scan
-from rtcore._compiler.options import is_debug_build
+from rtcore._compiler.options import is_optimised, optimised
 from rtcore._compiler.request import Request
 from rtcore._compiler.signature import KernelInfo, VariableInfo
 
@@ -57,7 +57,7 @@ def analyze(
     target = GpuArch.parse(request.arch) or _ARCH_FOR_CPU
     with _open_unit(request, includes, target, extra_options) as unit:
         analysis = _analyze(request, includes, unit)
-    if GpuArch.parse(request.arch) and is_debug_build(request.options):
+    if GpuArch.parse(request.arch) and not is_optimised(request.options):
         return replace(analysis, kernels=_settle_grid_barriers(analysis.kernels, request, includes, target))
     return analysis
 
@@ -74,21 +74,25 @@ def _compile(request: Request, unit: _Unit) -> nvrtc.Output:
 def _settle_grid_barriers(
     kernels: tuple[KernelInfo, ...], request: Request, includes: Includes, target: GpuArch
 ) -> tuple[KernelInfo, ...]:
-    """A debug build passes the barrier's address through the stack, where `flow` cannot follow it.
+    """Unoptimised code passes the barrier's address through the stack, where `flow` cannot follow it.
 
-    So this reads the same source optimised. A kernel that is missing there keeps what is known of it.
+    So this reads the same source optimised. If that does not compile, the kernels stay as they are.
     """
-    if all(kernel.grid_barrier != "some" for kernel in kernels):
+    unsettled = [kernel for kernel in kernels if kernel.grid_barrier == "some"]
+    if not unsettled:
         return kernels
-    optimised = ("--dopt=on", "-D__CUDACC_DEBUG__=1")  # the source must still see a debug build
-    with _open_unit(request, includes, replace(target, virtual=True), optimised) as unit:
+    request = replace(request, options=optimised(request.options))
+    includes = replace(includes, options=optimised(includes.options))
+    with _open_unit(request, includes, replace(target, virtual=True), ()) as unit:
         code = flow.Code(_compile(request, unit).ptx)
-    return tuple(
-        replace(kernel, grid_barrier=code.with_requirements(kernel).grid_barrier)
-        if kernel.symbol in code.functions
-        else kernel
-        for kernel in kernels
-    )
+    # nvcc gives a kernel with internal linkage another symbol in each run.
+    renamed = {names.demangle(each): each for each in code.functions.keys() - {k.symbol for k in kernels}}
+    settled = {}
+    for kernel in unsettled:
+        symbol = renamed.get(names.demangle(kernel.symbol))
+        if function := code.functions.get(kernel.symbol) or code.functions.get(symbol or ""):
+            settled[kernel.symbol] = replace(kernel, grid_barrier=code.grid_barrier(function))
+    return tuple(settled.get(kernel.symbol, kernel) for kernel in kernels)
 
 
 def _analyze(request: Request, includes: Includes, unit: _Unit) -> Analysis:

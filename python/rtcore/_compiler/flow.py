@@ -44,7 +44,7 @@ class Code:
 
     def with_requirements(self, kernel: KernelInfo) -> KernelInfo:
         function = self.functions[kernel.symbol]
-        kernel = replace(kernel, grid_barrier=self._grid_barrier(function))
+        kernel = replace(kernel, grid_barrier=self.grid_barrier(function))
         if ".blocksareclusters" in function.directives:  # the driver then gives the grid another meaning
             return kernel
         block, cluster = (_extents(name, function.directives) for name in ("reqntid", "reqnctapercluster"))
@@ -55,7 +55,7 @@ class Code:
         function = self.functions[symbol]
         return _reach_a_write([name for name, _ in function.parameters], _parse(function)[0])
 
-    def _grid_barrier(self, kernel: ptx.Function) -> GridBarrier:
+    def grid_barrier(self, kernel: ptx.Function) -> GridBarrier:
         functions = list(self._with_callees(kernel))
         waiting = [function.symbol for function in functions if _has_barrier(function)]
         if not waiting:
@@ -65,7 +65,7 @@ class Code:
         for symbol, (instructions, _) in parsed.items():
             for callee in filter(None, map(_callee, instructions)):
                 callers[callee].add(symbol)
-        always: set[str] = set()
+        always = {"__assertfail"}  # with CG_DEBUG, a barrier calls it in place of a trap
         while waiting:
             symbol = waiting.pop()
             if symbol not in always and not _can_end_without_barrier(*parsed[symbol], always):

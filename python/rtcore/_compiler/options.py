@@ -1,7 +1,7 @@
 """Brings compiler options to one spelling, so that the rest of the compiler can read them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Options whose value may be the next word, with the prefix that joins it.
 _OPTIONS_WITH_VALUES = {
@@ -39,8 +39,17 @@ _IGNORED = {"O2", "O3", "expt-relaxed-constexpr", "expt-extended-lambda", "exten
 _UNLOADABLE = {"dlto", "dlink-time-opt", "optix-ir", "fdevice-syntax-only"}
 # These read or write files that the cache cannot follow.
 _UNCACHEABLE = {"pch", "create-pch", "use-pch", "time", "fdevice-time-trace", "use-bundled-headers"}
-_NOT_FOR_PROBES = {"warning-as-error", "diag-error", "time", "fdevice-time-trace", "w", "disable-warnings"}
-_NOT_FOR_DEBUGGING = {"G", "device-debug", "lineinfo", "generate-line-info", "dopt", "Ofc", "Ofast-compile"}
+_NOT_FOR_PROBES = {
+    "warning-as-error",
+    "Werror",
+    "diag-error",
+    "time",
+    "fdevice-time-trace",
+    "w",
+    "disable-warnings",
+}
+# These choose the debugging information, and how far the code is optimised.
+_BUILD_MODE = {"G", "device-debug", "lineinfo", "generate-line-info", "dopt", "Ofc", "Ofast-compile"}
 
 PRE_INCLUDE = "--pre-include="
 
@@ -75,6 +84,22 @@ def is_debug_build(options: Iterable[str]) -> bool:
     return any(_stem(option) in ("G", "device-debug") for option in options)
 
 
+def is_optimised(options: Sequence[str]) -> bool:
+    return not _debugs_unoptimised(options) and not any(
+        _stem(option) in ("Ofc", "Ofast-compile") and not option.endswith("=0") for option in options
+    )
+
+
+def optimised(options: Sequence[str]) -> tuple[str, ...]:
+    """The options for a compile of the same preprocessed source, which is only read for its paths."""
+    macros = ["-D__CUDACC_DEBUG__=1"] if _debugs_unoptimised(options) else []
+    return (*macros, *for_probes(option for option in options if _stem(option) not in _BUILD_MODE))
+
+
+def _debugs_unoptimised(options: Sequence[str]) -> bool:
+    return is_debug_build(options) and "--dopt=on" not in options
+
+
 def for_probes(options: Iterable[str]) -> list[str]:
     """The options for a compile that only asks about types."""
     kept = (option for option in options if _stem(option) not in _NOT_FOR_PROBES)
@@ -83,7 +108,7 @@ def for_probes(options: Iterable[str]) -> list[str]:
 
 def for_debugging(options: Iterable[str]) -> list[str]:
     """The options for a compile that is only read for its debugging information."""
-    return ["-G", *for_probes(option for option in options if _stem(option) not in _NOT_FOR_DEBUGGING)]
+    return ["-G", *for_probes(option for option in options if _stem(option) not in _BUILD_MODE)]
 
 
 def split_macros(options: Iterable[str]) -> tuple[list[str], str]:
