@@ -108,6 +108,7 @@ _NUMBER_CLASSES = {
         for dtype in (*_FLOAT8.values(), "float8_e4m3fnuz", "float8_e5m2fnuz")
     },
     **{f"cutlass::float_{name}_t": (_FLOAT8[name], 1, 1) for name in ("e4m3", "e5m2")},
+    "cutlass::float_ue8m0_t": (_FLOAT8["e8m0"], 1, 1),
     **{
         f"{library}::complex<{part}>": facts
         for library in ("std", "cuda::std", "cuda", "thrust", "c10", "cutlass")
