@@ -72,12 +72,13 @@ def test_only_the_barrier_of_a_grid_is_refused_in_a_debug_build(cpu):
     source = """#include <cooperative_groups.h>
         __global__ void k(int* x) {{ auto grid = cooperative_groups::this_grid(); {}; }}"""
     x = cpu.zeros(6, "int32")
-    count = "if (!x) __trap(); atomicAdd(x + grid.thread_rank(), grid.size())"
+    count = "if (*(volatile int*)x < 0) __trap(); atomicAdd(x + grid.thread_rank(), grid.size())"
     kernel = cpu.compile(source.format(count), options=["-G"])["k"]
     cpu.default_stream.launch(kernel, 2, 3, x)
     assert x.numpy().tolist() == [6] * 6
-    with pytest.raises(rt.CompileError, match="grid-wide barriers"):
-        cpu.compile(source.format("grid.sync()"), options=["-G"])
+    for barrier in ("grid.sync()", "grid.barrier_arrive()"):
+        with pytest.raises(rt.CompileError, match="grid-wide barriers"):
+            cpu.compile(source.format(barrier), options=["-G"])
 
 
 @pytest.mark.parametrize("write", ["st.const.u32 [c], 1", "red.add.u32 [c], 1", "st.param.u32 [n], 1"])

@@ -63,13 +63,14 @@ class CallGraph:
         return False
 
     def grid_barrier(self, functions: list[Function]) -> Instruction | None:
-        """Such a barrier reads its address, traps if there is none, counts there with an atomic, and polls.
+        """Such a barrier reads its address, traps if there is none, and arrives with a releasing atomic.
 
-        Without optimisation, any use of `this_grid()` reads the address.
+        Without optimisation, any use of `this_grid()` reads the address. Older toolkits release with a fence.
         """
         code = [each for function in functions for each in self.analyses[function].flow.instructions]
-        polls = any(each.opcode == "ld" and {"acquire", "volatile"} & {*each.modifiers} for each in code)
-        if not (polls and {"trap", "atom"} <= {each.opcode for each in code}):
+        opcodes = {each.opcode for each in code}
+        releases = any(each.opcode == "atom" and "release" in each.modifiers for each in code)
+        if "trap" not in opcodes or not (releases or {"membar", "atom"} <= opcodes):
             return None
         return next((each for each in code if Special("%envreg1") in each.operands), None)
 
