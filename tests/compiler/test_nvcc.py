@@ -29,7 +29,8 @@ WHOLE_FILE = """
 #include NAMED
 struct Params { float gain; const int* data; };
 __constant__ short table[3];
-namespace cub { template <class T> __global__ void library(T) {} }
+#include "vendored.h"
+namespace at::native { template <class T> __global__ void __launch_bounds__(64) mine(T) {} }
 template <class T> __global__ void launched(T* out) { *out = 1; }
 template <class F> __global__ void apply(F f) { f(); }
 template <class T> __global__ void listed(T) {}
@@ -43,6 +44,7 @@ int main() {
     launched<<<1, 1>>>((double*)0);
     hidden<<<1, 1>>>({}, 0, 0);
     cub::library<<<1, 1>>>(1);
+    at::native::mine<<<1, 1>>>(1);
     apply<<<1, 1>>>([] __device__ {});
 }
 """
@@ -75,6 +77,7 @@ def test_a_whole_file_among_names_that_a_shell_would_run(tmp_path, monkeypatch, 
     for name, macro in {**files, "first.h": "FIRST"}.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(f"\ufeff#define {macro} 0\r\n".encode())
+    (root / "src/vendored.h").write_text("namespace cub { template <class T> __global__ void library(T) {} }")
     source = root / "src" / f"{code}.cu"
     source.write_text(WHOLE_FILE % marker)
     (root / "tmp").mkdir()
@@ -96,7 +99,14 @@ def test_a_whole_file_among_names_that_a_shell_would_run(tmp_path, monkeypatch, 
     assert not marker.exists()
     assert not [word for words in runs for word in words if "touch" in word]
     found = {kernel.name.partition("<main")[0]: kernel.parameters for kernel in program._kernel_infos}
-    assert sorted(found) == ["apply", "hidden", "k", "launched<double>", "listed<char>"]
+    assert sorted(found) == [
+        "apply",
+        "at::native::mine<int>",
+        "hidden",
+        "k",
+        "launched<double>",
+        "listed<char>",
+    ]
     assert [each.name for each in found["launched<double>"] + found["listed<char>"]] == ["double*", "char"]
     params, numbers, halves = found["hidden"]
     assert [field.name for field in params.fields] == ["gain", "data"]
@@ -212,10 +222,11 @@ def test_the_front_end_is_one_of_three():
 @pytest.mark.parametrize(
     "options",
     [
-        "-std c++17 --restrict -rdc=true --allow-unsupported-compiler --use_fast_math --maxrregcount 64 -G "
+        "-std c++17 --restrict -rdc true --allow-unsupported-compiler --use_fast_math --maxrregcount 64 -G "
         "--dopt on --resource-usage -Werror all-warnings -Wno-deprecated-gpu-targets --diag-suppress 177 "
-        "--diag-warn=550 --diag-error=549 -Xptxas -v,-O1,-dlcm=cg,-dscm=wb,--warn-on-spills",
-        "--ftz true --prec-div false --prec-sqrt false --fmad false --Ofast-compile=min -lineinfo -w -O0 "
+        "--diag-warn 550 --diag-error 549 -Xptxas -v,-O1,-dlcm=cg,-dscm=wb,--warn-on-spills "
+        "--Werror reorder -Xptxas --warn-on-double-precision-use,--warn-on-local-memory-usage,-warn-spills",
+        "--ftz true --prec-div false --prec-sqrt false --fmad false --Ofast-compile min -lineinfo -w -O0 "
         "-m64 --extra-device-vectorization -Xptxas --opt-level=1,--maxrregcount=64,--register-usage-level=5",
     ],
     ids=["debug", "fast"],
@@ -237,10 +248,10 @@ def test_werror_makes_a_warning_an_error(build):
 def test_a_library_kernel_that_is_referred_to_stays():
     kept, dropped = "_ZN3cub4keptEv", "_ZN3cub7droppedEv"
     text = f".entry {kept}() {{ ret; }}\n.entry {dropped}() {{ {{ ret; }} }}\n.global .u64 p = {kept};\n"
-    assert nvcc_unit._without_library_kernels(text, []) == text.replace(
+    assert nvcc_unit._without_library_kernels(text, [], "") == text.replace(
         f".entry {dropped}() {{ {{ ret; }} }}", ""
     )
-    assert nvcc_unit._without_library_kernels(text, [dropped]) == text
+    assert nvcc_unit._without_library_kernels(text, [dropped], "") == text
 
 
 def test_ctrl_c_ends_the_compiler(tmp_path):

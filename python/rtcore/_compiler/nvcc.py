@@ -22,7 +22,8 @@ from rtcore._native._base import call_uninterrupted, reraise_interrupt, suppress
 
 _PLAIN = re.compile(r"[\w./+@-]+", re.A)
 _PTXAS_OPTION = (
-    r"(?:-v|--verbose|-O[0-3]|--?warn-(?:spills|on-spills|lmem-usage|on-local-memory-usage|double-usage)"
+    r"(?:-v|--verbose|-O[0-3]|-warn-(?:spills|lmem-usage|double-usage)"
+    r"|--warn-on-(?:spills|local-memory-usage|double-precision-use)"
     r"|--?(?:dlcm|dscm|def-load-cache|def-store-cache|maxrregcount|opt-level|register-usage-level)=\w+)"
 )
 _ALLOWED = re.compile(

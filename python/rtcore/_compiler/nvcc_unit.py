@@ -19,6 +19,7 @@ _SOURCE = "rtcore-source/rtcore-main.cu"
 _PREPROCESSED, _PTX, _CUBIN = "rtcore-main.cpp1.ii", "program.ptx", "program.cubin"
 _EARLY, _LATE, _PROBES, _HOST_OPTIONS = "rtcore-early.h", "rtcore-late.h", "rtcore-probes.h", "rtcore-options"
 _ANSWER = re.compile(r"^[^\n]*?\b__rt_answer(\d+) = ([\w$]+);\n", re.M)
+_KERNEL_HEAD = re.compile(r"\b__global__\b[^{;]*")
 _ENTERED_FILE = re.compile(rb'^# 1 "(.+)" 1\b', re.M)
 _HOST_PLACE = re.compile(r"^(\S.*?):(\d+):\d+: (?=(?:fatal )?error|warning)", re.M)
 _HOST_MISSING = re.compile(r"fatal error: (?:(.+): No such file or directory|'(.+)' file not found)")
@@ -55,7 +56,7 @@ class Unit:
         self._note_dependencies()
         text = _ANSWER.sub("", output.ptx)
         if not options.is_debug_build(self._options):  # debugging information names each kernel
-            text = _without_library_kernels(text, output.symbols.values())
+            text = _without_library_kernels(text, output.symbols.values(), self._request.text)
         if self._target.virtual:
             return replace(output, ptx=text)
         self._workspace.write(_PTX, text)
@@ -153,14 +154,19 @@ def _from_line_one(filename: str, text: str) -> str:
     return f'#line 1 "{quoted}"\n{text}\n'
 
 
-def _without_library_kernels(text: str, asked: Collection[str]) -> str:
-    """Host code that calls Thrust or CUB instantiates their kernels, which nobody could launch from here."""
+def _without_library_kernels(text: str, asked: Collection[str], source: str) -> str:
+    """Host code that calls Thrust or CUB instantiates their kernels, which nobody could launch from here.
+
+    A source's own kernels stay, as those of a PyTorch operator are often in PyTorch's namespace.
+    """
+    own = {name for head in _KERNEL_HEAD.findall(source) for name in re.findall(r"(\w+)\s*\(", head)}
     unwanted = [
         function
         for function in ptx.functions(text)
         if function.is_kernel
         and function.symbol not in asked
-        and names.split_function(function.symbol)[0].startswith(names.LIBRARY_SCOPES)
+        and (name := names.split_function(function.symbol)[0]).startswith(names.LIBRARY_SCOPES)
+        and name.partition("<")[0].rpartition("::")[2] not in own
     ]
 
     def without(functions: Sequence[ptx.Function]) -> str:

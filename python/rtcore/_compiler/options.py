@@ -21,17 +21,17 @@ _OPTIONS_WITH_VALUES = {
     "--ptxas-options": "--ptxas-options=",
     "-maxrregcount": "--maxrregcount=",
     "--maxrregcount": "--maxrregcount=",
-    "-diag-suppress": "--diag-suppress=",
-    "--diag-suppress": "--diag-suppress=",
     "-Werror": "--warning-as-error=",
+    "--Werror": "--warning-as-error=",
     "--warning-as-error": "--warning-as-error=",
     "-dopt": "--dopt=",
     "--dopt": "--dopt=",
     **{
         dashes + name: f"--{name}="
-        for name in ("ftz", "prec-div", "prec-sqrt", "fmad")
+        for name in ("ftz", "prec-div", "prec-sqrt", "fmad", "diag-suppress", "diag-warn", "diag-error")
         for dashes in ("-", "--")
     },
+    **{flag: f"{flag}=" for flag in ("-rdc", "--relocatable-device-code", "-Ofc", "--Ofast-compile")},
 }
 _ARCHITECTURE = {"arch", "gpu-architecture", "gencode", "generate-code", "code", "gpu-code"}
 # nvcc's, for things that are always done. nvcc's -O is for host code only.
