@@ -62,6 +62,9 @@ __global__ void some_branch(int* x) { if (*x) cg::this_grid().sync(); }
 __global__ void some_loop(int n) { auto g = cg::this_grid(); for (int i = 0; i < n; i++) g.sync(); }
 __global__ void some_valid() { auto g = cg::this_grid(); if (g.is_valid()) g.sync(); }
 __global__ void some_call(int* x) { if (*x) callee(); }
+__device__ __noinline__ void leave() { asm volatile("exit;"); }
+__device__ __noinline__ void leave_if(int* x) { if (*x) leave(); }
+__global__ void some_exit(int* x) { leave_if(x); cg::this_grid().sync(); }
 __global__ void none_rank(int* x) { x[cg::this_grid().thread_rank()] = 1; }
 __global__ void none_block() { cg::this_thread_block().sync(); __trap(); }
 """
@@ -137,7 +140,7 @@ def test_a_required_cluster_and_block_are_found(output):
 def test_grid_barriers_are_found(build, options):
     program = build(BARRIERS, "compute_90", options=options.split())
     found = {kernel.name: kernel.grid_barrier for kernel in program._kernel_infos}
-    assert found == {name: name.partition("_")[0] for name in found} and len(found) == 10
+    assert found == {name: name.partition("_")[0] for name in found} and len(found) == 11
 
 
 def test_with_cg_debug_this_grid_is_itself_a_barrier(build):
@@ -173,6 +176,31 @@ def test_the_barriers_of_an_unoptimised_build_are_those_of_its_own_source(build,
     found = {kind: program._kernel(name).grid_barrier for kind, name in kernels.items()}
     assert found == {"debug": "none", "release": "none", waits: "always"}
     assert program._kernel("other").grid_barrier == "some"
+
+
+def test_a_kernel_never_takes_the_barriers_of_a_namesake(build):
+    source = """#include <cooperative_groups.h>
+        static __global__ void k(int* x) { if (*x) cooperative_groups::this_grid().sync(); }
+        void first() { k<<<1, 1>>>(0); }
+        namespace {
+            __global__ void k(int* x) { cooperative_groups::this_grid().sync(); }
+            void hidden() { k<<<1, 1>>>(0); }
+        }
+        void second() { hidden(); }"""
+    program = build(source, frontend="nvcc", options=["-G", "-rdc=true"])
+    assert [each.grid_barrier for each in program._kernel_infos if each.symbol.endswith("_Z1kPi")] == ["some"]
+
+
+@pytest.mark.parametrize("public", ["k", "_Z1kv"])
+def test_a_public_name_wins_over_a_static_one_that_was_linked_in(public):
+    def symbol_of(name, *symbols):
+        entries = "".join(f".entry {symbol}() {{ ret; }}\n" for symbol in symbols)
+        return described(f".version 8.0\n.target sm_90\n{entries}", name).symbol
+
+    static, lookalike = f"__nv_static_14__0104d998_a_cu_{public}", "__nv_static_1_a_k"
+    assert symbol_of("k", static, public) == public
+    assert symbol_of(static, static, public) == static
+    assert symbol_of("k", static, lookalike) == static
 
 
 TOKENS = [

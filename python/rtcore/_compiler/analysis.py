@@ -1,7 +1,7 @@
 """Compiles a request, and learns from the compiler what is in the result."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -86,12 +86,15 @@ def _settle_grid_barriers(
     with _open_unit(request, includes, replace(target, virtual=True), ()) as unit:
         code = flow.Code(_compile(request, unit).ptx)
     # nvcc gives a kernel with internal linkage another symbol in each run.
-    renamed = {names.demangle(each): each for each in code.functions.keys() - {k.symbol for k in kernels}}
+    namesakes = defaultdict(list)
+    for symbol in code.functions:
+        namesakes[names.demangle(symbol)].append(symbol)
     settled = {}
     for kernel in unsettled:
-        symbol = renamed.get(names.demangle(kernel.symbol))
-        if function := code.functions.get(kernel.symbol) or code.functions.get(symbol or ""):
-            settled[kernel.symbol] = replace(kernel, grid_barrier=code.grid_barrier(function))
+        symbol = kernel.symbol
+        found = [symbol] if symbol in code.functions else namesakes[names.demangle(symbol)]
+        if len(found) == 1:
+            settled[symbol] = replace(kernel, grid_barrier=code.grid_barrier(code.functions[found[0]]))
     return tuple(settled.get(kernel.symbol, kernel) for kernel in kernels)
 
 

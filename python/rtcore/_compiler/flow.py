@@ -65,10 +65,18 @@ class Code:
         for symbol, (instructions, _) in parsed.items():
             for callee in filter(None, map(_callee, instructions)):
                 callers[callee].add(symbol)
+        exiting: set[str] = set()
+        unvisited = [
+            name for name, (code, _) in parsed.items() if any(each.opcode == "exit" for each in code)
+        ]
+        while unvisited:
+            if (symbol := unvisited.pop()) not in exiting:
+                exiting.add(symbol)
+                unvisited += callers[symbol]
         always = {"__assertfail"}  # with CG_DEBUG, a barrier calls it in place of a trap
         while waiting:
             symbol = waiting.pop()
-            if symbol not in always and not _can_end_without_barrier(*parsed[symbol], always):
+            if symbol not in always and not _can_end_without_barrier(*parsed[symbol], always, exiting):
                 always.add(symbol)
                 waiting += callers[symbol]
         return "always" if kernel.symbol in always else "some"
@@ -152,11 +160,14 @@ def _callee(instruction: _Instruction) -> str | None:
 
 
 def _can_end_without_barrier(
-    instructions: Sequence[_Instruction], labels: Mapping[str, list[int]], trapping: Container[str | None]
+    instructions: Sequence[_Instruction],
+    labels: Mapping[str, list[int]],
+    trapping: Container[str | None],
+    exiting: Container[str | None],
 ) -> bool:
     """Follows a launch that is not cooperative, in which a barrier finds no address and traps.
 
-    `trapping` has the functions that are known to end so.
+    `trapping` has the functions that are known to end so, and `exiting` those that may end the thread.
     """
     known = _predicates_without_barrier(instructions)
     seen, waiting, trapped = set(), [0], False
@@ -167,7 +178,10 @@ def _can_end_without_barrier(
         if position == len(instructions):
             return True
         opcode, _, first, _, guard, negated = instructions[position]
-        operation = "trap" if _callee(instructions[position]) in trapping else opcode.partition(".")[0]
+        callee = _callee(instructions[position])
+        operation = (
+            "trap" if callee in trapping else "exit" if callee in exiting else opcode.partition(".")[0]
+        )
         runs = True if guard is None else known[guard] != negated if guard in known else None
         if runs is not True or operation not in ("bra", "trap"):
             waiting.append(position + 1)

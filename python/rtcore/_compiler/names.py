@@ -9,8 +9,8 @@ from rtcore._compiler.signature import KernelInfo, VariableInfo
 
 # Scopes that the compiler adds, and that source does not spell.
 _HIDDEN_SCOPE = re.compile(r"\(anonymous namespace\)::|\b_INTERNAL_\w+::|\[abi:\w+\]")
-# With -rdc, a static name follows this, as many characters that identify its file, and an underscore.
-_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,4})_")
+# With -rdc, a static symbol is __nv_static_N_FILE_NAME, where FILE has N characters and begins with a hash.
+_STATIC_PREFIX = re.compile(r"__nv_static_(\d{1,4})_(?=_[0-9a-f]{8}_)")
 _SPARE_SPACE = re.compile(r"(?<=\W) | (?=\W)")
 LIBRARY_SCOPES = ("cuda::", "thrust::", "cub::", "cooperative_groups::", "std::", "nv::", "at::", "c10::")
 _VARIABLE_NAME = re.compile(r"(?:(?!__)\w+::)*(?!__)\w+(?:<.*>)?")
@@ -36,6 +36,10 @@ def _demangler() -> Callable[[bytes], bytes | None]:
         return text
 
     return call
+
+
+def has_static_prefix(symbol: str) -> bool:
+    return _STATIC_PREFIX.match(symbol) is not None
 
 
 def demangle(symbol: str) -> str:

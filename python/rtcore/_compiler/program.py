@@ -181,6 +181,8 @@ class Program:
         if not found:
             wanted = names.comparable(name)
             found = [info for info in infos if wanted in map(names.comparable, _spellings(info))]
+        # A linked binary may have another file's static of the same name as a public one.
+        found = [info for info in found if not names.has_static_prefix(info.symbol)] or found
         if len(found) == 1:
             return found[0]
         if found:
