@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -65,20 +65,13 @@ class Code:
         for symbol, (instructions, _) in parsed.items():
             for callee in filter(None, map(_callee, instructions)):
                 callers[callee].add(symbol)
-        exiting: set[str] = set()
-        unvisited = [
-            name for name, (code, _) in parsed.items() if any(each.opcode == "exit" for each in code)
-        ]
-        while unvisited:
-            if (symbol := unvisited.pop()) not in exiting:
-                exiting.add(symbol)
-                unvisited += callers[symbol]
-        always = {"__assertfail"}  # with CG_DEBUG, a barrier calls it in place of a trap
-        while waiting:
-            symbol = waiting.pop()
-            if symbol not in always and not _can_end_without_barrier(*parsed[symbol], always, exiting):
-                always.add(symbol)
-                waiting += callers[symbol]
+        exits = [name for name, (code, _) in parsed.items() if any(each.opcode == "exit" for each in code)]
+        exiting = _with_callers(exits, callers, lambda symbol, found: True)
+
+        def always_traps(symbol: str, found: set[str]) -> bool:
+            return not _can_end_without_barrier(*parsed[symbol], found, exiting)
+
+        always = _with_callers(waiting, callers, always_traps)
         return "always" if kernel.symbol in always else "some"
 
     def _with_callees(self, kernel: ptx.Function) -> Iterator[ptx.Function]:
@@ -159,6 +152,19 @@ def _callee(instruction: _Instruction) -> str | None:
     return match[1] if match else None
 
 
+def _with_callers(
+    symbols: Iterable[str], callers: Mapping[str, set[str]], accept: Callable[[str, set[str]], bool]
+) -> set[str]:
+    """Goes up the call graph through the functions that `accept` takes, given those found so far."""
+    found: set[str] = set()
+    waiting = list(symbols)
+    while waiting:
+        if (symbol := waiting.pop()) not in found and accept(symbol, found):
+            found.add(symbol)
+            waiting += callers[symbol]
+    return found
+
+
 def _can_end_without_barrier(
     instructions: Sequence[_Instruction],
     labels: Mapping[str, list[int]],
@@ -179,9 +185,12 @@ def _can_end_without_barrier(
             return True
         opcode, _, first, _, guard, negated = instructions[position]
         callee = _callee(instructions[position])
-        operation = (
-            "trap" if callee in trapping else "exit" if callee in exiting else opcode.partition(".")[0]
-        )
+        operation = opcode.partition(".")[0]
+        # With CG_DEBUG, a barrier fails an assertion in place of its trap.
+        if callee in trapping or callee == "__assertfail":
+            operation = "trap"
+        elif callee in exiting:
+            operation = "exit"
         runs = True if guard is None else known[guard] != negated if guard in known else None
         if runs is not True or operation not in ("bra", "trap"):
             waiting.append(position + 1)
