@@ -86,7 +86,7 @@ def checked_options(options: Iterable[str]) -> list[str]:
                 f"The option {option!r} cannot be given to nvcc, which hands its options to a shell. "
                 "The manual lists those that can, under Whole files."
             )
-    return [option.replace("--warning-as-error=", "--Werror=") for option in kept]  # nvcc lacks NVRTC's name
+    return kept
 
 
 def response_file(words: Iterable[str]) -> str:
@@ -129,6 +129,8 @@ class Workspace:
 
     def run(self, arguments: Sequence[str]) -> tuple[int, str]:
         """Gives nvcc's exit status and what it printed. An exception ends nvcc and all that it started."""
+        # Options are kept in NVRTC's spelling, and nvcc has another name for this one.
+        arguments = [re.sub("^--warning-as-error=", "--Werror=", each) for each in arguments]
         nvcc, host_compiler = map(self._plain, (self._tools.nvcc, self._tools.host_compiler))
         environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
         started: list[subprocess.Popen[bytes]] = []

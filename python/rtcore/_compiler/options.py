@@ -39,15 +39,7 @@ _IGNORED = {"O2", "O3", "expt-relaxed-constexpr", "expt-extended-lambda", "exten
 _UNLOADABLE = {"dlto", "dlink-time-opt", "optix-ir", "fdevice-syntax-only"}
 # These read or write files that the cache cannot follow.
 _UNCACHEABLE = {"pch", "create-pch", "use-pch", "time", "fdevice-time-trace", "use-bundled-headers"}
-_NOT_FOR_PROBES = {
-    "warning-as-error",
-    "Werror",
-    "diag-error",
-    "time",
-    "fdevice-time-trace",
-    "w",
-    "disable-warnings",
-}
+_NOT_FOR_PROBES = {"warning-as-error", "diag-error", "time", "fdevice-time-trace", "w", "disable-warnings"}
 # These choose the debugging information, and how far the code is optimised.
 _BUILD_MODE = {"G", "device-debug", "lineinfo", "generate-line-info", "dopt", "Ofc", "Ofast-compile"}
 
